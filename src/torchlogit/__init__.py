@@ -1,0 +1,85 @@
+"""Logistic regression for PyTorch. Names load on first use, so importing this costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchlogit.errors import (
+    ConfigError,
+    ConvergenceError,
+    DataError,
+    ModelFileError,
+    SeparationError,
+    TorchlogitError,
+    TorchlogitWarning,
+)
+
+if TYPE_CHECKING:
+    from torchlogit import metrics
+    from torchlogit.classifier import Classifier, load
+    from torchlogit.differentiable import differentiable_fit
+    from torchlogit.export import export_onnx
+    from torchlogit.fitting import fit
+    from torchlogit.model import LogisticRegression
+    from torchlogit.probing.callback import LinearProbe
+    from torchlogit.probing.features import probe
+    from torchlogit.report import plots
+    from torchlogit.report.page import write_report
+    from torchlogit.training.callbacks import EarlyStopping
+    from torchlogit.training.module import LogisticModule
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Classifier": "classifier",
+    "EarlyStopping": "training.callbacks",
+    "LinearProbe": "probing.callback",
+    "LogisticModule": "training.module",
+    "LogisticRegression": "model",
+    "differentiable_fit": "differentiable",
+    "export_onnx": "export",
+    "fit": "fitting",
+    "load": "classifier",
+    "probe": "probing.features",
+    "write_report": "report.page",
+}
+_MODULES = {
+    "metrics": "metrics",
+    "plots": "report.plots",
+    "sklearn": "sklearn",
+    "torchmetrics": "training.metrics",
+}
+
+__all__ = [
+    "Classifier",
+    "ConfigError",
+    "ConvergenceError",
+    "DataError",
+    "EarlyStopping",
+    "LinearProbe",
+    "LogisticModule",
+    "LogisticRegression",
+    "ModelFileError",
+    "SeparationError",
+    "TorchlogitError",
+    "TorchlogitWarning",
+    "differentiable_fit",
+    "export_onnx",
+    "fit",
+    "load",
+    "metrics",
+    "plots",
+    "probe",
+    "write_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"torchlogit.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(import_module(f"torchlogit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'torchlogit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

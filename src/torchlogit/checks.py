@@ -1,0 +1,177 @@
+"""Converters for option values.
+
+Each takes a Python value, or the text that a flag or a YAML file gives for it, and returns the
+typed value or raises `ValueError` with what it expects.
+"""
+
+import codecs
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchlogit import limits
+
+Check = Callable[[Any], Any]
+
+
+def number(low: float, high: float = math.inf, *, strict: bool = False) -> Check:
+    def check(value: Any) -> float:
+        try:
+            result = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            result = math.nan
+        if math.isfinite(result) and (low < result < high if strict else low <= result <= high):
+            return result
+        if high == math.inf:
+            raise ValueError(f"a number {'above' if strict else 'of at least'} {low:g}")
+        raise ValueError(f"a number {'strictly ' * strict}between {low:g} and {high:g}")
+
+    return check
+
+
+def integer(low: int, high: int = 2**62) -> Check:
+    def check(value: Any) -> int:
+        whole = isinstance(value, numbers.Integral) and value is not True
+        if (whole or re.fullmatch(r"[0-9]{1,19}", str(value))) and low <= int(value) <= high:
+            return int(value)
+        raise ValueError(f"a whole number from {low}" + f" to {high}" * (high < 2**62))
+
+    return check
+
+
+def choice(*names: str) -> Check:
+    def check(value: Any) -> str:
+        if isinstance(value, str) and value.lower() in names:
+            return value.lower()
+        raise ValueError(" or ".join(f'"{name}"' for name in names))
+
+    return check
+
+
+def either(*checks: Check) -> Check:
+    def check(value: Any) -> Any:
+        expected = []
+        for each in checks:
+            try:
+                return each(value)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(", or ".join(expected))
+
+    return check
+
+
+def several(each: Check) -> Check:
+    def check(values: Any) -> list[Any]:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or not values:
+            raise ValueError("a list of them")
+        return [each(value) for value in values]
+
+    return check
+
+
+def mapping(each: Check) -> Check:
+    def check(values: Any) -> dict[Any, Any]:
+        if not isinstance(values, Mapping):
+            raise ValueError("a mapping such as {key: value}")
+        return {key: each(value) for key, value in values.items()}
+
+    return check
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def label(value: Any) -> Any:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(value, str | numbers.Real):
+        raise ValueError("one label")
+    return value
+
+
+def name(value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str | numbers.Integral) or "\0" in str(value):
+        raise ValueError("a name")
+    return str(value)
+
+
+def names(value: Any) -> list[str]:
+    if isinstance(value, str | numbers.Integral):
+        return [name(value)]
+    try:
+        return [name(each) for each in value]
+    except (TypeError, ValueError):
+        raise ValueError("a list of column names") from None
+
+
+def column_or_vector(value: Any) -> Any:
+    if isinstance(value, Mapping) or not hasattr(value, "__len__"):
+        raise ValueError("a column name or one value for each row")
+    return value
+
+
+def device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:[0-9]{1,3})?", str(value)):
+        raise ValueError('"auto", "cpu", "cuda", "cuda:N" or "mps"')
+    return str(value)
+
+
+def character(value: Any) -> str:
+    value = "\t" if value in ("tab", "\\t") else value
+    if not (isinstance(value, str) and re.fullmatch(r"[\t !-/:-@\[-`{-~]", value)):
+        raise ValueError('one punctuation character, or "tab"')
+    return value
+
+
+def quote_mark(value: Any) -> str:
+    if value in (None, False, "", "none", "None", "null", "false"):
+        return ""
+    if value not in ('"', "'"):
+        raise ValueError("a quotation mark, or none")
+    return str(value)
+
+
+def encoding(value: Any) -> str:
+    try:
+        "a".encode(value)  # also refuses codecs that are not text encodings
+    except (LookupError, TypeError, ValueError):
+        raise ValueError('an encoding such as "utf-8", "cp1252" or "utf-16"') from None
+    return codecs.lookup(value).name
+
+
+def nesting(value: Any, depth: int = 0) -> Any:
+    if depth and not isinstance(value, list | tuple):
+        return label(value)
+    if not isinstance(value, list | tuple) or len(value) != 2 or depth > limits.NESTING_DEPTH:
+        raise ValueError("a nesting of pairs, each with exactly two members, such as [[A, B], C]")
+    return [nesting(branch, depth + 1) for branch in value]
+
+
+def goal(value: Any) -> dict[str, float]:
+    keys = set(value) if isinstance(value, Mapping) else set()
+    if keys == {"cost_fp", "cost_fn"}:
+        return mapping(number(0, strict=True))(value)
+    if keys in ({"min_precision"}, {"min_recall"}, {"max_fpr"}):
+        return mapping(number(0, 1))(value)
+    raise ValueError("{min_precision: P}, {min_recall: R}, {max_fpr: F}, {cost_fp: A, cost_fn: B}")
+
+
+def fraction_or_data(value: Any) -> Any:
+    if isinstance(value, numbers.Real) or (
+        isinstance(value, str) and re.fullmatch(r"[-+]?[0-9.]+(e-?[0-9]+)?", value)
+    ):
+        return number(0, 1, strict=True)(value)
+    return value
+
+
+threshold = either(number(0, 1), choice("f1"), goal, several(number(0, 1)))
+penalty = either(number(0), choice("auto"), several(number(0, strict=True)))

@@ -1,0 +1,328 @@
+"""The fitted model that users hold."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit import checks, files, model_file
+from torchlogit.config import Options, Read, checked
+from torchlogit.data import encoding
+from torchlogit.data.dataset import Dataset
+from torchlogit.data.encoding import Encoder
+from torchlogit.data.loading import load_scoring
+from torchlogit.data.sources import open_source
+from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
+from torchlogit.evaluation import Scored, logit_pieces, score
+from torchlogit.model import LogisticRegression
+from torchlogit.runtime import own_modes
+from torchlogit.structure import Structure
+from torchlogit.team import SOLO, Team
+from torchlogit.thresholds import Rule, chosen_rule, fixed_rule, is_goal
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_EXPLAINED_CELLS = 2**28
+_TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
+_PLAIN = (
+    *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
+    *("metrics", "validation_metrics", "float32"),
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the training data was read, so that new data is read the same way."""
+
+    target: list[str] = field(default_factory=list)
+    weight_column: str | None = None
+    read: Read = field(default_factory=Read)
+    relabel: dict[Any, Any] | None = None
+
+    @classmethod
+    def of(cls, data: Dataset, options: Options) -> "Reading":
+        column = options.sample_weight if isinstance(options.sample_weight, str) else None
+        # Whether to stream depends on the file at hand, so it is not passed on.
+        return cls(data.target, column, options.read.updated({"stream": None}), options.relabel)
+
+    def labelled(
+        self,
+        data: Any,
+        y: Any,
+        encoder: Encoder,
+        classes: list[Any],
+        team: Team = SOLO,
+        **changes: Any,
+    ) -> Dataset:
+        given = {"target": self.target or None, "relabel": self.relabel}
+        given |= {key: value for key, value in changes.items() if value is not None}
+        options = Options.of({**given, "read": self.read.updated(changes.get("read"))})
+        return load_scoring(data, y, options, encoder, classes, self.weight_column, team)
+
+
+@dataclass(eq=False, repr=False)
+class Classifier:
+    """A fitted logistic regression. `weight`, `bias` and every score are float64.
+
+    Methods take data in any form that `fit` does. `read` overrides how a file is read.
+    """
+
+    weight: Tensor  # (outputs, features)
+    bias: Tensor  # (outputs,)
+    classes: list[Any]
+    rule: Rule
+    encoder: Encoder
+    reading: Reading
+    feature_means: Tensor
+    feature_deviations: Tensor
+    weight_decay: float
+    l1: float
+    history: list[dict[str, float]]
+    best_epoch: int | None = None  # whose weights early stopping restored
+    path: list[dict[str, float]] = field(default_factory=list)  # the penalties tried
+    standard_errors: dict[str, Tensor] = field(default_factory=dict)
+    statistics: dict[str, float] = field(default_factory=dict)
+    caveat: str | None = None  # what `summary` must say of the standard errors, or their absence
+    metrics: dict[str, Any] = field(default_factory=dict)  # set by `probe`
+    validation_metrics: dict[str, Any] = field(default_factory=dict)
+    float32: bool = False  # whether `module` is
+
+    @property
+    def structure(self) -> Structure:
+        return self.rule.structure
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.encoder.names
+
+    @property
+    def positive(self) -> Any:
+        """The positive label of a binary model, else None."""
+        return self.classes[1] if self.structure.kind == "binary" else None
+
+    @property
+    def threshold(self) -> Any:
+        """A probability strictly above it is positive: a list for multi-label, None for multiclass."""
+        thresholds = self.rule.thresholds
+        return thresholds[0] if self.structure.kind == "binary" else thresholds or None
+
+    @threshold.setter
+    def threshold(self, value: Any) -> None:
+        self.rule = self._rule(value)
+
+    @property
+    def output_names(self) -> list[Any]:
+        """What each row of `weight` argues for."""
+        if self.structure.kind != "nested":
+            return self.classes[-self.structure.outputs :]
+        sides = [
+            ["+".join(str(self.classes[c]) for c in side) for side in pair]
+            for pair in self.structure.splits()
+        ]
+        return [f"{first} vs {second}" for first, second in sides]
+
+    @cached_property
+    def module(self) -> LogisticRegression:
+        """A trainable copy, from encoded features to logits. Changing it leaves this classifier be."""
+        multiclass, dtype = (
+            self.structure.multiclass,
+            torch.float32 if self.float32 else torch.float64,
+        )
+        with own_modes():
+            shape = (self.encoder.width, len(self.classes))
+            module = LogisticRegression(*shape, multiclass=multiclass, device="cpu", dtype=dtype)
+            module.assign(self.weight, self.bias)
+        return module
+
+    def logits(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """(rows, outputs), on the device of the data."""
+        with own_modes():
+            pieces = list(self.logit_pieces(self.open(data, read)))
+            return torch.cat(pieces) if pieces else self.weight.new_zeros(0, len(self.weight))
+
+    def predict_proba(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """(rows, classes), in the order of `classes`."""
+        return self.structure.probabilities(self.logits(data, read=read))
+
+    def predict(
+        self, data: Any, *, threshold: Any = None, read: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        """The user's own labels; for multi-label, a 0/1 matrix."""
+        decisions = self._rule(threshold).decide(self.logits(data, read=read)).cpu().numpy()
+        if self.structure.kind == "multilabel":
+            return decisions.astype(np.int64)
+        return np.array(self.classes)[decisions]
+
+    def evaluate(
+        self, data: Any, y: Any = None, *, intervals: Any = False, **how: Any
+    ) -> dict[str, Any]:
+        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level.
+
+        `how` takes `threshold`, `sample_weight`, `target`, `relabel` and `read`.
+        """
+        level = 0.95 if intervals is True else intervals and checked("intervals", _LEVEL, intervals)
+        with own_modes():
+            return self.scored(data, y, **how).results(level)
+
+    def choose_threshold(self, goal: Any, data: Any, y: Any = None, **how: Any) -> Any:
+        """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
+        goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
+        s = self.scored(data, y, **how)
+        self.rule = chosen_rule(self.structure, goal, s.logits, s.targets, s.weights, self.classes)
+        return self.threshold
+
+    def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
+        """Coefficients and odds ratios, with Wald tests and intervals where those are valid.
+
+        `errors` is "classical", "robust" or "cluster"; the last is the default if the fit had one.
+        """
+        from torchlogit.inference.summary import coefficient_table
+
+        kinds = self.standard_errors
+        errors = errors or ("cluster" if "cluster" in kinds else "classical")
+        errors = checked("errors", checks.choice("classical", "robust", "cluster"), errors)
+        if kinds and errors not in kinds:
+            raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
+        if self.caveat:
+            warn(self.caveat)
+        coefficients, se = torch.cat([self.weight, self.bias[:, None]], 1), kinds.get(errors)
+        outputs = None if self.structure.kind == "binary" else self.output_names
+        if self.structure.kind == "softmax":
+            coefficients, outputs = coefficients[1:] - coefficients[0], self.classes[1:]
+            se = None if se is None else se[1:]
+        return coefficient_table(
+            self.feature_names, outputs, coefficients, se, checked("level", _LEVEL, level)
+        )
+
+    def explain(self, data: Any, *, read: Mapping[str, Any] | None = None) -> "pl.DataFrame":
+        """Each column's contribution to each row's logit, against the average training row.
+
+        With `baseline` they add up to the logit. Several outputs give a line each, under `class`.
+        """
+        import polars as pl
+
+        spans, outputs = self.encoder.spans(), len(self.weight)
+        weight = self.encoder.extend(self.weight)
+        owners = torch.zeros(weight.shape[1], dtype=torch.int64)
+        for place, span in enumerate(spans.values()):
+            owners[span] = place
+        usual = weight.new_zeros(outputs, len(spans))
+        usual.index_add_(1, owners[: self.encoder.width], self.weight * self.feature_means)
+        parts, rows = [weight.new_zeros(0, outputs, len(spans))], 0
+        for ids, x in self.encoder.pieces(
+            self.encoder.prepare(self.open(data, read)), None, scoring=True
+        ):
+            if (rows := rows + len(ids)) * usual.numel() > _EXPLAINED_CELLS:
+                raise DataError(
+                    f"Over {_EXPLAINED_CELLS:,} contributions. Explain fewer rows at a time."
+                )
+            x = x.cast(torch.float64)
+            parts.append(torch.stack([x.grouped(w, owners, len(spans)) for w in weight], 1) - usual)
+        table = pl.DataFrame(torch.cat(parts).flatten(0, 1).numpy(), list(spans), orient="row")
+        extras = {"baseline": (self.bias + usual.sum(1)).tolist()}
+        extras = extras if outputs == 1 else {"class": list(map(str, self.output_names)), **extras}
+        first = [
+            pl.Series(f"({n})" if n in spans else n, values * rows) for n, values in extras.items()
+        ]
+        return pl.DataFrame(first).hstack(table)
+
+    def encode(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """The dense features that `module` takes. (rows, features)"""
+        dtype, width = torch.float32 if self.float32 else torch.float64, self.encoder.width
+        pieces = self.encoder.pieces(
+            self.encoder.prepare(self.open(data, read)), None, scoring=True
+        )
+        parts = [self.encoder.fold(x.dense().to(dtype)) for _, x in pieces]
+        return torch.cat(parts) if parts else torch.zeros(0, width, dtype=dtype)
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one safetensors file, atomically."""
+        tensors = {name: getattr(self, name) for name in _TENSORS}
+        tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
+        reading = {**asdict(self.reading), "relabel": list((self.reading.relabel or {}).items())}
+        parts = {"rule": asdict(self.rule), "encoder": self.encoder.state(), "reading": reading}
+        model_file.write(path, tensors, {name: getattr(self, name) for name in _PLAIN} | parts)
+
+    def open(self, data: Any, read: Mapping[str, Any] | None = None) -> Any:
+        """`data` as a source of rows for `logit_pieces`."""
+        unneeded = [*self.reading.target, *filter(None, [self.reading.weight_column])]
+        return open_source(data, self.reading.read.updated(read), self.encoder.wanted(), unneeded)
+
+    def logit_pieces(self, source: Any) -> Iterator[Tensor]:
+        """Logits a chunk at a time, in order, for data too large to hold."""
+        for _, logits in logit_pieces(
+            self.encoder, self.weight, self.bias, self.encoder.prepare(source)
+        ):
+            yield logits
+
+    def scored(self, data: Any, y: Any = None, *, threshold: Any = None, **how: Any) -> Scored:
+        """Logits beside their labels: what metrics, plots and reports are made from."""
+        if isinstance(data, Scored):
+            return data
+        rule = self._rule(threshold)
+        with own_modes():
+            data = self.labelled(data, y, **how)
+            return Scored(rule, self.classes, *score(self.encoder, self.weight, self.bias, data))
+
+    def labelled(self, data: Any, y: Any = None, **how: Any) -> Dataset:
+        """`data`, read as the training data was."""
+        if unknown := how.keys() - {"sample_weight", "target", "relabel", "read"}:
+            raise ConfigError(f"Unknown option {listing(unknown)}.")
+        if not isinstance(data, Dataset):
+            data = self.reading.labelled(data, y, self.encoder, self.classes, **how)
+        if data.multilabel != (self.structure.kind == "multilabel"):
+            raise DataError("Of the model and these labels, only one is multi-label.")
+        return data
+
+    def __repr__(self) -> str:
+        what = f"classes {listing(self.classes, 5)}"
+        if self.structure.kind == "binary":
+            what = f"positive {quote(self.positive)}, threshold {self.threshold:.4g}"
+        size = count(self.encoder.width, "feature")
+        return f"<Classifier: {self.structure.kind}, {size}, {what}, weight_decay {self.weight_decay:.3g}>"
+
+    def _rule(self, threshold: Any) -> Rule:
+        if threshold is None:
+            return self.rule
+        threshold = checked("threshold", checks.threshold, threshold)
+        if is_goal(threshold):
+            raise ConfigError("A threshold goal needs rows to choose on: use choose_threshold.")
+        return replace(fixed_rule(self.structure, threshold), class_weights=self.rule.class_weights)
+
+
+_LEVEL = checks.number(0, 1, strict=True)
+
+
+def load(path: files.PathLike) -> Classifier:
+    """Open a model file, or the run folder that holds one."""
+    with own_modes():
+        tensors, model = model_file.read(path)
+    try:
+        rule, reading = model["rule"], model["reading"]
+        read = Read.of(reading["read"])
+        classifier = Classifier(
+            rule=Rule(**{**rule, "structure": Structure(**rule["structure"])}),
+            encoder=encoding.restore(model["encoder"]),
+            reading=Reading(
+                **{**reading, "read": read, "relabel": dict(reading["relabel"]) or None}
+            ),
+            standard_errors={
+                n.split(".")[1]: t for n, t in tensors.items() if n.startswith("errors.")
+            },
+            **{name: tensors[name] for name in _TENSORS},
+            **{name: model[name] for name in _PLAIN},
+        )
+        outputs, width = classifier.structure.outputs, classifier.encoder.width
+        for name, shape in zip(
+            _TENSORS, [(outputs, width), (outputs,), (width,), (width,)], strict=True
+        ):
+            if tensors[name].shape != shape or not tensors[name].isfinite().all():
+                raise ValueError(f"{name} has the wrong shape, or is not finite")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise model_file.damaged(path, error) from None
+    return classifier

@@ -1,0 +1,53 @@
+"""The command line: results on standard output, everything else on standard error."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torchlogit.cli import arguments
+from torchlogit.errors import TorchlogitError, TorchlogitWarning, printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    notes: list[str] = []
+    show_other = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *rest: Any) -> None:
+        if not issubclass(category, TorchlogitWarning):
+            show_other(message, category, *rest)
+        elif str(message) not in notes:
+            notes.append(str(message))
+            _say("note", message)
+
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", TorchlogitWarning)
+            warnings.showwarning = show  # type: ignore[assignment]
+            parsed = arguments.parse(sys.argv[1:] if argv is None else list(argv))
+            from torchlogit.cli import commands  # only now, so that --help loads no torch
+
+            getattr(commands, parsed.command)(parsed, notes)
+            sys.stdout.flush()
+    except TorchlogitError as error:
+        _say("error", error)
+        return 2
+    except KeyboardInterrupt:
+        _say("stopped", "interrupted")
+        return 128 + signal.SIGINT
+    except OSError as error:  # of standard output: a closed pipe or a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would retry
+        if isinstance(error, BrokenPipeError):
+            return 141
+        _say("error", error)
+        return 2
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"torchlogit: {kind}: {printable(message, 5000)}", file=sys.stderr)

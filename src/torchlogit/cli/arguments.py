@@ -1,0 +1,148 @@
+"""Flags, made from the same dataclasses as `fit`'s keywords."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import Field, fields
+from typing import Any, NoReturn
+
+from torchlogit import __version__, checks, config_file
+from torchlogit.config import Read, Run
+from torchlogit.errors import ConfigError, quote, suggest
+
+_RUN = {each.name: each for each in fields(Run)}
+_READ = {f"read.{each.name}": each for each in fields(Read)}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Flags that are options end up in `.options`, as a config file would give them."""
+    parser, flags = _parser()
+    if not argv:
+        parser.print_help()
+        parser.exit()
+    for flag in {word.partition("=")[0] for word in argv if word.startswith("--trainer.")}:
+        flags["train"].add_argument(flag, dest=f"option:{flag[2:]}", action="append")
+    parsed, unknown = parser.parse_known_args(argv)
+    if unknown:
+        known = flags[parsed.command].get_default("known")
+        hint = suggest(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
+        raise ConfigError(f"Unknown argument {quote(unknown[0])}. {hint}")
+
+    parsed.options = {}
+    for key, texts in list(vars(parsed).items()):
+        if key.startswith("option:") and texts:
+            name = key.removeprefix("option:")
+            group, _, member = name.partition(".")
+            change = {group: {member: _value(name, texts)} if member else _value(name, texts)}
+            parsed.options = config_file.merged(parsed.options, change)
+    return parsed
+
+
+def _value(name: str, texts: list[str]) -> Any:
+    field, text = (_RUN | _READ).get(name), texts[-1]
+    if len(texts) > 1 and (name == "target" or (field and field.metadata["check"] is checks.names)):
+        return texts
+    verbatim = field is not None and field.metadata["verbatim"]
+    if name.startswith("trainer") or (
+        text[:1] in ("[", "{") and (name == "target" or not verbatim)
+    ):
+        return config_file.parse(text, f"--{name}", typed=name.startswith("trainer"))
+    return None if text == "null" and not verbatim else text
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(
+        "torchlogit", description="Logistic regression for PyTorch.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"torchlogit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    made: dict[str, argparse.ArgumentParser] = {}
+
+    def command(name: str, help: str, options: Iterable[str] = (), **own: dict[str, Any]) -> None:
+        sub = made[name] = commands.add_parser(
+            name, help=help, description=help, allow_abbrev=False
+        )
+        for key, settings in own.items():
+            if key.isupper():
+                sub.add_argument(key.lower(), metavar=key, **settings)
+            else:
+                sub.add_argument(f"--{key}", **settings)
+        for key in options:
+            _add_option(sub, key, (_RUN | _READ)[key])
+        sub.set_defaults(known=[f"--{key}" for key in (*own, *options) if not key.isupper()])
+
+    model, data = (
+        {"help": "a model file or its run folder"},
+        {"help": _RUN["data"].metadata["help"]},
+    )
+    reading = ["read", *_READ]
+    command(
+        "train",
+        "fit a model, score it and write a run folder",
+        [*_RUN, *_READ],
+        DATA={**data, "nargs": "?"},
+        config={
+            "metavar": "FILE",
+            "help": "YAML with the same keys as these flags, which override it",
+        },
+        resume={"metavar": "DIR", "help": "continue an interrupted run"},
+    )
+    command(
+        "predict",
+        "write predictions and probabilities as CSV",
+        ["threshold", *reading],
+        MODEL=model,
+        DATA=data,
+        out={"metavar": "FILE", "help": "instead of standard output"},
+        keep={"metavar": "COLUMN", "action": "append", "help": "carry this column through"},
+    )
+    command(
+        "evaluate",
+        "score a model on labelled data",
+        ["threshold", "target", "sample_weight", "relabel", *reading],
+        MODEL=model,
+        DATA=data,
+        json={"action": "store_true", "help": "print JSON instead of tables"},
+        intervals={"action": "store_true", "help": "add 95%% bootstrap intervals"},
+        report={"metavar": "FILE", "help": "also write an HTML report"},
+    )
+    command(
+        "threshold",
+        "choose a model's threshold again, on new labelled data",
+        ["threshold", "target", "sample_weight", "relabel", *reading],
+        MODEL=model,
+        DATA=data,
+        out={"metavar": "FILE", "required": True, "help": "where to save the changed model"},
+    )
+    command(
+        "summary",
+        "print coefficients, odds ratios and standard errors",
+        MODEL=model,
+        errors={
+            "choices": ["classical", "robust", "cluster"],
+            "help": "the kind of standard error",
+        },
+        level={"default": 0.95, "help": "of the intervals (default: 0.95)"},
+        csv={"action": "store_true", "help": "print every term as CSV"},
+    )
+    command(
+        "export", "write a model as ONNX", MODEL=model, FILE={"help": "the .onnx file to write"}
+    )
+    return parser, made
+
+
+def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) -> None:
+    help, switch = field.metadata["help"], field.metadata["check"] is checks.boolean
+    shown = isinstance(field.default, str | int | float) and "default" not in help
+    parser.add_argument(
+        f"--{key}",
+        dest=f"option:{key}",
+        action="append",
+        metavar="BOOL" if switch else "VALUE",
+        help=help + f" (default: {field.default})" * shown,
+        **{"nargs": "?", "const": "true"} if switch else {},  # type: ignore[arg-type]
+    )

@@ -1,0 +1,35 @@
+"""When two spellings are the same name, label or level."""
+
+import numbers
+import re
+import unicodedata
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n"})
+# Among categories these can be real levels; among numbers and dates they cannot.
+MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "n.a.", "nat"}
+
+_WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
+
+
+def whole_number(text: str) -> int | None:
+    """1 for "1", "+1" or "1.0". None for "01", which is a code."""
+    match = _WHOLE.fullmatch(text)
+    return int(match[1]) if match else None
+
+
+def fold(text: str, case_sensitive: bool = False) -> str:
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    return text if case_sensitive else text.casefold()
+
+
+def key(value: object, case_sensitive: bool = False) -> str | None:
+    """What identifies a label or level, whether it came as text or typed. None if missing."""
+    if value is None:
+        return None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
+        return str(int(value))  # type: ignore[call-overload]
+    text = fold(str(value).lower() if isinstance(value, bool) else str(value), case_sensitive)
+    if text.casefold() in MISSING:
+        return None
+    whole = whole_number(text)
+    return text if whole is None else str(whole)

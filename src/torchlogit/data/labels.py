@@ -1,0 +1,212 @@
+"""From the user's labels to class indices."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchlogit import limits
+from torchlogit.data.cells import key, whole_number
+from torchlogit.errors import DataError, listing, quote, warn
+
+_YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
+_STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column as its distinct values, None among them if some are missing, and an index."""
+
+    values: list[Any]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Coded":
+        return cls.joined(_factorised(array[at : at + _STEP]) for at in range(0, len(array), _STEP))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Coded"]) -> "Coded":
+        index: dict[Any, int] = {}
+        codes = [np.zeros(0, np.uint8)]
+        for part in parts:
+            places = [index.setdefault(value, len(index)) for value in part.values]
+            codes.append(_narrow(places)[part.codes])
+        return cls(list(index), np.concatenate(codes))
+
+    def recoded(self, values: Sequence[Any]) -> "Coded":
+        """With each distinct value replaced, merging those that become equal."""
+        return Coded.joined([Coded(list(values), self.codes)])
+
+    def counts(self, active: np.ndarray | None = None) -> np.ndarray:
+        return tally(self.codes, len(self.values), active)
+
+    def indices(self, index: dict[Any, int]) -> np.ndarray:
+        return _narrow([index.get(value, 0) for value in self.values])[self.codes]
+
+
+def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarray:
+    """The summed product of `weights` for each code."""
+    totals = np.zeros(size)
+    for at in range(0, len(codes), _STEP):
+        given = [each[at : at + _STEP] for each in weights if each is not None]
+        totals += np.bincount(codes[at : at + _STEP], math.prod(given) if given else None, size)
+    return totals
+
+
+def from_text(column: Coded, where: str, case_sensitive: bool) -> Coded:
+    """Labels as a file spells them: trimmed, merged across case, and numbers where they all are."""
+    keys = [key(value, case_sensitive) for value in column.values]
+    spellings: dict[str | None, Counter[str]] = {}
+    for value, each, rows in zip(column.values, keys, column.counts(), strict=True):
+        if each is not None:
+            spellings.setdefault(each, Counter())[value.strip()] += rows
+    names: dict[Any, Any] = {each: commonest(seen) for each, seen in spellings.items()}
+    if all(whole_number(each) is not None for each in names):
+        names = {each: int(each) for each in names}
+    elif merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
+        warn(f"{where}: merged labels that differ only in case, such as {listing(merged[0])}.")
+    return column.recoded([names.get(each) for each in keys])
+
+
+def commonest(spellings: Counter[str]) -> str:
+    return min(spellings, key=lambda spelling: (-spellings[spelling], spelling))
+
+
+def renamed(column: Coded, relabel: dict[Any, Any] | None, case_sensitive: bool) -> Coded:
+    if not relabel:
+        return column
+    changes = {key(old, case_sensitive): new for old, new in relabel.items()}
+    values = [changes.get(key(value, case_sensitive), value) for value in column.values]
+    # A new name given as text joins a label of the same spelling and type, if there is one.
+    kept = {key(v, case_sensitive): v for v in column.values}
+    return column.recoded([kept.get(key(value, case_sensitive), value) for value in values])
+
+
+def choose_classes(counts: dict[Any, float], positive: Any, where: str, table: bool) -> list[Any]:
+    """The labels in the order of the probability columns."""
+    _refuse_continuous(counts, where, table)
+    try:
+        classes = sorted(counts, key=lambda v: (v.casefold(), v) if table and type(v) is str else v)
+    except TypeError:
+        raise DataError(f"{where} mixes numbers and text: {listing(counts)}.") from None
+    if len(classes) < 2:
+        found = f"only one class, {quote(classes[0])}" if classes else "no labelled rows"
+        raise DataError(f"{where} has {found}. Training needs at least two classes.")
+    if positive is not None and len(classes) > 2:
+        raise DataError(f"positive is for two classes, but {where} has {listing(classes)}.")
+    if len(classes) == 2:
+        chosen = (
+            natural_positive(classes) if positive is None else find(positive, classes, "positive")
+        )
+        return classes[::-1] if chosen == 0 else classes
+    return classes
+
+
+def natural_positive(classes: Sequence[Any]) -> int | None:
+    """The place of 1, true or yes, where the two labels are such a pair."""
+    keys = [key(label) for label in classes]
+    return next((i for i in (0, 1) if keys[1 - i] in _YES.get(keys[i] or "", ())), None)
+
+
+def find(label: Any, classes: Sequence[Any], option: str) -> int:
+    place = _places([label], classes).get(label)
+    if place is None:
+        raise DataError(f"{option} names {quote(label)}, but the labels are {listing(classes)}.")
+    return place
+
+
+def match(
+    column: Coded, classes: Sequence[Any], active: np.ndarray | None, where: str
+) -> np.ndarray:
+    """Class indices for labels that a model already knows."""
+    seen = [v for v, rows in zip(column.values, column.counts(active), strict=True) if rows]
+    places = _places(seen, classes)
+    if unknown := [label for label in seen if label not in places]:
+        raise DataError(
+            f"{where} has the labels {listing(sorted(seen, key=str))}, but the model knows "
+            f"{listing(classes)}. Map each unknown one with relabel: "
+            f"{{{quote(str(unknown[0]))}: KNOWN}}."
+        )
+    return column.indices(places)
+
+
+def outcomes(column: Coded, where: str) -> np.ndarray:
+    """One column of a multi-label target as 0 and 1."""
+    answers = {None: 0} | dict.fromkeys(_YES, 1) | dict.fromkeys(sum(_YES.values(), ()), 0)
+    if odd := [value for value in column.values if key(value) not in answers]:
+        raise DataError(
+            f"{where} holds {listing(odd, 3)}, but each column of a multi-label target must be "
+            "0 or 1, true or false, yes or no."
+        )
+    return column.indices({value: answers[key(value)] for value in column.values})
+
+
+def check_distinct(distinct: int, where: str) -> None:
+    if distinct > limits.CLASSES:
+        raise DataError(
+            f"{where} has more than {limits.CLASSES:,} different values, the limit for classes. "
+            "If it is continuous, cut it into classes first."
+        )
+
+
+def _places(labels: Sequence[Any], classes: Sequence[Any]) -> dict[Any, int]:
+    exact = {label: place for place, label in enumerate(classes)}
+    spelt = {key(label, True): place for place, label in enumerate(classes)}
+    folded = {key(label): place for place, label in enumerate(classes)}
+    folded = folded if len(folded) == len(classes) else {}
+    found = {v: exact.get(v, spelt.get(key(v, True), folded.get(key(v)))) for v in labels}
+    return {label: place for label, place in found.items() if place is not None}
+
+
+def _refuse_continuous(counts: dict[Any, float], where: str, table: bool) -> None:
+    check_distinct(len(counts), where)
+    fractions = sum(_is_fraction(label) for label in counts)
+    lonely = sum(rows == 1 for rows in counts.values())
+    fractional = fractions > 20 or (fractions > 2 and 2 * lonely > len(counts))
+    # One row for each class is ordinary few-shot input, but in a table it is the wrong column.
+    if fractional or (table and len(counts) > 30 and 4 * lonely > len(counts)):
+        raise DataError(
+            f"{where} looks continuous or like an identifier, not like classes: it has "
+            f"{len(counts):,} different values, such as {listing(list(counts)[:3])}. "
+            "Choose another target, or cut this one into classes."
+        )
+
+
+def _is_fraction(label: Any) -> bool:
+    try:
+        return float(str(label).replace(",", ".")) % 1 != 0
+    except ValueError:
+        return False
+
+
+def _factorised(array: np.ndarray) -> Coded:
+    if array.dtype.kind in "iu" and (high := int(array.max())) - (low := int(array.min())) < 2**16:
+        shifted = array if low == 0 and array.dtype != np.uint64 else array.astype(np.int64) - low
+        present = np.bincount(shifted) > 0 if high > low + 1 else np.ones(high - low + 1, bool)
+        codes = shifted if present.all() else (present.cumsum() - 1)[shifted]
+        return Coded([low + int(each) for each in present.nonzero()[0]], codes)
+    if array.dtype.kind in "biufU":
+        values, codes = np.unique(array, return_inverse=True)
+        return Coded([_plain(value) for value in values.tolist()], codes)
+    index: dict[Any, int] = {}
+    codes = np.array([index.setdefault(_plain(value), len(index)) for value in array.tolist()])
+    return Coded(list(index), codes)
+
+
+def _plain(value: Any) -> Any:
+    """A label as a value that a model file can hold; None if it is missing."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return None if text in ("<NA>", "NaT") else text
+
+
+def _narrow(places: list[int]) -> np.ndarray:
+    top = max(places, default=0)
+    return np.array(places, np.uint8 if top < 2**8 else np.int16 if top < 2**15 else np.int32)

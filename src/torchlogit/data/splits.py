@@ -1,0 +1,94 @@
+"""Stratified holdouts and folds, which never divide a group."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchlogit.data.dataset import Dataset
+from torchlogit.errors import DataError, count, quote
+
+_LEFT_OUT = 255
+
+
+def hold_out(data: Dataset, fraction: float, seed: int, option: str) -> tuple[Dataset, Dataset]:
+    """The rest, and about `fraction` of each class. A class of one row stays with the rest."""
+
+    def parts(before: int, size: int) -> np.ndarray:
+        held = round(fraction * (before + size)) - round(fraction * before)
+        held = min(size - 1, max(held, round(fraction * size) > 0))
+        return np.repeat(np.array([1, 0], np.uint8), [held, size - held])
+
+    held = _deal(data, parts, np.random.default_rng([seed, len(option)])) == 1
+    if not held.any():
+        raise DataError(
+            f"{data.name} has too few rows or groups to set {fraction:.0%} aside. "
+            f"Change {option}" + (" or set it to 0." if option != "validation" else ".")
+        )
+    rest = data.subset(~held)
+    require_every_class(rest, f"outside the {option} rows")
+    return rest, data.subset(held)
+
+
+def folds(data: Dataset, number: int, seed: int) -> list[tuple[Dataset, Dataset]]:
+    """For each fold, the rows to train on and the rows to score."""
+    totals = data.class_totals(weighted=False)
+    rarest = totals.min(0) if data.multilabel else totals
+    if (rows := int(rarest.min())) < number:
+        fewer = f"Set folds to {rows}, give" if rows > 1 else "Give"
+        raise DataError(
+            f"{quote(data.classes[int(rarest.argmin())])} is too rare for {number}-fold "
+            f"cross-validation: it has {count(rows, 'row')}. {fewer} validation rows, or merge it "
+            "with another class."
+        )
+
+    def parts(before: int, size: int) -> np.ndarray:
+        cycle = np.roll(np.arange(number, dtype=np.uint8), -before)
+        return np.tile(cycle, size // number + 1)[:size]
+
+    dealt = _deal(data, parts, np.random.default_rng([seed, 0]))
+    pairs = [(data.subset(dealt != fold), data.subset(dealt == fold)) for fold in range(number)]
+    for rest, held in pairs:
+        if not held.size:
+            raise DataError(f"{data.name} has fewer groups than the {number} folds. Lower folds.")
+        require_every_class(rest, "outside one fold")
+    return pairs
+
+
+def require_every_class(data: Dataset, place: str) -> None:
+    totals = data.class_totals()
+    rarest = totals.min(0) if data.multilabel else totals
+    if not rarest.all():
+        label = quote(data.classes[int(rarest.argmin())])
+        fault = f"the label {label} never varies" if data.multilabel else f"no row is {label}"
+        raise DataError(f"{data.name}: {fault} {place}, so it cannot be learnt.")
+
+
+def _deal(
+    data: Dataset, parts: Callable[[int, int], np.ndarray], random: np.random.Generator
+) -> np.ndarray:
+    """A part number for each row: `parts(dealt so far, size)`, shuffled within each stratum."""
+    strata, last = _strata(data)
+    if data.groups is not None:  # a group counts as its rarest class
+        rows, strata = strata, np.full(int(data.groups.max()) + 1, last, strata.dtype)
+        np.minimum.at(strata, data.groups, rows)
+    dealt, before = np.full(len(strata), _LEFT_OUT, np.uint8), 0
+    for stratum in range(last):
+        members = strata == stratum
+        if size := int(np.count_nonzero(members)):
+            dealt[members] = random.permuted(parts(before, size))
+            before += size
+    return dealt if data.groups is None else dealt[data.groups]
+
+
+def _strata(data: Dataset) -> tuple[np.ndarray, int]:
+    """Each row's class, or rarest label, ranked from the rarest; and the value of inactive rows."""
+    totals, last = data.class_totals(weighted=False), len(data.classes) + 1
+    order = np.argsort(totals[1] if data.multilabel else totals, kind="stable")
+    ranks = np.argsort(order).astype(np.min_scalar_type(last))
+    if data.multilabel:
+        strata = np.where(data.targets, ranks, last - 1).min(1)
+    else:
+        strata = ranks[data.targets]
+    if data.active is not None:
+        strata[~data.active] = last
+    return strata, last

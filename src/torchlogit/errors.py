@@ -1,0 +1,77 @@
+"""What can go wrong, and the helpers that word it."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable
+
+
+class TorchlogitError(Exception):
+    """The base of every error a user can cause."""
+
+
+class ConfigError(TorchlogitError, ValueError):
+    """An option is unknown, out of range, or at odds with another."""
+
+
+class DataError(TorchlogitError, ValueError):
+    """The data cannot be read or used as it is."""
+
+
+class ModelFileError(TorchlogitError):
+    """A model file is missing, damaged, or from a later version."""
+
+
+class ConvergenceError(TorchlogitError):
+    """Training did not reach the optimum."""
+
+
+class SeparationError(ConvergenceError):
+    """The classes are separated, so an unpenalised fit has no finite optimum."""
+
+
+class MissingExtraError(TorchlogitError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, package: str, extra: str) -> None:
+        super().__init__(f"This needs {package}: pip install {package} (the [{extra}] extra).")
+
+
+class TorchlogitWarning(UserWarning):
+    """Something was decided on the user's behalf, or deserves a look."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that called us."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("torchlogit", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TorchlogitWarning, stacklevel=level)
+
+
+def printable(value: object, limit: int = 80) -> str:
+    """A user's text on one line, with control characters spelt out so no terminal obeys them."""
+    text = str(value)
+    text = text if len(text) <= limit else text[: limit - 1] + "…"
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(value: object) -> str:
+    return f'"{printable(value)}"' if isinstance(value, str) else printable(value)
+
+
+def listing(values: Iterable[object], limit: int = 10) -> str:
+    values = list(values)
+    shown = ", ".join(map(quote, values[:limit]))
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A sentence naming the nearest known name, or all of them when none is near."""
+    names = [str(each) for each in known]
+    close = difflib.get_close_matches(str(name)[:200], names[:5000], n=1)
+    return f"Did you mean {quote(close[0])}?" if close else f"There are: {listing(names, 40)}."

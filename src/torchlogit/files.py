@@ -1,0 +1,41 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from torchlogit.errors import TorchlogitError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Write to a temporary sibling that takes the name `path` once it is whole and on disk."""
+    try:
+        if Path(path).is_char_device() or Path(path).is_fifo():  # such as /dev/null
+            with Path(path).open("wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(path))  # write through a symlink, not over it
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("xb") as file:
+                if target.is_file():
+                    partial.chmod(target.stat().st_mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise TorchlogitError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write(path: PathLike, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)

@@ -1,0 +1,59 @@
+"""Columns that other columns already explain."""
+
+import torch
+from torch import Tensor
+
+from torchlogit.errors import count, listing, quote, warn
+from torchlogit.objective import kernels
+from torchlogit.objective.objective import Objective
+
+
+def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
+    """The columns that earlier ones determine. Warns of them, and of constant ones."""
+    rows, constant = objective.rows, (objective.gain == 0).nonzero()[:, 0].tolist()
+    if constant:
+        warn(f"{listing(names[c] for c in constant)}: constant, so the coefficient is held at 0.")
+    # If a sample has full rank then so has the whole, which need not be looked at.
+    for chance in sorted({min(1.0, max(5000, 10 * rows.width) / rows.count), 1.0}):
+        relations = _relations(_correlations(objective, chance))
+        if not relations:
+            break
+    notes = [
+        f"{quote(names[column])} follows from {listing(names[p] for p in partners)}"
+        for column, partners in list(relations.items())[:10]
+    ]
+    if notes:
+        warn(
+            f"Collinear columns: {'; '.join(notes)}. With no penalty their effects cannot be told "
+            f"apart, so {count(len(relations), 'coefficient')} (the later) is held at 0."
+        )
+    return torch.tensor(list(relations), dtype=torch.int64, device=rows.device)
+
+
+def _correlations(objective: Objective, chance: float) -> Tensor:
+    rows = objective.rows
+    total = rows.zeros(rows.width + 1, rows.width + 1)
+    for chunk in rows:
+        if chance < 1:
+            chunk = chunk.sample(rows.zeros(len(chunk)) + chance, salt=0)[0]
+        roots = chunk.row_weights().sqrt()[:, None]
+        for part, x in objective.standardised_blocks(chunk, rows.width):
+            total += kernels.gram(torch.cat([roots[part], x * roots[part]], 1))
+    total = rows.team.sum(total)[0] / rows.total
+    total.diagonal()[1:].masked_fill_(objective.gain == 0, 1)
+    return total
+
+
+def _relations(gram: Tensor) -> dict[int, list[int]]:
+    """Row j of the inverse Cholesky factor regresses column j on those before it (bias first)."""
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    for ridge in (1e-13, 1e-12, 1e-11, 1e-10, 1e-9):
+        factor, failed = torch.linalg.cholesky_ex(gram + ridge * identity)
+        if not failed:
+            break
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=False)[1:, 1:].abs()
+    dependent = inverse.square().sum(1) > 0.1 / ridge
+    return {
+        column: (inverse[column, :column] > 1e-4 * inverse[column].max()).nonzero()[:, 0].tolist()
+        for column in dependent.nonzero()[:, 0].tolist()
+    }

@@ -1,0 +1,110 @@
+"""Proving that an unpenalised fit has run off to infinity.
+
+Classes are separated if some direction worsens no row's fit and improves one. Along it the
+fitted curvature has vanished, so only the flat directions need a look. A strong predictor can be
+flat too, so flatness alone is never taken as proof.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.errors import SeparationError, listing
+from torchlogit.objective.objective import Objective
+
+_FLAT = 1e-6  # fitted curvature, relative to that at zero
+_SLACK = 1e-6  # a margin this small, relative to the largest, is rounding
+_LARGEST_PROGRAM = 2 * 10**7  # coefficients of the linear program
+
+
+def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> None:
+    direction = _separating_direction(objective, theta)
+    if direction is None:
+        return
+    sizes = direction[:, :-1].abs().amax(0) * (objective.gain > 0)
+    order = sizes.argsort(descending=True)
+    columns = [names[column] for column in order[sizes[order] >= 0.25 * sizes.max()].tolist()]
+    complete = objective.evaluate(theta).loss < 1e-9
+    firth = "firth=True or " * (objective.shape[0] == 1)
+    raise SeparationError(
+        f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can predict "
+        f"{'every row' if complete else 'some rows'} perfectly, so with no penalty the "
+        f"coefficients have no finite estimate. Set {firth}a weight_decay above 0, or leave the "
+        "column out."
+    )
+
+
+def _separating_direction(objective: Objective, theta: Tensor) -> Tensor | None:
+    if _separates(objective, theta):
+        return theta
+    rows, size = objective.rows, max(5000, 10 * theta.numel())
+    sampled = size / (objective.evaluate(theta).loss * rows.total)
+    # What is curved in a sample is curved in the whole.
+    for rate in [sampled] * (rows.count > 2 * size) + [math.inf]:
+        basis, shares = _flat_directions(objective, theta, rate)
+        if not len(basis):
+            return None
+    direction = torch.tensordot(shares, basis, 1)
+    return direction if _separates(objective, direction) else _by_linear_program(objective, basis)
+
+
+def _flat_directions(objective: Objective, theta: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """A basis of them, (directions, *theta.shape), and theta's coordinates in it."""
+    outputs, width = theta.shape
+    fitted = objective.hessian(theta, rate)
+    # A sample is only a screen: as the columns are standardised, compare it with the identity.
+    zero = (
+        objective.hessian(torch.zeros_like(theta)) if rate == math.inf else torch.zeros_like(fitted)
+    )
+    floor = (objective.penalty.l2 + 1e-13).expand(outputs, width).clone()  # 1 for held columns
+    if objective.likelihood.coupled:  # only differences matter, so hold the first class
+        floor[0], theta = 1, theta - theta[0]
+    for blocks, extra in ((fitted, 0), (zero, rate < math.inf)):
+        blocks.diagonal(dim1=1, dim2=2).add_(floor.view(len(blocks), -1) + extra)
+    factor = torch.linalg.cholesky_ex(zero).L
+    whitened = torch.linalg.solve_triangular(factor, fitted, upper=False)
+    whitened = torch.linalg.solve_triangular(factor, whitened.mT, upper=False)
+    curvatures, vectors = torch.linalg.eigh(whitened.nan_to_num(0, 0, 0))
+    shares = (vectors.mT @ factor.mT @ theta.reshape(len(factor), -1, 1))[:, :, 0]
+    vectors = torch.linalg.solve_triangular(factor.mT, vectors, upper=True)
+    block, place = (curvatures < _FLAT).nonzero().T
+    basis = theta.new_zeros(len(block), *curvatures.shape)
+    basis[torch.arange(len(block), device=theta.device), block] = vectors[block, :, place]
+    return basis.view(-1, outputs, width), shares[block, place]
+
+
+def _margins(objective: Objective, direction: Tensor) -> Tensor:
+    """This rank's margins, with zeros for rows of no weight."""
+    margins = [
+        (
+            objective.likelihood.margins(logits, chunk.targets) * (chunk.row_weights() > 0)[:, None]
+        ).flatten()
+        for chunk, logits in objective.logits(direction)
+    ]
+    return torch.cat([direction.new_zeros(1), *margins])
+
+
+def _separates(objective: Objective, direction: Tensor) -> bool:
+    extremes = objective.rows.team.gather(
+        [float(m) for m in _margins(objective, direction).aminmax()]
+    )
+    low, high = np.min(extremes), np.max(extremes)
+    return bool(high > 1e-3 and low >= -_SLACK * min(high, 10))
+
+
+def _by_linear_program(objective: Objective, basis: Tensor) -> Tensor | None:
+    """Maximise the total margin over the flat directions, with no margin negative."""
+    from scipy.optimize import linprog
+
+    basis = basis[: max(1, _LARGEST_PROGRAM // (objective.rows.count * objective.shape[0]))]
+    margins = torch.stack([_margins(objective, direction) for direction in basis], 1)
+    moved = margins[margins.abs().amax(1) > 10 * _SLACK].cpu().numpy()
+    matrix = np.concatenate(objective.rows.team.gather(moved))
+    if not len(matrix):
+        return None
+    solution = linprog(-matrix.sum(0), A_ub=-matrix, b_ub=np.zeros(len(matrix)), bounds=(-1, 1))
+    if not solution.success or (matrix @ solution.x).max() < 1e-2:
+        return None
+    return torch.tensordot(basis.new_tensor(solution.x), basis, 1)

@@ -1,0 +1,11 @@
+"""Sizes past which input is refused. docs/tables.md lists them."""
+
+CLASSES = 10_000
+LEVELS = 1_000_000  # of one category column
+FEATURES = 2**24
+COEFFICIENTS = 2**26  # features x outputs
+UNPENALISED_COEFFICIENTS = 6_000  # the checks for separation and collinearity need the Hessian
+COLUMNS = 100_000  # of a table
+CELL_CHARACTERS = 1_000_000
+NESTING_DEPTH = 100
+LINE_CHARACTERS = 2**26

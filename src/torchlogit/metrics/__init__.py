@@ -1,0 +1,50 @@
+"""Metrics as functions of (predicted, actual). None guesses what it is given; undefined is NaN.
+
+All take tensors, arrays or lists, and `sample_weight`. `average` is "macro", "micro", "weighted",
+or None for a tensor with a value for each class. By default two classes give the value for the
+positive one, and more give the macro mean. A 2-D `actual` is multi-label.
+"""
+
+from torchlogit.metrics.decisions import (
+    ConfusionMatrix,
+    accuracy,
+    balanced_accuracy,
+    confusion_matrix,
+    f1,
+    fpr,
+    mcc,
+    precision,
+    recall,
+)
+from torchlogit.metrics.probabilities import (
+    bias_by_bucket,
+    brier,
+    calibration_curve,
+    calibration_error,
+    log_loss,
+    prediction_bias,
+)
+from torchlogit.metrics.ranking import auroc, average_precision, pr_curve, roc_curve, top_k_accuracy
+
+__all__ = [
+    "ConfusionMatrix",
+    "accuracy",
+    "auroc",
+    "average_precision",
+    "balanced_accuracy",
+    "bias_by_bucket",
+    "brier",
+    "calibration_curve",
+    "calibration_error",
+    "confusion_matrix",
+    "f1",
+    "fpr",
+    "log_loss",
+    "mcc",
+    "pr_curve",
+    "precision",
+    "prediction_bias",
+    "recall",
+    "roc_curve",
+    "top_k_accuracy",
+]

@@ -1,0 +1,59 @@
+"""The weighted mean and standard deviation of each column."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchlogit.objective.rows import Rows
+
+
+@dataclass(frozen=True)
+class Moments:
+    mean: Tensor
+    deviation: Tensor  # exactly 0 for a constant column; not finite where a value is not
+
+
+def measure(rows: Rows) -> Moments:
+    """One fast pass, then a careful one over the columns whose sums lost their digits."""
+    mean, square = _averages(rows)
+    variance = square - mean * mean
+    cancelled = variance < (1e-2 if rows.dtype == torch.float32 else 1e-4) * square
+    doubtful = cancelled | ~square.isfinite()
+    if rows.dtype == torch.float32:  # squares may have underflowed, unless the column is empty
+        doubtful |= (square < 1e-30) & ((square > 0) | (mean != 0) | _few(square == 0))
+    index = doubtful.nonzero()[:, 0]
+    if len(index):
+        some = replace(rows, columns=index, width=len(index), dtype=torch.float64)
+        low, high = _extremes(some)
+        rough = torch.where(low == high, low, _averages(some)[0])
+        offset, square = _averages(replace(some, shift=rough))
+        mean[index], variance[index] = rough + offset, square - offset * offset
+    return Moments(mean, variance.clamp(min=0).sqrt())
+
+
+def _few(columns: Tensor) -> Tensor:
+    """Sparse data can have millions of empty columns, too many to look at twice."""
+    return columns.sum() <= 1000
+
+
+def _averages(rows: Rows) -> tuple[Tensor, Tensor]:
+    sums, squares = rows.zeros(rows.width), rows.zeros(rows.width)
+    for chunk in rows:
+        weights = chunk.row_weights()
+        sums += chunk.x.transposed_times(weights[:, None])[0]
+        squares += chunk.x.square_sums(weights)
+    sums, squares = rows.team.sum(sums, squares)
+    return sums / rows.total, squares / rows.total
+
+
+def _extremes(rows: Rows) -> tuple[Tensor, Tensor]:
+    """A computed deviation can be rounding noise; only low == high proves a column constant."""
+    low, high = rows.zeros(rows.width) + torch.inf, rows.zeros(rows.width) - torch.inf
+    for chunk in rows:
+        for present in (chunk.row_weights() > 0).nonzero()[:, 0].split(1 + 2**21 // rows.width):
+            if len(present):
+                x = chunk.x.take(present).dense()
+                low, high = low.minimum(x.amin(0)), high.maximum(x.amax(0))
+    ranks = torch.stack(rows.team.gather(torch.stack([low, high]).cpu())).to(rows.device)
+    return ranks[:, 0].amin(0), ranks[:, 1].amax(0)

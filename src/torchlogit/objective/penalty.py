@@ -1,0 +1,28 @@
+"""The elastic-net penalty, with a strength for each column."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """sum(l2 / 2 * theta^2 + l1 * |theta|). Both are (features + 1,), with 0 for the bias."""
+
+    l2: Tensor
+    l1: Tensor
+    has_l1: bool
+
+    def value(self, theta: Tensor) -> Tensor:
+        value = (self.l2 * theta * theta).sum() / 2
+        return value + (self.l1 * theta.abs()).sum() if self.has_l1 else value
+
+    def shrink(self, theta: Tensor, step: Tensor | float) -> Tensor:
+        """The proximal map of the L1 part, which is what makes zeros exact."""
+        reach = step * self.l1
+        return theta - theta.clamp(-reach, reach)
+
+    def violation(self, theta: Tensor, gradient: Tensor) -> Tensor:
+        """The smallest subgradient, given the smooth part's gradient. Zero only at the optimum."""
+        return torch.where(theta == 0, self.shrink(gradient, 1), gradient + self.l1 * theta.sign())

@@ -1,0 +1,55 @@
+"""A probe that watches a Lightning model as it trains."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from torchlogit import checks
+from torchlogit.classifier import Classifier
+from torchlogit.config import checked
+from torchlogit.probing.features import probe
+
+
+class LinearProbe(Callback):
+    """Every `every_n_epochs`, probe the model and log `probe/accuracy` and `probe/log_loss`.
+
+    The features are the model's output, that of its submodule `layer`, or `features(model, x)`.
+    Other keywords are `probe`'s. The latest result is kept as `classifier`.
+    """
+
+    def __init__(
+        self,
+        train_loader: Any,
+        val_loader: Any,
+        *,
+        every_n_epochs: int = 1,
+        features: Callable[[Any, Any], Any] | None = None,
+        prefix: str = "probe",
+        **keywords: Any,
+    ) -> None:
+        self.loaders, self.features, self.prefix = (train_loader, val_loader), features, prefix
+        self.every_n_epochs = checked("every_n_epochs", checks.integer(1), every_n_epochs)
+        self.keywords = keywords
+        self.classifier: Classifier | None = None
+        self._probed_at: int | None = None
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # ModelCheckpoint may look at the end of validation, which comes before the epoch's end.
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.is_last_batch:
+            self.on_train_epoch_end(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        due = (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        if not due or self._probed_at == trainer.current_epoch:
+            return
+        features = self.features
+        backbone: Any = pl_module if features is None else lambda x: features(pl_module, x)
+        with trainer.precision_plugin.forward_context():
+            self.classifier = probe(backbone, *self.loaders, owner=pl_module, **self.keywords)
+        self._probed_at = trainer.current_epoch
+        for name in ("accuracy", "log_loss"):
+            pl_module.log(f"{self.prefix}/{name}", self.classifier.metrics[name], sync_dist=True)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._probed_at = None

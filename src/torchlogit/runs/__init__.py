@@ -1,0 +1,5 @@
+"""A training run: a config in, a folder out."""
+
+from torchlogit.runs.training import Outcome, resumed, train
+
+__all__ = ["Outcome", "resumed", "train"]

@@ -1,0 +1,157 @@
+"""Choosing a penalty along a warm-started path, scored on held-out rows."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlogit.config import Options, is_searched
+from torchlogit.data import splits
+from torchlogit.data.dataset import Dataset
+from torchlogit.problem import Problem, Validation
+from torchlogit.solvers import Solver, make_solver
+from torchlogit.solvers.base import SEARCH
+from torchlogit.structure import Structure
+
+_RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
+_MOST_CANDIDATES = 60
+
+
+@dataclass
+class Fold:
+    problem: Problem
+    held: Dataset
+    validation: Validation
+    solutions: dict[float, Tensor] = field(default_factory=dict)  # by the strength searched
+
+
+def make_folds(
+    data: Dataset, structure: Structure, options: Options, device: torch.device
+) -> list[Fold]:
+    """Each with its own encoding and scaling. Folds of a matrix share its memory, under masks."""
+    folds = []
+    for rest, held in splits.folds(data, options.folds, options.seed):
+        problem = Problem.of(rest, structure, options, device)
+        folds.append(Fold(problem, held, Validation.of(held, problem)))
+    return folds
+
+
+def fixed_penalty(data: Dataset, options: Options) -> dict[str, Any]:
+    """`weight_decay` and `l1` with the default filled in; one may still have to be searched."""
+    decay = options.weight_decay
+    if decay is None:
+        decay = 0.0 if options.l1 or options.firth else 1 / max(data.total_weight, data.size)
+    return {"weight_decay": decay, "l1": options.l1}
+
+
+class Search:
+    """Walks from strong penalties to weak ones, until the held-out loss has clearly turned."""
+
+    def __init__(self, folds: list[Fold], penalty: dict[str, Any], options: Options) -> None:
+        self.folds, self.penalty = folds, penalty
+        self.name = "l1" if is_searched(penalty["l1"]) else "weight_decay"
+        self.options = replace(
+            options, solver="auto", lr=None, batch_size=None, max_epochs=None, trainer=None
+        )
+        self.path: dict[float, dict[str, float]] = {}
+        # Folds whose features are the first one's can borrow its work.
+        names = folds[0].problem.encoder.names
+        self.alike = [fold.problem.encoder.names == names for fold in folds]
+
+    @property
+    def best(self) -> float:
+        return min(self.path, key=lambda value: (self.path[value]["val_loss"], -value))
+
+    def run(self) -> list[dict[str, float]]:
+        candidates = self.penalty[self.name]
+        if isinstance(candidates, list):
+            for value in sorted(set(candidates), reverse=True):
+                self._try(value)
+        else:
+            ratio, (top, floor) = _RATIO[self.name], self._range()
+            self._walk(top, 1 / ratio, floor)
+            if self.best == top and self.name == "weight_decay":
+                self._walk(top * ratio, ratio, top * 1e3)
+            self._refine(ratio)
+        return [self.path[value] for value in sorted(self.path, reverse=True)]
+
+    def start_for(self, problem: Problem) -> Tensor:
+        """Where to begin the final fit: at the folds' mean solution, if their features are its own."""
+        names = problem.encoder.names
+        known = [f.solutions[self.best] for f in self.folds if f.problem.encoder.names == names]
+        if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
+            return problem.start()
+        return torch.stack(known).mean(0) * F.pad(problem.base.gain > 0, (0, 1), value=True)
+
+    def _range(self) -> tuple[float, float]:
+        """Where to start, and the strength below which a flat path has nothing more to give."""
+        problem = self.folds[0].problem
+        free = problem.base.gain > 0
+        stretch, rows = problem.stretch[free], problem.rows.count
+        if not len(stretch):
+            return 1.0, 1.0
+        if self.name == "l1":  # the weakest penalty that keeps every coefficient at zero
+            gradient = problem.objective(0.0).evaluate(problem.start()).gradient
+            top = max(1e-12, float((gradient[:, :-1][:, free].abs() / stretch).max()))
+            return top, min(top / 100, 1 / rows / float(stretch.median()))
+        variances = stretch**-2
+        top = float(variances.topk(min(10, len(variances))).values.mean()) / 10
+        return 10 ** (round(2 * np.log10(top)) / 2), float(variances.min()) / rows / 10
+
+    def _walk(self, value: float, ratio: float, bound: float) -> None:
+        losses: list[float] = []
+        while len(self.path) < _MOST_CANDIDATES:
+            losses.append(self._try(value))
+            best = self.path[self.best]["val_loss"]
+            worse = [loss / best - 1 for loss in losses[-2:]]
+            turned = worse[-1] > 0.02 or (len(losses) > 1 and min(worse) > 0.001)
+            past = value <= bound if ratio < 1 else value >= bound
+            flat = len(losses) > 1 and losses[-2] - losses[-1] < 1e-4 * losses[0]
+            if turned or (past and flat):
+                return
+            value *= ratio
+
+    def _refine(self, ratio: float) -> None:
+        """Try the lowest point of the parabola through the best candidate and its neighbours."""
+        values = sorted(self.path)
+        at = values.index(self.best)
+        if 0 < at < len(values) - 1:
+            below, best, above = (self.path[v]["val_loss"] for v in values[at - 1 : at + 2])
+            bend = below - 2 * best + above
+            offset = (below - above) / (2 * bend) if bend > 0 else 0
+            if bend * offset**2 / 2 > 1e-4 * best:
+                self._try(self.best * ratio**offset)
+
+    def _try(self, value: float) -> float:
+        nearest = min(self.path, key=lambda tried: abs(np.log(tried / value)), default=None)
+        penalty, losses, nonzero = {**self.penalty, self.name: value}, [], []
+        leader: Solver | None = None
+        for fold, alike in zip(self.folds, self.alike, strict=True):
+            problem = fold.problem
+            start = problem.start() if nearest is None else fold.solutions[nearest]
+            if leader and alike and nearest is not None and self.name == "weight_decay":
+                start = (
+                    start + leader.theta - self.folds[0].solutions[nearest]
+                )  # paths run parallel
+            accuracy = problem.accuracy if problem.rows.entries < 20_000 else SEARCH
+            solver = make_solver(problem.objective(**penalty), start, accuracy, self.options)
+            if leader and alike:
+                solver.learn_from(leader)
+            fold.solutions[value] = solver.run(self.options.epochs)
+            leader = leader or solver
+            losses.append(fold.validation.loss(*problem.coefficients(solver.theta)))
+            nonzero.append(int(solver.theta[:, :-1].count_nonzero()))
+        loss = float(
+            np.average(losses, weights=[fold.validation.rows.total for fold in self.folds])
+        )
+        error = np.std(losses, ddof=1) / len(losses) ** 0.5 if losses[1:] else 0
+        self.path[value] = {
+            self.name: value,
+            "val_loss": loss,
+            "val_loss_se": float(error),
+            "nonzero": float(np.mean(nonzero)),
+        }
+        return loss

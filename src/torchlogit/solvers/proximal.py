@@ -1,0 +1,93 @@
+"""The full-batch solver for L1 and elastic net: proximal Newton on a working set of columns."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlogit.objective.objective import Objective, Point
+from torchlogit.solvers.base import Accuracy, Solver, dot, noise, stalled
+from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
+
+
+class ProximalNewton(Solver):
+    resumable = ("point", "decrement")
+
+    def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
+        super().__init__(objective, start)
+        self.accuracy = accuracy
+        self.point: Point | None = None
+        self.decrement = math.inf  # what the last step promised, relative to the objective
+
+    def advance(self) -> Point:
+        point = self.point or self.objective.evaluate(self.theta.clone())
+        target = self._newton_point(point)
+        l1 = (self.objective.penalty.l1 * (target.abs() - point.theta.abs())).sum()
+        promised = (dot(point.gradient, target - point.theta) + l1).item()
+        trial = self._search(point, target, promised)
+        previous, self.decrement = self.decrement, abs(promised) / point.value
+        self.point = trial or point
+
+        gap = self.accuracy.gap
+        stuck = trial is None or previous / 2 <= self.decrement <= gap / 1000
+        violation = self._violation(self.point)
+        close = self.decrement <= gap / 10 and violation <= 100 * gap
+        if close and not self.accuracy.polish:
+            self.converged = True
+        elif stuck and self.widen():
+            self.point, self.decrement = self.objective.evaluate(self.point.theta), math.inf
+        elif (close and (stuck or violation <= 1e-10)) or (stuck and self.decrement <= 1e-14):
+            self.converged = True
+        elif trial is None:
+            raise stalled()
+        return self.point
+
+    def _violation(self, point: Point) -> float:
+        """The worst breach of the optimality conditions over all columns, as a share of l1."""
+        penalty = self.objective.penalty
+        violation = penalty.violation(point.theta, point.gradient).abs()[:, :-1]
+        return float((violation / penalty.l1[:-1].clamp(min=1e-300)).max())
+
+    def _newton_point(self, point: Point) -> Tensor:
+        columns = self._working_set(point)
+        index = F.pad(columns, (0, 1), value=self.objective.rows.width)
+        objective, theta = self.objective.restricted(columns), point.theta[:, index]
+        lasso = Lasso(
+            self._model(objective, theta), objective.penalty, theta, point.gradient[:, index]
+        )
+        target = torch.zeros_like(point.theta)
+        target[:, index] = lasso.solve(tolerance=min(0.1, max(1e-3, self.decrement**0.5)))
+        return target
+
+    def _working_set(self, point: Point) -> Tensor:
+        """The columns in use, and as many again of those that most want to be."""
+        violation = self.objective.penalty.violation(point.theta, point.gradient)
+        used = (point.theta[:, :-1] != 0).any(0)
+        urgency = violation[:, :-1].abs().amax(0).masked_fill(used, torch.inf)
+        in_use, wanted = torch.stack([used.sum(), (urgency > 0).sum()]).tolist()
+        size = max(1, min(wanted, max(2 * in_use, 100, wanted // 10)))
+        return urgency.topk(size).indices.sort().values
+
+    def _model(self, objective: Objective, theta: Tensor) -> Model:
+        rows, (outputs, width) = objective.rows, objective.shape
+        size = outputs * width if objective.likelihood.coupled else width
+        # An explicit Hessian is worth about a hundred products.
+        products = 100 * outputs * (5e7 + 15 * rows.entries * self._cost_of_entry())
+        cheap = size <= 2000 and rows.count * outputs * width * size <= products
+        floor = 1e-11 if rows.dtype == torch.float64 else 1e-6
+        damping = max(floor, min(1e-4, self.decrement))
+        return (ExplicitModel if cheap else ImplicitModel)(objective, theta, damping)
+
+    def _cost_of_entry(self) -> float:
+        return 1 / self.objective.shape[0] + 0.1
+
+    def _search(self, point: Point, target: Tensor, promised: float) -> Point | None:
+        rounding = noise(self.objective) * point.value
+        for halvings in range(40):
+            size = 0.5**halvings
+            trial = self.objective.evaluate(torch.lerp(point.theta, target, size))
+            change = trial.value - point.value
+            if change <= 1e-4 * size * promised or max(change, -promised) <= rounding:
+                return trial
+        return None

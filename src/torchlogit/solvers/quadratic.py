@@ -1,0 +1,150 @@
+"""Quadratic models of an objective, and their minimum with and without an L1 term."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchlogit.objective.objective import Objective
+from torchlogit.objective.penalty import Penalty
+from torchlogit.solvers import curvature
+from torchlogit.solvers.base import dot
+
+Operator = Callable[[Tensor], Tensor]
+
+
+class ImplicitModel:
+    """The Hessian as a product that costs a pass over the data."""
+
+    def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
+        between, centre, spread = curvature.survey(objective, theta)
+        squares = torch.cat([spread + centre * centre, centre.new_ones(1)])
+        self.diagonal = between.diagonal()[:, None] * squares + objective.penalty.l2 + 1e-30
+        self._product, self._damping = objective.hessian_product(theta), damping * self.diagonal
+
+    def times(self, direction: Tensor) -> Tensor:
+        return self._product(direction).addcmul_(self._damping, direction)
+
+    def solve(self, face: Tensor, target: Tensor) -> Tensor:
+        """Roughly solve H v = target, with v zero outside the boolean mask `face`."""
+        return conjugate_gradients(
+            lambda v: self.times(v) * face, lambda v: v / self.diagonal, target * face, 0.05, 60
+        )
+
+
+class ExplicitModel:
+    """The Hessian as a matrix, so that the data is read once."""
+
+    def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
+        self.blocks = curvature.regularised(objective, objective.hessian(theta))
+        diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(1e-30)
+        self.diagonal = diagonal.reshape(theta.shape)
+
+    def times(self, direction: Tensor) -> Tensor:
+        return (direction.reshape(len(self.blocks), 1, -1) @ self.blocks).view_as(direction)
+
+    def solve(self, face: Tensor, target: Tensor) -> Tensor:
+        steps = torch.zeros_like(target).view(len(self.blocks), -1)
+        faces, targets = face.view_as(steps), target.view_as(steps)
+        for block, step, free, wanted in zip(self.blocks, steps, faces, targets, strict=True):
+            index = free.nonzero()[:, 0]
+            factor = curvature.cholesky(block[index][:, index], torch.float64)
+            step[index] = torch.cholesky_solve(wanted[index, None], factor)[:, 0]
+        return steps.view_as(target)
+
+
+Model = ImplicitModel | ExplicitModel
+
+
+def conjugate_gradients(
+    times: Operator, precondition: Operator, target: Tensor, tolerance: float, limit: int
+) -> Tensor:
+    """Solve times(v) = target, until the residual has shrunk by `tolerance`."""
+    solution, residual = torch.zeros_like(target), target.clone()
+    direction = precondition(residual)
+    size = first = dot(residual, direction)
+    for _ in range(limit):
+        if size <= tolerance**2 * first:
+            break
+        bent = times(direction)
+        length = (size / dot(direction, bent)).nan_to_num(0, 0, 0).relu()
+        solution.addcmul_(direction, length)
+        residual.addcmul_(bent, length, value=-1)
+        preconditioned = precondition(residual)
+        size, previous = dot(residual, preconditioned), size
+        direction = preconditioned + size / previous * direction
+    return solution
+
+
+def largest_eigenvalue(times: Operator, like: Tensor, rounds: int = 8) -> float:
+    """A power iteration from a fixed start, so that results repeat."""
+    vector = torch.arange(like.numel(), device=like.device).to(like).square().sin().add(0.3)
+    vector = vector.view_as(like)
+    for _ in range(rounds):
+        vector = times(vector / vector.norm().clamp(min=1e-30))
+    return float(vector.norm())
+
+
+class Lasso:
+    """Minimise gradient . d + d . H d / 2 + |start + d|_l1 over d.
+
+    Proximal gradient steps find which coefficients are nonzero; Newton steps then solve for those.
+    """
+
+    def __init__(self, model: Model, penalty: Penalty, start: Tensor, gradient: Tensor) -> None:
+        self.model, self.penalty = model, penalty
+        self.theta, self.gradient = start, gradient
+        root = model.diagonal.rsqrt()
+        self.rate = root**2 / largest_eigenvalue(lambda v: root * model.times(root * v), start, 4)
+
+    def solve(self, tolerance: float) -> Tensor:
+        goal = tolerance * self._distance()
+        for _ in range(30):
+            self._descend(steps=10)
+            for _ in range(5):
+                if self._newton_step():
+                    break
+            if self._distance() <= goal:
+                break
+        return self.theta
+
+    def _distance(self) -> float:
+        violation = self.penalty.violation(self.theta, self.gradient)
+        return float((violation.square() / self.model.diagonal).sum().sqrt())
+
+    def _try(self, theta: Tensor) -> bool:
+        """Move to `theta` if that lowers the model."""
+        step = theta - self.theta
+        bent = self.model.times(step)
+        l1 = (self.penalty.l1 * (theta.abs() - self.theta.abs())).sum()
+        if lower := bool(dot(step, self.gradient + bent / 2) + l1 <= 0):
+            self.theta, self.gradient = theta, self.gradient + bent
+        return lower
+
+    def _descend(self, steps: int) -> None:
+        """Accelerated proximal gradient, restarted whenever it overshoots."""
+        run, theta, gradient = 0, self.theta, self.gradient
+        for _ in range(steps):
+            momentum = run / (run + 3)
+            ahead = self.theta + momentum * (self.theta - theta)
+            slope = self.gradient + momentum * (self.gradient - gradient)
+            theta, gradient = self.theta, self.gradient
+            if self._try(self.penalty.shrink(ahead - self.rate * slope, self.rate)):
+                run += 1
+            elif run:
+                run = 0
+            else:
+                self.rate = self.rate / 2
+
+    def _newton_step(self) -> bool:
+        """Solve for the nonzero coefficients. False if some reached zero on the way."""
+        signs = self.theta.sign() * (self.penalty.l1 > 0)
+        face = (signs != 0) | (self.penalty.l1 == 0)
+        step = self.model.solve(face, -(self.gradient + self.penalty.l1 * signs))
+        reach = torch.where(step * signs < 0, -self.theta / step, torch.inf)
+        first = float(reach.min())
+        # Up to the first zero the model surely falls; further is a gamble that often pays.
+        for size in [*(s for s in (1, 1 / 3, 1 / 10, 1 / 40) if s > first), min(1.0, first)]:
+            if self._try((self.theta + size * step).where(reach > size, 0)):
+                return first >= 1
+        return True

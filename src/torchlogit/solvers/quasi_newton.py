@@ -1,0 +1,192 @@
+"""The full-batch solver for smooth objectives: L-BFGS under a preconditioner that improves.
+
+An iteration is one pass over the data. The preconditioner is rebuilt when progress is slow, each
+time for about as much work as has been spent so far. So an easy problem never pays for an exact
+Hessian, and a hard or small one ends up as Newton's method.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlogit.objective.objective import Objective, Point
+from torchlogit.solvers import curvature
+from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
+
+_FIRST_BUDGET = 3.0  # passes
+_SAMPLE_ENTRIES = 2**24
+_SEPARATED = 1e-13  # a loss this low has no penalty holding it up
+
+
+class QuasiNewton(Solver):
+    resumable = ("point", "direction", "pairs", "decrements", "values", "work", "built", "reached")
+
+    def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
+        super().__init__(objective, start)
+        self.accuracy = accuracy
+        self.preconditioner: curvature.Preconditioner | None = None
+        self.point: Point | None = None
+        self.direction = torch.zeros_like(start)
+        self.pairs: list[tuple[Tensor, Tensor, Tensor]] = []  # step, change of gradient, 1 / dot
+        self.decrements: list[float] = []  # the predicted distance to the optimum, by iteration
+        self.values: list[float] = []
+        self.work = 0.0  # in passes
+        self.built = {"iteration": -1, "value": math.inf, "cost": 0.0}
+        self.reached = False  # the accuracy asked for, with perhaps some polishing to go
+
+    def advance(self) -> Point:
+        point = self.point or self._begin()
+        while not self.converged:
+            # Only a fresh preconditioner deserves a long search: an old one is replaced instead.
+            fresh = self.built["iteration"] == len(self.values)
+            trial = self._search(point, tries=60 if fresh else 2)
+            if trial:
+                point = self._accept(point, trial)
+                break
+            if self.reached:
+                self.converged = True
+            elif not fresh or self.widen():
+                point = self._rebuild(self._evaluate(point.theta) if fresh else point, forget=True)
+            else:
+                raise stalled()
+        self.point = point
+        return point
+
+    def learn_from(self, other: Solver) -> None:
+        assert isinstance(other, QuasiNewton)
+        self.preconditioner = other.preconditioner
+
+    def _begin(self) -> Point:
+        rows, (outputs, width) = self.objective.rows, self.objective.shape
+        size = min(rows.count // 10, _SAMPLE_ENTRIES * rows.count // max(1, rows.entries))
+        theta = self.theta.clone()
+        if size >= max(5000, 30 * outputs * width) and not theta[:, :-1].any():
+            theta = self._start_from_sample(size)
+        point = self._evaluate(theta)
+        self.values.append(point.value)
+        self.decrements.append(math.inf)
+        if self.preconditioner is None:
+            return self._rebuild(point, forget=True)
+        self.built["value"] = point.value
+        self._aim(point)
+        return point
+
+    def _start_from_sample(self, size: int) -> Tensor:
+        """Solve a tenth of the rows roughly, and take over its answer and its preconditioner."""
+        sample = QuasiNewton(self.objective.sample(self.theta[:, -1], size), self.theta, ROUGH)
+        for _ in range(30):
+            point = sample.advance()
+            if sample.converged:
+                sample._rebuild(point, forget=True)
+                self.preconditioner = sample.preconditioner
+                if sample.objective.rows.dtype == torch.float64:
+                    self.widen()
+                return point.theta if point.loss > _SEPARATED else self.theta.clone()
+        return self.theta.clone()
+
+    def _evaluate(self, theta: Tensor) -> Point:
+        self.work += 1
+        return self.objective.evaluate(theta)
+
+    def _search(self, point: Point, tries: int) -> Point | None:
+        """Backtrack along the direction. Near the optimum, trust the slope over the value."""
+        slope, size = -2 * self.decrements[-1], 1.0
+        for _ in range(tries):
+            trial = self._evaluate(point.theta.add(self.direction, alpha=size))
+            change = trial.value - point.value
+            if change <= 1e-4 * size * slope and change < 0:
+                return trial
+            if change <= noise(self.objective) * point.loss:
+                levelled = dot(trial.gradient, self.direction).item() / slope
+                if -0.8 <= levelled < 1 - 1e-6:
+                    return trial
+            lowest = -slope * size / (2 * (change - slope * size)) if change > 0 else 0.5
+            size *= min(0.5, max(0.1, lowest)) if math.isfinite(change) else 1e-3
+        return None
+
+    def _accept(self, old: Point, point: Point) -> Point:
+        step, change = point.theta - old.theta, point.gradient - old.gradient
+        bend = dot(step, change)
+        memory = min(30, max(5, 2**21 // step.numel()))
+        self.pairs = [*self.pairs[1 - memory :], (step, change, (1 / bend).where(bend > 0, 0))]
+        self.values.append(point.value)
+        self.decrements.append(math.inf)
+        self._aim(point)
+        if self.converged:
+            return point
+        age = len(self.values) - self.built["iteration"]
+        if age >= self.built["cost"] - 1 and self.decrements[-1] > 0.02 * self.decrements[-2]:
+            return self._rebuild(point, forget=False)
+        return point
+
+    def _rebuild(self, point: Point, *, forget: bool) -> Point:
+        chosen = curvature.plan(self.objective, max(_FIRST_BUDGET, self.work / 2))
+        self.preconditioner = None  # free its memory first
+        try:
+            self.preconditioner = curvature.build(self.objective, point, chosen)
+        except curvature.Float32TooCoarse:
+            self.widen()
+            return self._rebuild(self._evaluate(point.theta), forget=True)
+        moved = self.built["value"] - point.value > 1e-2 * point.loss
+        if forget or moved or self.preconditioner.faithful:
+            self.pairs = []
+        self.work += chosen.cost
+        self.built = {"iteration": len(self.values), "value": point.value, "cost": chosen.cost}
+        self._aim(point)
+        return point
+
+    def _aim(self, point: Point) -> None:
+        """Find the next direction by the two-loop recursion, and judge whether it is needed."""
+        assert self.preconditioner is not None
+        step, shares = point.gradient.clone(), []
+        for moved, change, inverse in reversed(self.pairs):
+            shares.append(dot(moved, step) * inverse)
+            step.addcmul_(change, shares[-1], value=-1)
+        step = self.preconditioner.solve(step)
+        for (moved, change, inverse), share in zip(self.pairs, reversed(shares), strict=True):
+            step.addcmul_(moved, share - dot(change, step) * inverse)
+        self.direction = step.neg_()
+        # The penalty's curvature alone bounds the gap. The bias counts as the weakest column.
+        l2 = self.objective.penalty.l2[:-1]
+        squares = point.gradient.square().sum(0)
+        bound = (squares[:-1] / l2).sum() + squares[-1] / l2.min()
+        decrement, bound = (torch.stack([-dot(point.gradient, step), bound]) / 2).tolist()
+        self.decrements[-1] = abs(decrement)
+        self._judge(point, self.decrements[-1], bound)
+
+    def _judge(self, point: Point, decrement: float, bound: float) -> None:
+        assert self.preconditioner is not None
+        scale = max(point.value, point.loss)
+        allowed = self.accuracy.gap * scale
+        # Curvature can have collapsed since the preconditioner was built, which hides distance.
+        # For the exponential tail of log loss, that is at most the geometric mean of the
+        # decrement and the gain since.
+        gain = max(0.0, self.built["value"] - point.value)
+        estimated = max(50 * decrement, math.sqrt(decrement * gain)) <= allowed
+        if not self.preconditioner.faithful:
+            window = max(8, len(self.values) // 4)
+            recent = self.values[-window:][0] - point.value
+            estimated &= len(self.values) >= window and recent <= allowed / 4
+        proved = bound <= allowed and 5 * decrement <= allowed
+        self.reached |= estimated or proved or decrement <= 1e-26 * scale
+
+        window = 3 if self.preconditioner.faithful else 25
+        earlier = min(self.decrements[:-window], default=math.inf)
+        stuck = min(self.decrements[-window:]) > 0.5 * earlier
+        polished = stuck or decrement <= 1e-23 * scale
+        self.converged = self.reached and (polished or not self.accuracy.polish)
+        self.converged |= point.value == point.loss <= _SEPARATED
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **super().state_dict(),
+            "preconditioner": getattr(self.preconditioner, "__dict__", {}),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if fields := state_dict["preconditioner"]:
+            kind = curvature.Factored if "head" in fields else curvature.Blocks
+            self.preconditioner = kind(**fields)

@@ -1,0 +1,54 @@
+"""The processes that share one fit. A lone process is a team of one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from torchlogit.errors import TorchlogitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    def sum(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Each tensor summed over the ranks, in one all-reduce."""
+        if self.size == 1:
+            return tensors
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        with _peers_alive():
+            distributed.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return tuple(part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with _peers_alive():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def share(self, rows: int) -> range:
+        """This rank's rows. There is no padding, so no row counts twice."""
+        return range(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
+
+
+SOLO = Team()
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TorchlogitError(
+            f"Lost contact with another process of this run; its output has the cause. ({error})"
+        ) from error

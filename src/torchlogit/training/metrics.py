@@ -1,0 +1,110 @@
+"""`torchmetrics.Metric` classes over `torchlogit.metrics`, for users' own Lightning modules.
+
+Each keeps what it is given and calls its function once, so the result cannot depend on batching.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from torchlogit import metrics
+from torchlogit.metrics.inputs import as_tensor, as_weights
+
+
+class _Kept(Metric):
+    """Keywords, such as `average`, go to the function."""
+
+    function: ClassVar[Callable[..., Any]]
+    full_state_update, is_differentiable = False, False
+    predicted: list[Tensor]
+    actual: list[Tensor]
+    weights: list[Tensor]
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__()
+        self.keywords = keywords
+        for name in ("predicted", "actual", "weights"):
+            self.add_state(name, [], dist_reduce_fx="cat")
+
+    def update(
+        self, predicted: Tensor, actual: Tensor, sample_weight: Tensor | None = None
+    ) -> None:
+        predicted = as_tensor(predicted, "predicted")
+        weights = as_weights(sample_weight, predicted)
+        self.predicted.append(predicted.clone())
+        self.actual.append(as_tensor(actual, "actual", predicted).clone())
+        ones = torch.ones(len(predicted), dtype=torch.float64, device=predicted.device)
+        self.weights.append(ones if weights is None else weights.clone())
+
+    def compute(self) -> Tensor:
+        if not len(self.weights):
+            return torch.tensor(torch.nan, device=self.device)
+        predicted, actual, weights = map(dim_zero_cat, (self.predicted, self.actual, self.weights))
+        weighted = {} if (weights == 1).all() else {"sample_weight": weights}
+        value = type(self).function(predicted, actual, **weighted, **self.keywords)
+        value = value.counts if isinstance(value, metrics.ConfusionMatrix) else value
+        return torch.as_tensor(value, dtype=torch.float64, device=predicted.device)
+
+
+class Accuracy(_Kept):
+    function = metrics.accuracy
+
+
+class BalancedAccuracy(_Kept):
+    function = metrics.balanced_accuracy
+
+
+class Precision(_Kept):
+    function = metrics.precision
+
+
+class Recall(_Kept):
+    function = metrics.recall
+
+
+class FPR(_Kept):
+    function = metrics.fpr
+
+
+class F1(_Kept):
+    function = metrics.f1
+
+
+class MCC(_Kept):
+    function = metrics.mcc
+
+
+class Confusion(_Kept):
+    function = metrics.confusion_matrix
+
+
+class AUROC(_Kept):
+    function = metrics.auroc
+
+
+class AveragePrecision(_Kept):
+    function = metrics.average_precision
+
+
+class TopKAccuracy(_Kept):
+    function = metrics.top_k_accuracy
+
+
+class LogLoss(_Kept):
+    function = metrics.log_loss
+
+
+class Brier(_Kept):
+    function = metrics.brier
+
+
+class PredictionBias(_Kept):
+    function = metrics.prediction_bias
+
+
+class CalibrationError(_Kept):
+    function = metrics.calibration_error
