@@ -85,7 +85,7 @@ class Options(Settings):
     reference: dict[str, Any] | None = option(
         None, c.mapping(c.label), "level to drop in an unpenalised fit: {column: level}"
     )
-    read: Read = option(Read(), Read.of, "how to read files; also --read.KEY VALUE")  # noqa: RUF009
+    read: Read = option(Read(), Read.of, "how to read files; also --read.KEY VALUE")
 
     weight_decay: Any = option(
         None, c.penalty, 'L2 strength, "auto", or a list to choose from (default: 1 / rows)'

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchlogit.config import Options, is_searched
 from torchlogit.data import splits
@@ -84,7 +83,7 @@ class Search:
         known = [f.solutions[self.best] for f in self.folds if f.problem.encoder.names == names]
         if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
             return problem.start()
-        return torch.stack(known).mean(0) * F.pad(problem.base.gain > 0, (0, 1), value=True)
+        return torch.stack(known).mean(0)
 
     def _range(self) -> tuple[float, float]:
         """Where to start, and the strength below which a flat path has nothing more to give."""
@@ -132,7 +131,9 @@ class Search:
         for fold, alike in zip(self.folds, self.alike, strict=True):
             problem = fold.problem
             start = problem.start() if nearest is None else fold.solutions[nearest]
-            if leader and alike and nearest is not None and self.name == "weight_decay":
+            if leader and alike and nearest is None:
+                start = leader.theta
+            elif leader and alike and nearest and self.name == "weight_decay":
                 start = (
                     start + leader.theta - self.folds[0].solutions[nearest]
                 )  # paths run parallel

@@ -21,8 +21,8 @@ class FirthObjective(Objective):
             return point._replace(value=math.inf)
         pull = self.rows.zeros(*self.shape)
         for chunk, logits in self.logits(theta):
-            variance = self.likelihood.variance(logits, chunk.targets)
-            slope = chunk.weighted(variance * (logits.sigmoid() - 0.5))
+            curvature = self.likelihood.curvature(logits, chunk.targets)
+            slope = chunk.weighted(curvature(logits.sigmoid() - 0.5))
             for rows, x in self.standardised_blocks(chunk, self.shape[1]):
                 x = F.pad(x, (0, 1), value=1.0)
                 whitened = torch.linalg.solve_triangular(factor, x.T, upper=False)

@@ -3,6 +3,7 @@
 `loss` is the definition, and autograd differentiates it. Tests hold the rest to it.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -27,11 +28,8 @@ class Likelihood(Protocol):
     def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """`loss`, and its derivative with respect to the logits."""
 
-    def variance(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The diagonal of each row's second derivative. (rows, outputs)"""
-
-    def curvature_times(self, logits: Tensor, targets: Tensor, change: Tensor) -> Tensor:
-        """Each row's second derivative times a change of its logits. (rows, outputs)"""
+    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        """Multiplies a change of the logits by each row's second derivative."""
 
     def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """The diagonal blocks of the weighted second derivative for coefficients of dense `x`."""
@@ -67,16 +65,12 @@ class Bernoulli:
         losses = self._masked(F.softplus(errors, threshold=40), against)
         return _row_sums(losses), errors.sigmoid_().mul_(against)
 
-    def variance(self, logits: Tensor, targets: Tensor) -> Tensor:
-        smaller = logits.abs().neg_().clamp_(min=_NEGLIGIBLE).sigmoid_()
-        variance = smaller * (1 - smaller)
-        return variance if self.signs is None else variance * self._signs(logits, targets).abs()
-
-    def curvature_times(self, logits: Tensor, targets: Tensor, change: Tensor) -> Tensor:
-        return self.variance(logits, targets) * change
+    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        return variance(self.loss_and_residual(logits, targets)[1]).mul
 
     def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return _output_blocks(x, self.variance(logits, targets) * weights[:, None])
+        roots = self.curvature(logits, targets)(weights[:, None]).sqrt_()
+        return torch.stack([kernels.gram(x * root[:, None]) for root in roots.T])
 
     def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
         return logits * self._signs(logits, targets)
@@ -118,14 +112,9 @@ class Categorical:
         losses = torch.where(wrong > -0.5, -wrong.log1p(), losses)
         return losses[:, 0], residual.scatter_(1, true, wrong)
 
-    def variance(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
         p = self._probabilities(logits)
-        top = p.argmax(1, keepdim=True)
-        return (1 - p).scatter_(1, top, p.scatter(1, top, 0).sum(1, keepdim=True)).mul_(p)
-
-    def curvature_times(self, logits: Tensor, targets: Tensor, change: Tensor) -> Tensor:
-        p = self._probabilities(logits)
-        return p * (change - (p * change).sum(1, keepdim=True))
+        return lambda change: p * (change - (p * change).sum(1, keepdim=True))
 
     def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         k, d = self.outputs, x.shape[1]
@@ -152,8 +141,10 @@ def likelihood_of(structure: Structure, device: torch.device) -> Likelihood:
     return Bernoulli(structure.outputs, None if structure.thresholded else structure.signs(device))
 
 
-def _output_blocks(x: Tensor, curvature: Tensor) -> Tensor:
-    return torch.stack([kernels.gram(x * root[:, None]) for root in curvature.sqrt().T])
+def variance(residual: Tensor) -> Tensor:
+    """p (1 - p), the diagonal of each row's second derivative. A residual is one or the other."""
+    size = residual.abs()
+    return size.addcmul_(size, size, value=-1)
 
 
 def _row_sums(values: Tensor) -> Tensor:

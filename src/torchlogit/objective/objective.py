@@ -62,14 +62,13 @@ class Objective:
             yield chunk, chunk.x.times(weight).add_(bias)
 
     def hessian_product(self, theta: Tensor) -> Callable[[Tensor], Tensor]:
-        """v -> H v, at one pass each. Keeps theta's logits."""
-        kept = [logits for _, logits in self.logits(theta)]
+        """v -> H v, at one pass each. Keeps a number for each row and output."""
+        kept = [self.likelihood.curvature(z, chunk.targets) for chunk, z in self.logits(theta)]
 
         def product(direction: Tensor) -> Tensor:
             pulled = self.rows.zeros(*self.shape)
-            for (chunk, change), logits in zip(self.logits(direction), kept, strict=True):
-                bent = self.likelihood.curvature_times(logits, chunk.targets, change)
-                _pull_back(pulled, chunk, bent)
+            for (chunk, change), curvature in zip(self.logits(direction), kept, strict=True):
+                _pull_back(pulled, chunk, curvature(change))
             (pulled,) = self.rows.team.sum(pulled)
             return self._standardised(pulled).addcmul_(self.penalty.l2, direction)
 
@@ -78,31 +77,22 @@ class Objective:
     def hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
         """Second derivative of the mean loss, as blocks: one, or one for each independent output.
 
-        A finite `rate` estimates it from a sample, as in `important`.
+        A finite `rate` estimates it from a sample, as in `Chunk.important`.
         """
         outputs, width = self.shape
         blocks = 1 if self.likelihood.coupled else outputs
         size = outputs * width // blocks
         total = self.rows.zeros(blocks, size, size)
         for chunk, logits in self.logits(theta):
-            chunk, logits = self.important(chunk, logits, rate)
+            if rate < torch.inf:
+                losses = self.likelihood.loss_and_residual(logits, chunk.targets)[0]
+                chunk, kept = chunk.important(losses, rate)
+                logits = logits[kept]
             weights = chunk.row_weights()
             for rows, x in self.standardised_blocks(chunk, size):
                 parts = (logits[rows], chunk.targets[rows], weights[rows])
                 total += self.likelihood.hessian(F.pad(x, (0, 1), value=1.0), *parts)
         return self.rows.team.sum(total)[0].div_(self.rows.total)
-
-    def important(self, chunk: Chunk, logits: Tensor, rate: float) -> tuple[Chunk, Tensor]:
-        """Keep rows with chance rate x weight x loss.
-
-        A row's curvature is at most about its loss, so this keeps rare classes and the few rows
-        near the boundary that hold all the curvature of a nearly separable problem.
-        """
-        if rate == torch.inf:
-            return chunk, logits
-        losses = chunk.weighted(self.likelihood.loss_and_residual(logits, chunk.targets)[0])
-        chunk, kept = chunk.sample(losses * rate, salt=0)
-        return chunk, logits[kept]
 
     def standardised_blocks(
         self, chunk: Chunk, size: int, columns: Tensor | None = None

@@ -53,10 +53,20 @@ class Chunk:
         The draw depends on the row's id alone, so any chunking or sharding keeps the same rows.
         Multiples of an irrational number fall in step with no periodic pattern in the data.
         """
-        draws = self.row_ids().double().mul_((_GOLDEN + salt) ** 0.5 if salt else _GOLDEN).frac_()
+        draws = self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
         kept = (draws < chances).nonzero()[:, 0]
         chunk = self.take(kept)
         return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1))), kept
+
+    def important(self, losses: Tensor, rate: float) -> tuple["Chunk", Tensor | slice]:
+        """A sample in which each row has the chance rate x weight x loss.
+
+        A row's curvature is at most about its loss, so this keeps rare classes and the few rows
+        near the boundary that hold all the curvature of a nearly separable problem.
+        """
+        if rate == torch.inf:
+            return self, slice(None)
+        return self.sample(self.weighted(losses) * rate, salt=0)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":
         weights = None if self.weights is None else move(self.weights)

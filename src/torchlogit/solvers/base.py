@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.errors import ConvergenceError
 from torchlogit.objective.objective import Objective, Point
@@ -29,7 +30,8 @@ class Solver(torch.optim.Optimizer):
     resumable: tuple[str, ...] = ()
 
     def __init__(self, objective: Objective, start: Tensor) -> None:
-        self.objective, self.theta = objective, start.clone()
+        self.objective = objective
+        self.theta = start * F.pad(objective.gain > 0, (0, 1), value=True)
         self.losses: list[float] = []  # mean log loss after each epoch
         self.converged = False
         super().__init__([self.theta], {})
@@ -99,7 +101,7 @@ def stalled() -> ConvergenceError:
 
 def noise(objective: Objective) -> float:
     """The relative change in the objective that rounding alone can cause."""
-    return 1e-12 if objective.rows.dtype == torch.float64 else 3e-7
+    return 1e-11 if objective.rows.dtype == torch.float64 else 1e-5
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Quadratic models of an objective, and their minimum with and without an L1 term."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.solvers import curvature
 from torchlogit.solvers.base import dot
+from torchlogit.solvers.preconditioners import cholesky
 
 Operator = Callable[[Tensor], Tensor]
 
@@ -17,7 +19,7 @@ class ImplicitModel:
     """The Hessian as a product that costs a pass over the data."""
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        between, centre, spread = curvature.survey(objective, theta)
+        between, centre, spread = curvature.survey(objective, theta, math.inf)
         squares = torch.cat([spread + centre * centre, centre.new_ones(1)])
         self.diagonal = between.diagonal()[:, None] * squares + objective.penalty.l2 + 1e-30
         self._product, self._damping = objective.hessian_product(theta), damping * self.diagonal
@@ -48,7 +50,7 @@ class ExplicitModel:
         faces, targets = face.view_as(steps), target.view_as(steps)
         for block, step, free, wanted in zip(self.blocks, steps, faces, targets, strict=True):
             index = free.nonzero()[:, 0]
-            factor = curvature.cholesky(block[index][:, index], torch.float64)
+            factor = cholesky(block[index][:, index], torch.float64)
             step[index] = torch.cholesky_solve(wanted[index, None], factor)[:, 0]
         return steps.view_as(target)
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers import curvature
-from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
+from torchlogit.solvers import curvature, preconditioners
+from torchlogit.solvers.base import ROUGH, SEARCH, Accuracy, Solver, dot, noise, stalled
 
 _FIRST_BUDGET = 3.0  # passes
 _SAMPLE_ENTRIES = 2**24
-_SEPARATED = 1e-13  # a loss this low has no penalty holding it up
+_SEPARATED = 1e-13  # an objective this low is rounding: the classes are separated
 
 
 class QuasiNewton(Solver):
@@ -26,14 +26,14 @@ class QuasiNewton(Solver):
     def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
         super().__init__(objective, start)
         self.accuracy = accuracy
-        self.preconditioner: curvature.Preconditioner | None = None
+        self.preconditioner: preconditioners.Preconditioner | None = None
         self.point: Point | None = None
         self.direction = torch.zeros_like(start)
         self.pairs: list[tuple[Tensor, Tensor, Tensor]] = []  # step, change of gradient, 1 / dot
         self.decrements: list[float] = []  # the predicted distance to the optimum, by iteration
         self.values: list[float] = []
         self.work = 0.0  # in passes
-        self.built = {"iteration": -1, "value": math.inf, "cost": 0.0}
+        self.built: dict[str, Any] = {"iteration": 0, "value": math.inf, "plan": ("", 0, 0, 0.0)}
         self.reached = False  # the accuracy asked for, with perhaps some polishing to go
 
     def advance(self) -> Point:
@@ -56,12 +56,12 @@ class QuasiNewton(Solver):
 
     def learn_from(self, other: Solver) -> None:
         assert isinstance(other, QuasiNewton)
-        self.preconditioner = other.preconditioner
+        self.preconditioner, self.built["plan"] = other.preconditioner, other.built["plan"]
 
     def _begin(self) -> Point:
         rows, (outputs, width) = self.objective.rows, self.objective.shape
         size = min(rows.count // 10, _SAMPLE_ENTRIES * rows.count // max(1, rows.entries))
-        theta = self.theta.clone()
+        theta = self.theta - self.theta.mean(0) * self.objective.likelihood.coupled
         if size >= max(5000, 30 * outputs * width) and not theta[:, :-1].any():
             theta = self._start_from_sample(size)
         point = self._evaluate(theta)
@@ -114,26 +114,37 @@ class QuasiNewton(Solver):
         self.values.append(point.value)
         self.decrements.append(math.inf)
         self._aim(point)
-        if self.converged:
-            return point
-        age = len(self.values) - self.built["iteration"]
-        if age >= self.built["cost"] - 1 and self.decrements[-1] > 0.02 * self.decrements[-2]:
-            return self._rebuild(point, forget=False)
-        return point
+        return self._rebuild(point, forget=False) if self._rebuild_is_due(point) else point
+
+    def _plan(self) -> curvature.Plan:
+        last = curvature.Plan(*self.built["plan"])
+        chosen = curvature.plan(self.objective, max(_FIRST_BUDGET, self.work / 2))
+        return last if last.kind == "blocks" != chosen.kind else chosen
+
+    def _rebuild_is_due(self, point: Point) -> bool:
+        """When progress is slow, the last one has earned its cost, and a new one would differ."""
+        assert self.preconditioner is not None
+        last, age = curvature.Plan(*self.built["plan"]), len(self.values) - self.built["iteration"]
+        fast = self.decrements[-1] <= 0.02 * self.decrements[-2]
+        if self.converged or fast or age < last.cost - 1:
+            return False
+        return self.preconditioner.faithful or self._moved(point) or self._plan().improves_on(last)
+
+    def _moved(self, point: Point) -> bool:
+        return self.built["value"] - point.value > 0.03 * point.loss
 
     def _rebuild(self, point: Point, *, forget: bool) -> Point:
-        chosen = curvature.plan(self.objective, max(_FIRST_BUDGET, self.work / 2))
+        chosen = self._plan()
         self.preconditioner = None  # free its memory first
         try:
             self.preconditioner = curvature.build(self.objective, point, chosen)
-        except curvature.Float32TooCoarse:
+        except preconditioners.Float32TooCoarse:
             self.widen()
             return self._rebuild(self._evaluate(point.theta), forget=True)
-        moved = self.built["value"] - point.value > 1e-2 * point.loss
-        if forget or moved or self.preconditioner.faithful:
+        if forget or self._moved(point) or self.preconditioner.faithful:
             self.pairs = []
         self.work += chosen.cost
-        self.built = {"iteration": len(self.values), "value": point.value, "cost": chosen.cost}
+        self.built = {"iteration": len(self.values), "value": point.value, "plan": tuple(chosen)}
         self._aim(point)
         return point
 
@@ -145,8 +156,14 @@ class QuasiNewton(Solver):
             shares.append(dot(moved, step) * inverse)
             step.addcmul_(change, shares[-1], value=-1)
         step = self.preconditioner.solve(step)
+        if self.pairs and not self.preconditioner.faithful:  # correct its scale by the last step
+            _, change, inverse = self.pairs[-1]
+            ratio = inverse * dot(change, self.preconditioner.solve(change))
+            step /= ratio.where(ratio > 0, 1)
         for (moved, change, inverse), share in zip(self.pairs, reversed(shares), strict=True):
             step.addcmul_(moved, share - dot(change, step) * inverse)
+        if self.objective.likelihood.coupled:  # the optimum's classes sum to zero; stay there
+            step -= step.mean(0)
         self.direction = step.neg_()
         # The penalty's curvature alone bounds the gap. The bias counts as the weakest column.
         l2 = self.objective.penalty.l2[:-1]
@@ -165,10 +182,12 @@ class QuasiNewton(Solver):
         # decrement and the gain since.
         gain = max(0.0, self.built["value"] - point.value)
         estimated = max(50 * decrement, math.sqrt(decrement * gain)) <= allowed
-        if not self.preconditioner.faithful:
-            window = max(8, len(self.values) // 4)
-            recent = self.values[-window:][0] - point.value
-            estimated &= len(self.values) >= window and recent <= allowed / 4
+        if not self.preconditioner.faithful:  # then only a run of small steps shows the way is short
+            window = max(8 if self.accuracy.gap < SEARCH.gap else 2, len(self.values) // 4)
+            estimated &= sum(self.decrements[-window:]) <= allowed / 2
+        if estimated and self.pairs:  # a step that overshot leaves a pair that hides the way back
+            plain = dot(point.gradient, self.preconditioner.solve(point.gradient)).item() / 2
+            estimated = plain <= allowed / 5
         proved = bound <= allowed and 5 * decrement <= allowed
         self.reached |= estimated or proved or decrement <= 1e-26 * scale
 
@@ -177,16 +196,11 @@ class QuasiNewton(Solver):
         stuck = min(self.decrements[-window:]) > 0.5 * earlier
         polished = stuck or decrement <= 1e-23 * scale
         self.converged = self.reached and (polished or not self.accuracy.polish)
-        self.converged |= point.value == point.loss <= _SEPARATED
+        self.converged |= abs(point.value) <= _SEPARATED
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            **super().state_dict(),
-            "preconditioner": getattr(self.preconditioner, "__dict__", {}),
-        }
+        return super().state_dict() | {"preconditioner": preconditioners.flattened(self.preconditioner)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        if fields := state_dict["preconditioner"]:
-            kind = curvature.Factored if "head" in fields else curvature.Blocks
-            self.preconditioner = kind(**fields)
+        self.preconditioner = preconditioners.rebuilt(state_dict["preconditioner"])
