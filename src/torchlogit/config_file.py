@@ -32,6 +32,8 @@ def parse(text: str, source: str, *, typed: bool = False) -> Any:
     try:
         node = yaml.compose(text, yaml.BaseLoader)
         return node and _value(node, source, typed, set())
+    except ConfigError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.") from None

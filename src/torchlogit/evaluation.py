@@ -83,7 +83,7 @@ class Scored:
     def confusion(self) -> ConfusionMatrix:
         decisions, size = self.rule.decide(self.logits), len(self.classes)
         parts = [slice(at, at + 2**18) for at in range(0, len(decisions), 2**18)]
-        counts = sum(
+        counts: Any = sum(
             metrics.confusion_matrix(
                 decisions[rows],
                 self.targets[rows],
@@ -92,7 +92,7 @@ class Scored:
             ).counts
             for rows in parts
         )
-        return ConfusionMatrix(torch.as_tensor(counts), self.classes)
+        return ConfusionMatrix(counts, self.classes)
 
     @cached_property
     def per_class(self) -> dict[str, Tensor]:
@@ -107,7 +107,7 @@ class Scored:
         truth = row_mean(outcomes(self.scores, self.targets), self.weights)
         values["prediction_bias"] = row_mean(self.probabilities, self.weights) - truth
         values["support"] = (cells.tp + cells.fn)[last]
-        return {k: torch.as_tensor(v, dtype=torch.float64).reshape(-1) for k, v in values.items()}
+        return {k: torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(-1) for k, v in values.items()}
 
     def numbers(self) -> dict[str, float]:
         given, counts = {"sample_weight": self.weights}, self.confusion.counts.double()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.data.labels import find
-from torchlogit.errors import ConfigError, DataError, quote, warn
+from torchlogit.errors import ConfigError, DataError, count, quote, warn
 from torchlogit.metrics.decisions import Cells
 from torchlogit.metrics.ranking import sweep
 from torchlogit.structure import Structure
@@ -99,9 +99,10 @@ def _choose(goal: Any, p: Tensor, truth: Tensor, weights: Tensor | None, label: 
     upper = torch.cat([levels.new_ones(1), lower[:-1]])
     usable = (upper - lower > 1e-13 * upper) | (tp + fp == 0)
     cells = Cells(*(cell[usable] for cell in (tp, fp, tp[-1] - tp, fp[-1] - fp)))
-    if tp[-1] < 5 and weights is None:
-        warn(f"The threshold for {quote(label)} rests on only {int(tp[-1])} positive rows.")
-    return float(((lower + upper) / 2)[usable][_best_point(goal, cells, label)])
+    threshold = float(((lower + upper) / 2)[usable][_best_point(goal, cells, label)])
+    if (rows := int(truth.sum())) < 5:
+        warn(f"The threshold for {quote(label)} rests on only {count(rows, 'positive row')}.")
+    return threshold
 
 
 def _best_point(goal: Any, cells: Cells, label: Any) -> int:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from torchlogit.data.matrix import as_vector
 from torchlogit.errors import DataError, warn
+from torchlogit.objective.design import share_memory
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def gather_batches(
     with random_state_kept(loader):
         for batch in loader:
             x, y = unpack(batch)
-            x = torch.as_tensor(x).detach()
+            x = x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
             held += x.numel() * x.element_size()
             # A copy, because a loader or a network may write its next batch to the same memory.
             home = x.device if _fits(x.device, held) else "cpu"

@@ -118,7 +118,7 @@ class Categorical:
 
     def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         k, d = self.outputs, x.shape[1]
-        p = self._probabilities(logits).clamp_(min=1e-15) * weights.sqrt()[:, None]
+        p = squarable_softmax(logits) * weights.sqrt()[:, None]
         blocks = kernels.gram((p[:, :, None] * x[:, None, :]).flatten(1)).neg_().reshape(k, d, k, d)
         # Each block row sums to zero, which gives the diagonal blocks without cancellation.
         diagonal = blocks.diagonal(dim1=0, dim2=2).zero_()
@@ -139,6 +139,11 @@ def likelihood_of(structure: Structure, device: torch.device) -> Likelihood:
     if structure.kind == "softmax":
         return Categorical(structure.outputs)
     return Bernoulli(structure.outputs, None if structure.thresholded else structure.signs(device))
+
+
+def squarable_softmax(logits: Tensor) -> Tensor:
+    """Probabilities with a floor that keeps their products from being denormal."""
+    return logits.softmax(1).clamp_(min=1e4 * torch.finfo(logits.dtype).tiny ** 0.5)
 
 
 def variance(residual: Tensor) -> Tensor:

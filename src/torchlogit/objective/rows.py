@@ -135,6 +135,10 @@ class Rows:
         """Row weight, over all ranks."""
         return self._sizes[2]
 
+    @property
+    def dense(self) -> bool:
+        return self.entries > 0.5 * self.count * self.width
+
     def settled(self) -> "Rows":
         """The same rows, converted once rather than on every pass, where that is little memory."""
         share = 1.0 if self.columns is None or not self.chunks else self._column_share()

@@ -27,7 +27,7 @@ def extract(
 
     with torch.no_grad(), _evaluating(module), _tapped(module, layer) as tapped:
 
-        def features(batch: Any) -> tuple[Tensor, Any]:
+        def features(batch: Any) -> tuple[Any, Any]:
             x, y = unpack(batch)
             x = _moved(x, device)
             tapped.clear()
@@ -40,7 +40,7 @@ def extract(
                     "A probe needs labels, and features as one tensor, but the backbone gave a "
                     f"{type(output).__name__}. Wrap it in a function, name a layer, or pass unpack."
                 )
-            return torch.as_tensor(output), y
+            return output, y
 
         x, y = gather_batches(loader, features)
     assert y is not None

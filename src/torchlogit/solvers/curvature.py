@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.objective import kernels
-from torchlogit.objective.likelihood import variance
+from torchlogit.objective.likelihood import squarable_softmax, variance
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.rows import Chunk
 from torchlogit.solvers.preconditioners import (
@@ -36,12 +36,16 @@ class Plan(NamedTuple):
         return self.kind != other.kind or self.size >= 1.5 * other.size or self.rows >= 2 * other.rows
 
 
+def pass_cost(objective: Objective) -> float:
+    """In float32 operations. With few outputs a pass waits for memory; a sparse one, longer."""
+    rows, outputs = objective.rows, objective.shape[0]
+    return _OVERHEAD + rows.entries * (60 + 4 * outputs) * (1 if rows.dense else 4)
+
+
 def plan(objective: Objective, budget: float) -> Plan:
-    """The best preconditioner that about `budget` passes can buy. Work is in float32 operations."""
+    """The best preconditioner that about `budget` passes can buy."""
     rows, (outputs, width) = objective.rows, objective.shape
-    dense = rows.entries > 0.5 * rows.count * rows.width
-    # With few outputs a pass waits for memory, and a sparse one waits longer.
-    one_pass = _OVERHEAD + rows.entries * (60 + 4 * outputs) * (1 if dense else 4)
+    one_pass, dense = pass_cost(objective), rows.dense
     work, slow = budget * one_pass, 3 if rows.dtype == torch.float64 else 1
 
     blocks = 1 if objective.likelihood.coupled else outputs
@@ -118,7 +122,7 @@ def survey(objective: Objective, theta: Tensor, rate: float, collect: Collect | 
         squares += chunk.x.square_sums(curvature)
         sample, kept = chunk.important(losses, rate)
         if likelihood.coupled and len(sample):
-            p = logits[kept].softmax(1).clamp_(min=1e-15)
+            p = squarable_softmax(logits[kept])
             shared += kernels.gram(p.mul_(sample.row_weights().sqrt()[:, None])).fill_diagonal_(0)
         if collect:
             collect(chunk, curvature, sample, sample.weighted(totals[kept]))

@@ -8,7 +8,10 @@ from torch.nn import functional as F
 
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.base import Accuracy, Solver, dot, noise, stalled
+from torchlogit.solvers.curvature import pass_cost
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
+
+_FLOAT32_EPOCHS = 15  # a problem that needs more is too ill-conditioned for it
 
 
 class ProximalNewton(Solver):
@@ -30,12 +33,12 @@ class ProximalNewton(Solver):
         self.point = trial or point
 
         gap = self.accuracy.gap
-        stuck = trial is None or previous / 2 <= self.decrement <= gap / 1000
+        stuck = trial is None or previous / 2 <= self.decrement <= gap / 100
         violation = self._violation(self.point)
         close = self.decrement <= gap / 10 and violation <= 100 * gap
         if close and not self.accuracy.polish:
             self.converged = True
-        elif stuck and self.widen():
+        elif (stuck or len(self.losses) > _FLOAT32_EPOCHS) and self.widen():
             self.point, self.decrement = self.objective.evaluate(self.point.theta), math.inf
         elif (close and (stuck or violation <= 1e-10)) or (stuck and self.decrement <= 1e-14):
             self.converged = True
@@ -73,14 +76,10 @@ class ProximalNewton(Solver):
         rows, (outputs, width) = objective.rows, objective.shape
         size = outputs * width if objective.likelihood.coupled else width
         # An explicit Hessian is worth about a hundred products.
-        products = 100 * outputs * (5e7 + 15 * rows.entries * self._cost_of_entry())
-        cheap = size <= 2000 and rows.count * outputs * width * size <= products
-        floor = 1e-11 if rows.dtype == torch.float64 else 1e-6
-        damping = max(floor, min(1e-4, self.decrement))
-        return (ExplicitModel if cheap else ImplicitModel)(objective, theta, damping)
-
-    def _cost_of_entry(self) -> float:
-        return 1 / self.objective.shape[0] + 0.1
+        floor = 1e-12 if rows.dtype == torch.float64 else 1e-6
+        if size <= 2500 and 1.5 * rows.count * outputs * width * size <= 100 * pass_cost(objective):
+            return ExplicitModel(objective, theta, floor)
+        return ImplicitModel(objective, theta, max(floor, min(1e-4, self.decrement / 100)))
 
     def _search(self, point: Point, target: Tensor, promised: float) -> Point | None:
         rounding = noise(self.objective) * point.value

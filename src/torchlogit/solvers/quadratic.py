@@ -1,7 +1,7 @@
 """Quadratic models of an objective, and their minimum with and without an L1 term."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -27,11 +27,16 @@ class ImplicitModel:
     def times(self, direction: Tensor) -> Tensor:
         return self._product(direction).addcmul_(self._damping, direction)
 
-    def solve(self, face: Tensor, target: Tensor) -> Tensor:
-        """Roughly solve H v = target, with v zero outside the boolean mask `face`."""
-        return conjugate_gradients(
-            lambda v: self.times(v) * face, lambda v: v / self.diagonal, target * face, 0.05, 60
+    def face_points(self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor) -> Iterator[Tensor]:
+        """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
+        step = conjugate_gradients(
+            lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, 0.05, 60
         )
+        reach = _reach(theta, step, signs)
+        # Up to the first zero the model surely falls; further is a gamble that often pays.
+        first = min(1.0, float(reach.min()))
+        for size in [*(size for size in (1, 1 / 3, 1 / 10, 1 / 40) if size > first), first]:
+            yield (theta + size * step).where(reach > size, 0)
 
 
 class ExplicitModel:
@@ -45,14 +50,38 @@ class ExplicitModel:
     def times(self, direction: Tensor) -> Tensor:
         return (direction.reshape(len(self.blocks), 1, -1) @ self.blocks).view_as(direction)
 
-    def solve(self, face: Tensor, target: Tensor) -> Tensor:
-        steps = torch.zeros_like(target).view(len(self.blocks), -1)
-        faces, targets = face.view_as(steps), target.view_as(steps)
-        for block, step, free, wanted in zip(self.blocks, steps, faces, targets, strict=True):
+    def face_points(self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor) -> Iterator[Tensor]:
+        point = theta.clone(memory_format=torch.contiguous_format)
+        parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
+        for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
             index = free.nonzero()[:, 0]
             factor = cholesky(block[index][:, index], torch.float64)
-            step[index] = torch.cholesky_solve(wanted[index, None], factor)[:, 0]
-        return steps.view_as(target)
+            values[index] = _follow_face(factor, values[index], sign[index], pull[index])
+        yield point
+
+
+def _follow_face(factor: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
+    """Take the Newton step. Where a coefficient reaches zero, pin it there and turn."""
+    step = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
+    inverse = turns = None
+    for pinned in range(len(theta)):
+        size, place = _reach(theta, step, signs).min(0)
+        if size >= 1:
+            break
+        if inverse is None or turns is None:
+            inverse, turns = torch.cholesky_inverse(factor), torch.empty_like(factor).contiguous()
+        # The inverse Hessian's column, given those already pinned.
+        column = (inverse[:, place] - turns[:pinned, place] @ turns[:pinned]) * (theta != 0).logical_or(signs == 0)
+        turns[pinned] = column * column[place].clamp(min=1e-300).rsqrt()
+        theta = torch.addcmul(theta, size, step)
+        step = (1 - size) * (step - column * (step[place] / column[place])).nan_to_num(0, 0, 0)
+        theta[place] = step[place] = 0
+    return theta + step
+
+
+def _reach(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
+    """How much of the step takes each coefficient to zero."""
+    return torch.where(step * signs < 0, -theta / step, torch.inf)
 
 
 Model = ImplicitModel | ExplicitModel
@@ -103,9 +132,7 @@ class Lasso:
         goal = tolerance * self._distance()
         for _ in range(30):
             self._descend(steps=10)
-            for _ in range(5):
-                if self._newton_step():
-                    break
+            self._solve_nonzeros()
             if self._distance() <= goal:
                 break
         return self.theta
@@ -138,15 +165,7 @@ class Lasso:
             else:
                 self.rate = self.rate / 2
 
-    def _newton_step(self) -> bool:
-        """Solve for the nonzero coefficients. False if some reached zero on the way."""
+    def _solve_nonzeros(self) -> None:
         signs = self.theta.sign() * (self.penalty.l1 > 0)
-        face = (signs != 0) | (self.penalty.l1 == 0)
-        step = self.model.solve(face, -(self.gradient + self.penalty.l1 * signs))
-        reach = torch.where(step * signs < 0, -self.theta / step, torch.inf)
-        first = float(reach.min())
-        # Up to the first zero the model surely falls; further is a gamble that often pays.
-        for size in [*(s for s in (1, 1 / 3, 1 / 10, 1 / 40) if s > first), min(1.0, first)]:
-            if self._try((self.theta + size * step).where(reach > size, 0)):
-                return first >= 1
-        return True
+        face, slope = (signs != 0) | (self.penalty.l1 == 0), self.gradient + self.penalty.l1 * signs
+        any(map(self._try, self.model.face_points(self.theta, signs, face, slope)))

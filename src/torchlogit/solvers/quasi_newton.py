@@ -17,7 +17,7 @@ from torchlogit.solvers.base import ROUGH, SEARCH, Accuracy, Solver, dot, noise,
 
 _FIRST_BUDGET = 3.0  # passes
 _SAMPLE_ENTRIES = 2**24
-_SEPARATED = 1e-13  # an objective this low is rounding: the classes are separated
+_SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 
 
 class QuasiNewton(Solver):
@@ -196,7 +196,7 @@ class QuasiNewton(Solver):
         stuck = min(self.decrements[-window:]) > 0.5 * earlier
         polished = stuck or decrement <= 1e-23 * scale
         self.converged = self.reached and (polished or not self.accuracy.polish)
-        self.converged |= abs(point.value) <= _SEPARATED
+        self.converged |= point.value == point.loss <= _SEPARATED
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"preconditioner": preconditioners.flattened(self.preconditioner)}

@@ -1,0 +1,97 @@
+"""The scikit-learn estimator and ONNX export."""
+
+import importlib
+import sys
+
+import numpy as np
+import onnxruntime
+import polars as pl
+import pytest
+from pytest import approx
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from support import mixed_table, problem
+
+import torchlogit
+from torchlogit.sklearn import LogisticClassifier
+
+CONVERGED = {"solver": "newton-cholesky", "tol": 1e-12}
+
+
+@parametrize_with_checks([LogisticClassifier()])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("options", [{}, {"C": 0.01}, {"C": np.inf}, {"class_weight": "balanced"}, {"class_weight": {0: 4}}])
+def test_the_estimator_gives_scikit_learns_converged_answer(classes, options):
+    x, y = problem(classes=classes)
+    x, weights = x * [1, 10, 0.1, 1, 1], np.linspace(0.1, 1, 300)
+    ours, peer = (kind(**options, **CONVERGED).fit(x, y, weights) for kind in (LogisticClassifier, LogisticRegression))
+    assert ours.predict_proba(x) == approx(peer.predict_proba(x), abs=1e-7)
+    assert ours.coef_ - ours.coef_[0] * (classes > 2) == approx(peer.coef_ - peer.coef_[0] * (classes > 2), abs=1e-6)
+
+
+def test_a_grid_search_over_a_pipeline_scores_as_scikit_learns():
+    def scores(estimator):
+        grid = {f"{type(estimator).__name__.lower()}__C": [0.01, 1]}
+        search = GridSearchCV(make_pipeline(StandardScaler(), estimator), grid, scoring="neg_log_loss")
+        return search.fit(*problem(classes=3)).cv_results_["mean_test_score"]
+
+    assert scores(LogisticClassifier()) == approx(scores(LogisticRegression(**CONVERGED)))
+
+
+@pytest.mark.parametrize(("module", "package", "hint"), [("sklearn", "sklearn.base", "scikit-learn"), ("export", "onnx", "onnx")])
+def test_a_missing_extra_gives_an_install_hint(monkeypatch, module, package, hint):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"torchlogit.{module}", raising=False)
+    with pytest.raises(ImportError, match=f"pip install {hint}"):
+        importlib.import_module(f"torchlogit.{module}")
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "bought", "threshold": 0.3},
+        {"target": "bought", "weight_decay": 0, "ignore": ["age"]},
+        {"target": "size", "class_weight": {"S": 3}},
+        {"target": "size", "multiclass": "ovr"},
+        {"target": "size", "multiclass": ["S", ["M", "L"]]},
+        {"target": ["bought", "rich"], "threshold": [0.2, 0.7]},
+    ],
+)
+def test_onnxruntime_agrees_on_raw_columns(cli, options):
+    size = pl.Series(np.random.default_rng(0).choice(list("SML"), 300))
+    table = mixed_table().with_columns(size=size, rich=pl.col("income") > 52_000, stamp=1.7e9 + pl.int_range(300) % 9)
+    table = table.with_columns(pl.when(pl.int_range(300) % 7 > 0).then("city"))
+    fitted = torchlogit.fit(table, **options)
+    fitted.save("model.safetensors")
+    assert cli("export", "model.safetensors", "model.onnx")[0] == 0
+
+    new = table.with_columns(pl.col("city").fill_null("NA").replace({"Oslo": " OSLO", "Pune": "Rome"}), pl.col("income").shift(2))
+    session = onnxruntime.InferenceSession("model.onnx")
+    kinds = {"tensor(string)": pl.String, "tensor(double)": pl.Float64}
+    feed = {each.name: new[each.name].cast(kinds[each.type]).to_numpy() for each in session.get_inputs()}
+    probabilities, labels = session.run(["probabilities", "label"], feed)
+    assert probabilities == approx(fitted.predict_proba(new).numpy(), abs=1e-6)
+    assert labels.tolist() == fitted.predict(new).tolist()
+
+
+def test_an_array_model_exports_with_one_input():
+    x, y = problem(classes=3)
+    x, fitted = x.astype(np.float32), torchlogit.fit(x.astype(np.float32), 10 * y)
+    torchlogit.export_onnx(fitted, "model.onnx")
+    probabilities, labels = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x})
+    assert probabilities == approx(fitted.predict_proba(x).numpy(), abs=1e-9)
+    assert labels.tolist() == fitted.predict(x).tolist()
+
+
+def test_text_columns_are_refused_by_name():
+    fitted = torchlogit.fit(mixed_table(), target="bought", text=["city"])
+    with pytest.raises(torchlogit.ConfigError, match='cannot be exported to ONNX: "city"'):
+        torchlogit.export_onnx(fitted, "model.onnx")

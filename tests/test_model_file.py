@@ -1,0 +1,87 @@
+"""Saving and loading. The files in fixtures/ come from released versions and must always open."""
+
+import json
+import os
+from pathlib import Path
+
+import polars as pl
+import pytest
+import safetensors.torch
+import torch
+from pytest import approx
+from support import mixed_table, problem
+
+import torchlogit
+from torchlogit import ModelFileError, model_file
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.fixture
+def saved():
+    fitted = torchlogit.fit(mixed_table(), target="bought", weight_decay="auto", threshold="f1")
+    fitted.save("model.safetensors")
+    return fitted
+
+
+def test_a_model_comes_back_whole(saved):
+    loaded, table = torchlogit.load("model.safetensors"), mixed_table(seed=1)
+    assert torch.equal(loaded.predict_proba(table), saved.predict_proba(table))
+    assert loaded.evaluate(table) == saved.evaluate(table)
+    for name in ("classes", "feature_names", "threshold", "weight_decay", "l1", "history", "path", "reading"):
+        assert getattr(loaded, name) == getattr(saved, name)
+    loaded.save("again.safetensors")
+    assert Path("again.safetensors").read_bytes() == Path("model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("labels", [[False, True], [-1, 7], [0.5, 1.5], ["1", "no"], ["<b>", "é\n"]])
+def test_labels_keep_their_type(labels):
+    x, y = problem()
+    torchlogit.fit(x, [labels[each] for each in y]).save("model.safetensors")
+    classes = torchlogit.load("model.safetensors").classes
+    assert [(type(each), each) for each in classes] == [(type(each), each) for each in labels]
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*/*.safetensors")), ids=lambda f: f"{f.parent.name}-{f.stem}")
+def test_models_from_every_released_format_open_and_agree(file):
+    expected, loaded = json.loads(file.with_suffix(".json").read_text()), torchlogit.load(file)
+    data = pl.DataFrame(expected["data"]) if isinstance(expected["data"], dict) else expected["data"]
+    assert loaded.predict_proba(data).flatten().tolist() == approx(expected["probabilities"], abs=1e-12)
+    assert loaded.predict(data).tolist() == expected["predictions"]
+    assert loaded.summary()["se"].to_list() == approx(expected["se"])
+    assert (loaded.feature_names, loaded.threshold) == (expected["features"], expected["threshold"])
+
+
+def test_the_current_format_has_fixtures():
+    assert len(list((FIXTURES / f"format-{model_file.FORMAT_VERSION}").glob("*.safetensors"))) >= 7
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-9], "damaged"),
+        (lambda content: b"", "damaged"),
+        (lambda content: content[:-2] + bytes([content[-2] ^ 1]) + content[-1:], "checksum"),
+        (lambda content: content.replace(b"Oslo", b"Osla"), "checksum"),
+        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "version 9.*Upgrade"),
+        (lambda content: safetensors.torch.save({"a": torch.ones(1)}), "not a torchlogit model"),
+    ],
+)
+def test_a_damaged_file_is_refused(saved, damage, message):
+    path = Path("model.safetensors")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ModelFileError, match=message):
+        torchlogit.load(path)
+
+
+def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(saved, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    before = Path("model.safetensors").read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    saved.threshold = 0.9
+    with pytest.raises(torchlogit.TorchlogitError, match="No space left"):
+        saved.save("model.safetensors")
+    assert [file.read_bytes() for file in Path().iterdir()] == [before]

@@ -1,0 +1,144 @@
+"""Hand-derived derivatives against autograd, and tuned kernels against plain products."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from support import problem
+
+import torchlogit
+from torchlogit import metrics
+from torchlogit.config import Options
+from torchlogit.data.loading import load_training
+from torchlogit.objective import kernels
+from torchlogit.problem import Problem
+from torchlogit.solvers import curvature, make_solver
+from torchlogit.structure import Structure
+
+CPU = torch.device("cpu")
+STRUCTURES = [
+    Structure("binary", 2),
+    Structure("softmax", 4),
+    Structure("ovr", 4),
+    Structure("nested", 4, [[0, 2], [3, 1]]),
+    Structure("multilabel", 3),
+]
+each_structure = pytest.mark.parametrize("structure", STRUCTURES, ids=lambda s: s.kind)
+each_storage = pytest.mark.parametrize("store", [np.asarray, sparse.csr_array], ids=["dense", "sparse"])
+
+
+def build(structure, store, rows=60, **keywords):
+    x, y = problem(rows, 4, structure.classes)
+    x = np.where(x > -0.5, x, 0) * [1, 10, 0.1, 1]
+    y = (x[:, :3] > x[::-1, :3]).astype(int) if structure.kind == "multilabel" else y
+    weights = np.linspace(0.5, 2, rows)
+    options = Options(sample_weight=weights, standardize=False, **keywords)
+    made = Problem.of(load_training(store(x), y, options), structure, options, CPU)
+    return made, *map(torch.from_numpy, (x, y, weights))
+
+
+@each_structure
+@each_storage
+def test_gradient_and_hessian_equal_autograd(structure, store):
+    made, x, y, weights = build(structure, store)
+    objective = made.objective(0.3)
+    generator = torch.Generator().manual_seed(0)
+    theta, direction = torch.randn(2, *objective.shape, generator=generator).double()
+
+    def value(theta):
+        weight, bias = objective.linear(theta)
+        losses = objective.likelihood.loss(x @ weight.T + bias, y)
+        return weights @ losses / weights.sum() + 0.15 * weight.square().sum()
+
+    point, hessian = objective.evaluate(theta), torch.autograd.functional.hessian(value, theta)
+    assert point.value == pytest.approx(value(theta).item(), rel=1e-12)
+    torch.testing.assert_close(point.gradient, torch.func.grad(value)(theta))
+    torch.testing.assert_close(objective.hessian_product(theta)(direction), torch.tensordot(hessian, direction))
+    blocks = curvature.regularised(objective, objective.hessian(theta))
+    torch.testing.assert_close(torch.block_diag(*blocks), hessian.view(theta.numel(), -1))
+
+
+def test_the_firth_gradient_equals_autograd():
+    made, x, y, weights = build(STRUCTURES[0], np.asarray, firth=True)
+    objective, theta = made.objective(0.0), torch.linspace(-1, 1, 5).double()[None]
+    design = torch.cat([(x - objective.centre) * objective.gain, torch.ones(len(x), 1)], 1)
+
+    def value(theta):
+        p = (design @ theta[0]).sigmoid()
+        prior = torch.logdet(design.T @ (design * (weights * p * (1 - p))[:, None])) / 2
+        return -(weights @ torch.where(y == 1, p, 1 - p).log() + prior) / weights.sum()
+
+    torch.testing.assert_close(objective.evaluate(theta).gradient, torch.func.grad(value)(theta))
+
+
+@each_storage
+def test_the_objective_does_not_depend_on_chunking(store):
+    objective = build(STRUCTURES[1], store)[0].objective(0.1)
+    (whole,) = objective.rows.chunks
+    chunks = [whole.take(slice(start, start + 7)) for start in range(0, 60, 7)]
+    chunked = replace(objective, rows=replace(objective.rows, chunks=chunks))
+    theta = torch.linspace(-1, 1, 20).double().view(4, 5)
+    torch.testing.assert_close(chunked.evaluate(theta).gradient, objective.evaluate(theta).gradient)
+    torch.testing.assert_close(chunked.hessian(theta, rate=0.3), objective.hessian(theta, rate=0.3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1001, 70, 1), (1001, 70, 9), (130, 1100, 3)])
+def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(rows, width), (outputs, width), (rows, outputs)]
+    x, weight, residual = (torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes)
+    tolerance = {"atol": 1e-3, "rtol": 1e-4, "check_dtype": False}
+    torch.testing.assert_close(kernels.forward(x, weight), x @ weight.T, **tolerance)
+    torch.testing.assert_close(kernels.backward(x, residual), residual.T @ x, **tolerance)
+    torch.testing.assert_close(kernels.gram(x), x.T @ x, **tolerance)
+
+
+@each_structure
+@each_storage
+@pytest.mark.parametrize(("solver", "l1"), [("auto", 0), ("auto", 0.01), ("sgd", 0), ("adam", 0.01)])
+def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, l1):
+    """Under the meta device, a tensor made without a device cannot meet the data."""
+    made = build(structure, store)[0]
+    options = Options(solver=solver, max_epochs=50 if solver == "auto" else 3)
+
+    def solve():
+        return make_solver(made.objective(0.1, l1), made.start(), made.accuracy, options).run(options.epochs)
+
+    with torch.device("meta"):
+        theta = solve()
+    assert torch.equal(theta, solve())
+
+
+@each_structure
+@pytest.mark.parametrize("kind", ["blocks", "head", "sketch"])
+def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, kind):
+    made = build(structure, np.asarray, rows=400)[0]
+    objective = made.objective(1e-3)
+    point = objective.evaluate(made.start())
+    with torch.device("meta"):
+        step = curvature.build(objective, point, curvature.Plan(kind, 4, 200, 1)).solve(point.gradient)
+    left = objective.evaluate(point.theta - step).gradient.norm()
+    assert left < 0.6 * point.gradient.norm()
+
+
+def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():
+    x, y = map(torch.from_numpy, problem(60_000, 5, 3))
+    weights = torch.linspace(1, 2, len(y))
+
+    def results():
+        fitted = torchlogit.probe(lambda x: x, [(x.float(), y)], [(x[:500].float(), y[:500])])
+        logits = fitted.logits(x)
+        found = [fitted.metrics["auroc"], metrics.mcc(logits.argmax(1), y), metrics.top_k_accuracy(logits, y, 2)]
+        for given in ({}, {"sample_weight": weights}):
+            found += [metrics.f1(logits.argmax(1), y, **given), metrics.log_loss(logits, y, **given)]
+            found += [metrics.average_precision(logits, y, **given), metrics.auroc(logits, y, **given)]
+            found += [metrics.calibration_error(logits.softmax(1), y, **given)]
+            found += [metrics.roc_curve(logits, y, **given)[0].tpr.sum().item()]
+        return found
+
+    with torch.device("meta"):
+        found = results()
+    assert found == results()

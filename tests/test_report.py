@@ -1,0 +1,100 @@
+"""The HTML report, in a real browser where there is one, and its plots."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from matplotlib.figure import Figure
+from playwright.sync_api import sync_playwright
+from pytest import approx
+from support import mixed_table, problem
+
+import torchlogit
+from torchlogit import plots
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+def opened(browser):
+    """The page, and the script errors, dialogs and requests that it has caused."""
+    page, events = browser.new_page(), []
+    for kind in ("pageerror", "dialog", "request"):
+        page.on(kind, events.append)
+    page.goto(Path("report.html").absolute().as_uri())
+    return page, events
+
+
+def test_the_slider_shows_what_evaluate_gives(browser):
+    x, y = problem(500, 2, signal=3)
+    fitted = torchlogit.fit(x, y, threshold=0.3125)
+    torchlogit.write_report(fitted, x, y, path="report.html")
+    page, events = opened(browser)
+
+    def check(threshold):
+        expected = fitted.evaluate(x, y, threshold=threshold)
+        for name in ("threshold", "tp", "fp", "tn", "fn", "accuracy", "precision", "recall", "fpr", "f1"):
+            assert float(page.inner_text(f"#{name}")) == approx(expected[name], abs=6e-5)
+
+    check(0.3125)
+    page.fill("#slider", "161")
+    check(0.8)
+    page.click("#reset")
+    check(0.3125)
+    assert "Decision boundary" in page.inner_text("body")
+    assert len(events) == 1  # the request for the page itself
+
+
+def test_users_text_stays_text(browser):
+    names = ["</script><script>alert(1)</script>", r"$x^2 \frac$", "_中文<b>"]
+    table = mixed_table().with_columns(pl.col("bought").replace({"yes": names[0], "no": names[1]}))
+    table = table.rename({"income": names[2], "age": "$a^2$"})
+    torchlogit.write_report(torchlogit.fit(table, target="bought"), table, path="report.html")
+    page, events = opened(browser)
+    assert len(events) == 1 and page.locator("script").count() == 1
+    assert all(name in page.inner_text("body") for name in names)
+    drawn = page.locator("svg text").all_text_contents()
+    assert {names[2], "$a^2$", f"actually {names[1]}"} <= set(drawn)
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+@pytest.mark.parametrize(("rows", "classes"), [(1_000_000, 2), (3000, 100)])
+def test_the_page_stays_small(rows, classes):
+    x, y = problem(rows, 2, classes, signal=3)
+    torchlogit.write_report(torchlogit.fit(x[:3000], y[:3000]), x, y, path="report.html")
+    assert Path("report.html").stat().st_size < 1_000_000
+
+
+def test_a_large_prediction_bias_leads_the_page_and_a_sound_model_raises_no_alarm(cli):
+    table = mixed_table(2000)
+    torchlogit.fit(table[:1000], target="bought", weight_decay="auto").save("model.safetensors")
+    shifted = pl.concat([table[1000:], table[1000:].filter(bought="yes")])
+    for rows, alarms in ((table[1000:], 0), (shifted, 1)):
+        rows.write_csv("rows.csv")
+        cli("evaluate", "model.safetensors", "rows.csv", "--report", "report.html", "--intervals")
+        page = Path("report.html").read_text(encoding="utf-8")
+        assert len(re.findall('class="alarm">Large prediction bias', page)) == page.count('class="alarm"') == alarms
+        assert "Choice of penalty" in page and "95% interval" in page
+
+
+def test_plots_draw_the_operating_point_and_the_stopping_epoch_on_the_given_axes():
+    x, y = problem()
+    fitted = torchlogit.fit(x, y, solver="adam", threshold=0.3)
+    results, (roc, pr, curves, matrix) = fitted.evaluate(x, y), Figure().subplots(4)
+    assert plots.roc(fitted, x, y, ax=roc) is roc
+    assert roc.lines[-1].get_xydata()[0] == approx([results["fpr"], results["recall"]])
+    assert np.trapezoid(*roc.lines[1].get_data()[::-1]) == approx(results["auroc"], abs=1e-3)
+    point = plots.precision_recall(fitted, x, y, ax=pr).lines[-1].get_xydata()[0]
+    assert point == approx([results["recall"], results["precision"]])
+    assert plots.learning_curves(fitted, ax=curves).lines[-1].get_xdata()[0] == fitted.best_epoch
+    cells = [int(text.get_text()) for text in plots.confusion(fitted, x, y, ax=matrix).texts]
+    assert cells == [results[name] for name in ("tn", "fp", "fn", "tp")]
