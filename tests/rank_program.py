@@ -38,15 +38,22 @@ def cases():
 
 def outcome(fitted):
     errors = [each.nan_to_num().flatten() for each in fitted.standard_errors.values()]
-    return torch.cat([fitted.weight.flatten(), fitted.bias, torch.tensor([fitted.threshold or 0]), *errors])
+    return torch.cat(
+        [fitted.weight.flatten(), fitted.bias, torch.tensor([fitted.threshold or 0]), *errors]
+    )
 
 
 def padded_metrics():
     """Five rows on three ranks, where a padded sampler would count one of them twice."""
-    x, y = torch.tensor([[0.25], [0.75], [0.125], [0.875], [0.375]]).double().logit(), [1, 1, 0, 1, 0]
+    x, y = (
+        torch.tensor([[0.25], [0.75], [0.125], [0.875], [0.375]]).double().logit(),
+        [1, 1, 0, 1, 0],
+    )
     fitted = torchlogit.fit(x, y)
     fitted.weight, fitted.bias = torch.ones(1, 1).double(), torch.zeros(1).double()
-    data = load_scoring(x, y, Options(), fitted.encoder, [0, 1], team=assemble(Options(trainer=DDP)))
+    data = load_scoring(
+        x, y, Options(), fitted.encoder, [0, 1], team=assemble(Options(trainer=DDP))
+    )
     return [fitted.evaluate(data)[name] for name in ("rows", "accuracy", "auroc", "log_loss")]
 
 
@@ -71,7 +78,9 @@ def probe_in_host():
     shared = DataLoader(data, 16, sampler=DistributedSampler(data))
     probe = torchlogit.LinearProbe(shared, shared, weight_decay=0.1)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(max_epochs=1, callbacks=[probe], enable_model_summary=False, **quiet, **DDP).fit(Host(), shared)
+    lightning.Trainer(
+        max_epochs=1, callbacks=[probe], enable_model_summary=False, **quiet, **DDP
+    ).fit(Host(), shared)
     gap = (probe.classifier.weight - torchlogit.fit(x, y, weight_decay=0.1).weight).abs().max()
     return [probe.classifier.metrics["rows"], gap.item()]
 
@@ -87,13 +96,23 @@ if sys.argv[1:] == ["die"]:
 else:
     gaps = {}
     for name, data, options in cases():
-        together, alone = (outcome(torchlogit.fit(*data, **options, trainer=t)) for t in (DDP, None))
+        together, alone = (
+            outcome(torchlogit.fit(*data, **options, trainer=t)) for t in (DDP, None)
+        )
         gaps[name] = (together - alone).abs().max().item()
     x, y = problem(601)
     x, y = x[y.argsort()], np.sort(y)
-    adam = torchlogit.fit(x, y, solver="adam", batch_size=50, max_epochs=20, early_stopping=0, trainer=DDP)
+    adam = torchlogit.fit(
+        x, y, solver="adam", batch_size=50, max_epochs=20, early_stopping=0, trainer=DDP
+    )
     ranks = assemble(Options(trainer=DDP)).gather(adam.weight.tolist())
     excess = adam.history[-1]["train_loss"] / torchlogit.fit(x, y).history[-1]["train_loss"] - 1
-    found = {"gaps": gaps, "ranks": ranks, "excess": excess, "metrics": padded_metrics(), "probe": probe_in_host()}
+    found = {
+        "gaps": gaps,
+        "ranks": ranks,
+        "excess": excess,
+        "metrics": padded_metrics(),
+        "probe": probe_in_host(),
+    }
     if torch.distributed.get_rank() == 0:
         print(json.dumps(found))

@@ -29,7 +29,9 @@ def mixed_table(rows=300, seed=0):
     logit = (age - 40) / 10 + (city == "Lima") - (income - 50_000) / 15_000
     bought = np.where(logit + random.logistic(size=rows) > 0, "yes", "no")
     age[::17] = np.nan
-    return pl.DataFrame({"age": age, "city": city, "income": income, "bought": bought}).fill_nan(None)
+    return pl.DataFrame({"age": age, "city": city, "income": income, "bought": bought}).fill_nan(
+        None
+    )
 
 
 def plain_fit(x, y=None, **options):
@@ -56,7 +58,9 @@ def newton_gap(x, y, classifier):
     mean, spread = x.mean(0), x.std(0).where(x.amin(0) < x.amax(0), 1)
     x = F.pad((x - mean) / spread, (0, 1), value=1)
     l2 = F.pad(classifier.weight_decay / spread**2, (0, 1))
-    theta = torch.cat([classifier.weight * spread, (classifier.bias + classifier.weight @ mean)[:, None]], 1)
+    theta = torch.cat(
+        [classifier.weight * spread, (classifier.bias + classifier.weight @ mean)[:, None]], 1
+    )
 
     def value(theta):
         logits = F.pad(x @ theta.T, (int(len(theta) == 1), 0))
@@ -66,7 +70,9 @@ def newton_gap(x, y, classifier):
     for _ in range(5):
         p = F.pad(x @ theta.T, (int(len(theta) == 1), 0)).softmax(1)[:, -len(theta) :]
         spread_out = (p[:, :, None] * x[:, None]).flatten(1)
-        hessian = torch.block_diag(*(x.T @ (x * c[:, None]) for c in p.T)) - spread_out.T @ spread_out
+        hessian = (
+            torch.block_diag(*(x.T @ (x * c[:, None]) for c in p.T)) - spread_out.T @ spread_out
+        )
         hessian = hessian / len(x) + torch.diag(l2.repeat(len(theta)) + 1e-14)
         step = torch.linalg.solve(hessian, torch.func.grad(value)(theta).flatten()).view_as(theta)
         theta = min((theta - size * step for size in (0, 0.01, 0.1, 0.5, 1)), key=value)

@@ -94,7 +94,9 @@ def test_labels_need_not_be_indices(g):
     y = [-1, -1, 7, 40, -1, 7, 40, 40]
     fitted = plain_fit(g[0], y)
     assert fitted.classes == [-1, 7, 40]
-    assert fitted.predict_proba([[0], [1]]).flatten().tolist() == close([0.5, 0.25, 0.25, 0.25, 0.25, 0.5])
+    assert fitted.predict_proba([[0], [1]]).flatten().tolist() == close(
+        [0.5, 0.25, 0.25, 0.25, 0.25, 0.5]
+    )
     assert fitted.predict([[0], [1]]).tolist() == [-1, 40]
     with pytest.warns(TorchlogitWarning, match="undefined for 7"):  # which is never predicted
         assert fitted.evaluate(g[0], y)["log_loss"] == close(1.0397207708)
@@ -105,7 +107,9 @@ def test_the_penalty_is_on_the_mean_loss_and_spares_the_bias(g):
     expected = close([-0.3343601988, 0.6687203975])
     assert coefficients(plain_fit(*g, weight_decay=0.125)) == expected
     assert coefficients(plain_fit(*g, weight_decay=None)) == expected
-    assert coefficients(plain_fit(np.vstack([g[0]] * 2), [*g[1]] * 2, weight_decay=0.125)) == expected
+    assert (
+        coefficients(plain_fit(np.vstack([g[0]] * 2), [*g[1]] * 2, weight_decay=0.125)) == expected
+    )
     lasso = torchlogit.fit(*g, l1=0.0625, standardize=False)
     assert coefficients(lasso) == close([math.log(3 / 5), 1.0216512475])
 
@@ -155,7 +159,14 @@ def test_a_score_at_the_threshold_is_negative(g):
     fitted.weight, fitted.bias = torch.ones(1, 1).double(), torch.zeros(1).double()
     x, y = [[-LN3], [0], [0], [LN3]], [0, 0, 1, 1]
     results = fitted.evaluate(x, y)
-    assert [results[k] for k in ("tp", "fp", "tn", "fn", "precision", "recall")] == [1, 0, 2, 1, 1, 0.5]
+    assert [results[k] for k in ("tp", "fp", "tn", "fn", "precision", "recall")] == [
+        1,
+        0,
+        2,
+        1,
+        1,
+        0.5,
+    ]
     assert results["auroc"] == 0.875
     assert math.isnan(fitted.evaluate(x, y, threshold=positive(fitted, x)[-1])["precision"])
     assert fitted.predict(torch.tensor([[1e-8], [1e-30]])).tolist() == [1, 1]
@@ -174,7 +185,9 @@ def test_the_penalty_is_chosen_by_log_loss(g):
 def test_weights_are_not_normalised_within_a_batch(size):
     x, y = np.zeros((4, 1)), [0, 0, 0, 1]
     options = {"solver": "sgd", "batch_size": size, "early_stopping": 0, "max_epochs": 60}
-    assert positive(plain_fit(x, y, sample_weight=[1, 1, 1, 3], **options), x[:1]) == approx([0.5], abs=0.02)
+    assert positive(plain_fit(x, y, sample_weight=[1, 1, 1, 3], **options), x[:1]) == approx(
+        [0.5], abs=0.02
+    )
     weighted = plain_fit(x, y, class_weight={0: 1, 1: 3}, **options)
     assert positive(weighted, x[:1]) == approx([0.25], abs=0.02)
     assert metrics.log_loss([-LN3] * 4, y, sample_weight=[1, 1, 1, 3]) == close(0.8369882168)
@@ -182,7 +195,9 @@ def test_weights_are_not_normalised_within_a_batch(size):
 
 def test_a_constant_column_gets_no_coefficient(g):
     x = np.hstack([g[0], np.full((8, 1), 7.3)])
-    assert coefficients(plain_fit(x, g[1], weight_decay=0.125)) == close([-0.3343601988, 0.6687203975, 0])
+    assert coefficients(plain_fit(x, g[1], weight_decay=0.125)) == close(
+        [-0.3343601988, 0.6687203975, 0]
+    )
     with pytest.warns(TorchlogitWarning, match='"x1": constant'):
         fitted = plain_fit(x, g[1])
     assert coefficients(fitted) == close([-LN3, LN9, 0])

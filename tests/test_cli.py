@@ -37,24 +37,59 @@ def test_train_predict_and_evaluate_agree(cli):
 
     evaluated = json.loads(cli("evaluate", folder, "rows.csv", "--json")[1])
     assert evaluated == {key: results(folder)[key] for key in evaluated}
-    predicted = pl.read_csv(io.StringIO(cli("predict", folder / "model.safetensors", "rows.csv")[1]))
+    predicted = pl.read_csv(
+        io.StringIO(cli("predict", folder / "model.safetensors", "rows.csv")[1])
+    )
     assert predicted.columns == ["prediction", "p_no", "p_yes"]
-    assert (predicted["prediction"] == mixed_table()["bought"]).mean() == approx(evaluated["accuracy"])
-    assert predicted["p_yes"].to_list() == torchlogit.load(folder).predict_proba("rows.csv")[:, 1].tolist()
+    assert (predicted["prediction"] == mixed_table()["bought"]).mean() == approx(
+        evaluated["accuracy"]
+    )
+    assert (
+        predicted["p_yes"].to_list()
+        == torchlogit.load(folder).predict_proba("rows.csv")[:, 1].tolist()
+    )
 
 
 def test_the_holdout_is_stratified_and_trains_nothing(cli):
     cli(*TRAIN, "--out", "part")
     cli(*TRAIN, "--out", "all", "--holdout", 0)
-    assert [results("part")[key] for key in ("scored_on", "rows", "train_rows")] == ["holdout", 60, 240]
-    assert results("part")["baseline_accuracy"] == approx(results("all")["baseline_accuracy"], abs=0.01)
-    assert torch.equal(torchlogit.load("all").weight, torchlogit.fit("rows.csv", target="bought").weight)
+    assert [results("part")[key] for key in ("scored_on", "rows", "train_rows")] == [
+        "holdout",
+        60,
+        240,
+    ]
+    assert results("part")["baseline_accuracy"] == approx(
+        results("all")["baseline_accuracy"], abs=0.01
+    )
+    assert torch.equal(
+        torchlogit.load("all").weight, torchlogit.fit("rows.csv", target="bought").weight
+    )
     assert torchlogit.load("part").weight_decay == 1 / 240
 
 
 def test_a_saved_config_repeats_its_run_from_anywhere(cli, monkeypatch, tmp_path):
-    flags = ["--solver", "adam", "--seed", 3, "--positive", "no", "--threshold", "{min_recall: 0.8}"]
-    cli(*TRAIN, *flags, "--weight_decay", "1e-4", "--read.quote", "none", "--ignore", "[city]", "--out", "first")
+    flags = [
+        "--solver",
+        "adam",
+        "--seed",
+        3,
+        "--positive",
+        "no",
+        "--threshold",
+        "{min_recall: 0.8}",
+    ]
+    cli(
+        *TRAIN,
+        *flags,
+        "--weight_decay",
+        "1e-4",
+        "--read.quote",
+        "none",
+        "--ignore",
+        "[city]",
+        "--out",
+        "first",
+    )
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert cli("train", "--config", tmp_path / "first/config.yaml", "--out", "second")[0] == 0
@@ -63,9 +98,15 @@ def test_a_saved_config_repeats_its_run_from_anywhere(cli, monkeypatch, tmp_path
 
 
 def test_flags_override_a_config_wherever_they_stand_and_labels_stay_text(cli):
-    Path("c.yaml").write_text("data: rows.csv\ntarget: bought\npositive: no\nweight_decay: 5\nclass_weight: {no: 3}\n")
+    Path("c.yaml").write_text(
+        "data: rows.csv\ntarget: bought\npositive: no\nweight_decay: 5\nclass_weight: {no: 3}\n"
+    )
     assert cli("train", "--weight_decay", "1e-3", "--config", "c.yaml", "--out", "run")[0] == 0
-    assert [results("run")[key] for key in ("weight_decay", "positive", "threshold")] == [1e-3, "no", 0.25]
+    assert [results("run")[key] for key in ("weight_decay", "positive", "threshold")] == [
+        1e-3,
+        "no",
+        0.25,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -136,8 +177,12 @@ def test_kept_cells_and_labels_that_would_run_as_formulas_are_written_as_text(cl
 
 def test_users_text_stays_text_in_the_terminal(cli):
     names = {"yes": "[bold]y[/]", "no": "\x1b[2Jn"}
-    mixed_table().with_columns(pl.col("bought").replace(names)).rename({"age": "[red]:smile:"}).write_csv("rows.csv")
-    shown = "".join(cli(*TRAIN, "--weight_decay", 0, "--out", "run")[1:] + cli("summary", "run")[1:])
+    mixed_table().with_columns(pl.col("bought").replace(names)).rename(
+        {"age": "[red]:smile:"}
+    ).write_csv("rows.csv")
+    shown = "".join(
+        cli(*TRAIN, "--weight_decay", 0, "--out", "run")[1:] + cli("summary", "run")[1:]
+    )
     assert "\x1b" not in shown
     assert all(text in shown for text in ("[bold]y[/]", "[red]:smile:", "\\x1b[2Jn"))
 
@@ -145,7 +190,9 @@ def test_users_text_stays_text_in_the_terminal(cli):
 def test_summary_prints_tests_only_when_they_are_valid(cli):
     cli(*TRAIN, "--weight_decay", 0, "--out", "plain")
     cli(*TRAIN, "--out", "penalised")
-    assert all(word in cli("summary", "plain")[1].split() for word in ("se", "p", "AIC", "Intercept"))
+    assert all(
+        word in cli("summary", "plain")[1].split() for word in ("se", "p", "AIC", "Intercept")
+    )
     _, out, err = cli("summary", "penalised")
     assert "odds_ratio" in out.split() and "p" not in out.split() and "weight_decay=0" in err
     table = pl.read_csv(io.StringIO(cli("summary", "plain", "--csv", "--errors", "robust")[1]))
@@ -155,12 +202,26 @@ def test_summary_prints_tests_only_when_they_are_valid(cli):
 def test_a_threshold_can_be_chosen_again(cli):
     cli(*TRAIN, "--out", "run")
     mixed_table(seed=5).write_csv("new.csv")
-    cli("threshold", "run", "new.csv", "--threshold", "{min_recall: 0.97}", "--out", "new.safetensors")
-    recalls = [json.loads(cli("evaluate", m, "new.csv", "--json")[1])["recall"] for m in ("run", "new.safetensors")]
+    cli(
+        "threshold",
+        "run",
+        "new.csv",
+        "--threshold",
+        "{min_recall: 0.97}",
+        "--out",
+        "new.safetensors",
+    )
+    recalls = [
+        json.loads(cli("evaluate", m, "new.csv", "--json")[1])["recall"]
+        for m in ("run", "new.safetensors")
+    ]
     assert recalls[0] < 0.97 <= recalls[1]
 
 
-@pytest.mark.parametrize(("logger", "written"), [("CSVLogger", "metrics.csv"), ("lightning.pytorch.loggers.TensorBoardLogger", "events.*")])
+@pytest.mark.parametrize(
+    ("logger", "written"),
+    [("CSVLogger", "metrics.csv"), ("lightning.pytorch.loggers.TensorBoardLogger", "events.*")],
+)
 def test_a_config_can_set_any_lightning_logger(cli, logger, written):
     spec = {"class_path": logger, "init_args": {"save_dir": "logs"}}
     Path("c.yaml").write_text(yaml.safe_dump({"trainer": {"logger": spec}, "validation": 0.2}))
@@ -180,10 +241,21 @@ def test_arrays_train_from_npy_files(cli):
     np.save("x.npy", table.select("age", "income").to_numpy())
     np.save("y.npy", (table["bought"] == "yes").to_numpy())
     assert cli("train", "x.npy", "--target", "y.npy", "--out", "run")[0] == 0
-    assert json.loads(cli("evaluate", "run", "x.npy", "--target", "y.npy", "--json")[1])["auroc"] > 0.7
+    assert (
+        json.loads(cli("evaluate", "run", "x.npy", "--target", "y.npy", "--json")[1])["auroc"] > 0.7
+    )
 
 
-@pytest.mark.parametrize(("name", "accuracy"), [("breast_cancer", 0.95), ("digits", 0.95), ("minibatch", 0.94), ("penguins", 0.95), ("streaming", 0.95)])
+@pytest.mark.parametrize(
+    ("name", "accuracy"),
+    [
+        ("breast_cancer", 0.95),
+        ("digits", 0.95),
+        ("minibatch", 0.94),
+        ("penguins", 0.95),
+        ("streaming", 0.95),
+    ],
+)
 def test_the_shipped_configs_train_well(cli, name, accuracy):
     assert cli("train", "--config", ROOT / "configs" / f"{name}.yaml", "--out", "run")[0] == 0
     assert results("run")["accuracy"] > accuracy

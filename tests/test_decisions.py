@@ -6,15 +6,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from sklearn.linear_model import LogisticRegression
 from sklearn import metrics as sk
+from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from support import plain_fit, problem
 
 import torchlogit
 from torchlogit import ConfigError, DataError
 
-GOALS = ["f1", {"min_precision": 0.6}, {"min_recall": 0.8}, {"max_fpr": 0.3}, {"cost_fp": 1, "cost_fn": 4}]
+GOALS = [
+    "f1",
+    {"min_precision": 0.6},
+    {"min_recall": 0.8},
+    {"max_fpr": 0.3},
+    {"cost_fp": 1, "cost_fn": 4},
+]
 
 
 def merit(goal, decided, y, weights):
@@ -37,8 +43,13 @@ def merit(goal, decided, y, weights):
 def test_a_goal_gets_the_best_point_that_any_threshold_gives(seed, goal):
     random = np.random.default_rng(seed)
     x = random.integers(-3, 4, (300, 2)).astype(float)  # few distinct scores, so many ties
-    y, weights = (x @ [1, 0.5] + random.logistic(size=300) > 1).astype(int), random.integers(1, 4, 150)
-    fitted = torchlogit.fit(x[:150], y[:150], validation=(x[150:], y[150:], weights), threshold=goal)
+    y, weights = (
+        (x @ [1, 0.5] + random.logistic(size=300) > 1).astype(int),
+        random.integers(1, 4, 150),
+    )
+    fitted = torchlogit.fit(
+        x[:150], y[:150], validation=(x[150:], y[150:], weights), threshold=goal
+    )
     p = fitted.predict_proba(x[150:])[:, 1].numpy().round(12)
     best = max(merit(goal, p > cut, y[150:], weights) for cut in [-1, *np.unique(p)])
     assert merit(goal, fitted.predict(x[150:]), y[150:], weights) == approx(best)
@@ -85,7 +96,9 @@ def test_class_weights_multiply_the_probabilities_before_the_argmax():
     x, y = problem(classes=3)
     plain, weighted = torchlogit.fit(x, y), torchlogit.fit(x, y, class_weight={2: 5})
     assert torch.equal(plain.predict_proba(x), weighted.predict_proba(x))
-    assert np.array_equal(weighted.predict(x), (plain.predict_proba(x).numpy() * [1, 1, 5]).argmax(1))
+    assert np.array_equal(
+        weighted.predict(x), (plain.predict_proba(x).numpy() * [1, 1, 5]).argmax(1)
+    )
 
 
 def peer(rows):
@@ -95,7 +108,9 @@ def peer(rows):
 def test_one_vs_rest_equals_scikit_learns():
     x, y = problem(classes=4)
     expected = OneVsRestClassifier(peer(300)).fit(x, y).predict_proba(x)
-    assert plain_fit(x, y, weight_decay=0.01, multiclass="ovr").predict_proba(x).numpy() == approx(expected, abs=1e-7)
+    assert plain_fit(x, y, weight_decay=0.01, multiclass="ovr").predict_proba(x).numpy() == approx(
+        expected, abs=1e-7
+    )
 
 
 def test_a_nesting_multiplies_binary_fits_down_the_tree():
@@ -112,9 +127,13 @@ def test_a_nesting_multiplies_binary_fits_down_the_tree():
 def test_multi_label_is_a_binary_fit_and_a_threshold_for_each_label(options):
     x = problem(400)[0]
     y = (x[:, :3] + np.random.default_rng(1).logistic(size=(400, 3)) > [0, 1, 2]).astype(int)
-    together = torchlogit.fit(x[:200], y[:200], validation=(x[200:], y[200:]), threshold="f1", **options)
+    together = torchlogit.fit(
+        x[:200], y[:200], validation=(x[200:], y[200:]), threshold="f1", **options
+    )
     for label in range(3):
-        alone = torchlogit.fit(x[:200], y[:200, label], validation=(x[200:], y[200:, label]), threshold="f1", **options)
+        alone = torchlogit.fit(
+            x[:200], y[:200, label], validation=(x[200:], y[200:, label]), threshold="f1", **options
+        )
         assert together.weight[label].tolist() == approx(alone.weight[0].tolist(), abs=1e-7)
         assert together.threshold[label] == approx(alone.threshold)
         assert np.array_equal(together.predict(x)[:, label], alone.predict(x))
@@ -123,10 +142,15 @@ def test_multi_label_is_a_binary_fit_and_a_threshold_for_each_label(options):
     assert results["exact_match"] == approx(sk.accuracy_score(y, together.predict(x)))
 
 
-@pytest.mark.parametrize(("classes", "multiclass"), [(2, "softmax"), (4, "softmax"), (4, "ovr"), (4, [[0, 1], [2, 3]])])
+@pytest.mark.parametrize(
+    ("classes", "multiclass"), [(2, "softmax"), (4, "softmax"), (4, "ovr"), (4, [[0, 1], [2, 3]])]
+)
 def test_evaluate_equals_scikit_learns_metrics(classes, multiclass):
     x, y = problem(classes=classes, signal=2)
-    fitted, given = torchlogit.fit(x, y, multiclass=multiclass), {"sample_weight": np.linspace(0, 2, 300)}
+    fitted, given = (
+        torchlogit.fit(x, y, multiclass=multiclass),
+        {"sample_weight": np.linspace(0, 2, 300)},
+    )
     p, decided = fitted.predict_proba(x).numpy(), fitted.predict(x)
     p, average = (p[:, 1], "binary") if classes == 2 else (p, "macro")
     expected = {
@@ -148,7 +172,11 @@ def test_evaluate_equals_scikit_learns_metrics(classes, multiclass):
 @pytest.mark.parametrize("weight", [None, 4])
 def test_bootstrap_intervals_have_the_binomial_width(weight):
     x, y = problem(1000)
-    results = torchlogit.fit(x, y).evaluate(x, y, intervals=True, sample_weight=weight and [weight] * 1000)
+    results = torchlogit.fit(x, y).evaluate(
+        x, y, intervals=True, sample_weight=weight and [weight] * 1000
+    )
     accuracy, (low, high) = results["accuracy"], results["intervals"]["accuracy"]
     assert low < accuracy < high
-    assert high - low == approx(2 * 1.96 * np.sqrt(accuracy * (1 - accuracy) / 1000 / (weight or 1)), rel=0.2)
+    assert high - low == approx(
+        2 * 1.96 * np.sqrt(accuracy * (1 - accuracy) / 1000 / (weight or 1)), rel=0.2
+    )

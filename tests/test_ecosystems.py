@@ -27,25 +27,38 @@ def test_scikit_learns_own_checks(estimator, check):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("options", [{}, {"C": 0.01}, {"C": np.inf}, {"class_weight": "balanced"}, {"class_weight": {0: 4}}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"C": 0.01}, {"C": np.inf}, {"class_weight": "balanced"}, {"class_weight": {0: 4}}],
+)
 def test_the_estimator_gives_scikit_learns_converged_answer(classes, options):
     x, y = problem(classes=classes)
     x, weights = x * [1, 10, 0.1, 1, 1], np.linspace(0.1, 1, 300)
-    ours, peer = (kind(**options, **CONVERGED).fit(x, y, weights) for kind in (LogisticClassifier, LogisticRegression))
+    ours, peer = (
+        kind(**options, **CONVERGED).fit(x, y, weights)
+        for kind in (LogisticClassifier, LogisticRegression)
+    )
     assert ours.predict_proba(x) == approx(peer.predict_proba(x), abs=1e-7)
-    assert ours.coef_ - ours.coef_[0] * (classes > 2) == approx(peer.coef_ - peer.coef_[0] * (classes > 2), abs=1e-6)
+    assert ours.coef_ - ours.coef_[0] * (classes > 2) == approx(
+        peer.coef_ - peer.coef_[0] * (classes > 2), abs=1e-6
+    )
 
 
 def test_a_grid_search_over_a_pipeline_scores_as_scikit_learns():
     def scores(estimator):
         grid = {f"{type(estimator).__name__.lower()}__C": [0.01, 1]}
-        search = GridSearchCV(make_pipeline(StandardScaler(), estimator), grid, scoring="neg_log_loss")
+        search = GridSearchCV(
+            make_pipeline(StandardScaler(), estimator), grid, scoring="neg_log_loss"
+        )
         return search.fit(*problem(classes=3)).cv_results_["mean_test_score"]
 
     assert scores(LogisticClassifier()) == approx(scores(LogisticRegression(**CONVERGED)))
 
 
-@pytest.mark.parametrize(("module", "package", "hint"), [("sklearn", "sklearn.base", "scikit-learn"), ("export", "onnx", "onnx")])
+@pytest.mark.parametrize(
+    ("module", "package", "hint"),
+    [("sklearn", "sklearn.base", "scikit-learn"), ("export", "onnx", "onnx")],
+)
 def test_a_missing_extra_gives_an_install_hint(monkeypatch, module, package, hint):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"torchlogit.{module}", raising=False)
@@ -67,16 +80,23 @@ def test_a_missing_extra_gives_an_install_hint(monkeypatch, module, package, hin
 )
 def test_onnxruntime_agrees_on_raw_columns(cli, options):
     size = pl.Series(np.random.default_rng(0).choice(list("SML"), 300))
-    table = mixed_table().with_columns(size=size, rich=pl.col("income") > 52_000, stamp=1.7e9 + pl.int_range(300) % 9)
+    table = mixed_table().with_columns(
+        size=size, rich=pl.col("income") > 52_000, stamp=1.7e9 + pl.int_range(300) % 9
+    )
     table = table.with_columns(pl.when(pl.int_range(300) % 7 > 0).then("city"))
     fitted = torchlogit.fit(table, **options)
     fitted.save("model.safetensors")
     assert cli("export", "model.safetensors", "model.onnx")[0] == 0
 
-    new = table.with_columns(pl.col("city").fill_null("NA").replace({"Oslo": " OSLO", "Pune": "Rome"}), pl.col("income").shift(2))
+    new = table.with_columns(
+        pl.col("city").fill_null("NA").replace({"Oslo": " OSLO", "Pune": "Rome"}),
+        pl.col("income").shift(2),
+    )
     session = onnxruntime.InferenceSession("model.onnx")
     kinds = {"tensor(string)": pl.String, "tensor(double)": pl.Float64}
-    feed = {each.name: new[each.name].cast(kinds[each.type]).to_numpy() for each in session.get_inputs()}
+    feed = {
+        each.name: new[each.name].cast(kinds[each.type]).to_numpy() for each in session.get_inputs()
+    }
     probabilities, labels = session.run(["probabilities", "label"], feed)
     assert probabilities == approx(fitted.predict_proba(new).numpy(), abs=1e-6)
     assert labels.tolist() == fitted.predict(new).tolist()

@@ -50,14 +50,20 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_matrix_gives_the_same_model(form):
     expected, x = plain_fit(X, Y, weight_decay=0.1), FORMS[form](X)
-    torch.testing.assert_close(plain_fit(x, Y, weight_decay=0.1).predict_proba(x), expected.predict_proba(X))
+    torch.testing.assert_close(
+        plain_fit(x, Y, weight_decay=0.1).predict_proba(x), expected.predict_proba(X)
+    )
 
 
 def test_unsorted_and_duplicate_indices_are_summed_on_a_copy():
     indices, starts = np.tile([3, 1, 0, 2, 1], 120), 5 * np.arange(121)
-    messy = sparse.csr_matrix(((X[:, [3, 1, 0, 2, 1]] * [1, 0.25, 1, 1, 0.75]).ravel(), indices, starts))
+    messy = sparse.csr_matrix(
+        ((X[:, [3, 1, 0, 2, 1]] * [1, 0.25, 1, 1, 0.75]).ravel(), indices, starts)
+    )
     before = messy.indices.copy()
-    torch.testing.assert_close(torchlogit.fit(messy, Y).weight, plain_fit(X, Y, weight_decay=None).weight)
+    torch.testing.assert_close(
+        torchlogit.fit(messy, Y).weight, plain_fit(X, Y, weight_decay=None).weight
+    )
     assert np.array_equal(messy.indices, before)
     messy.indices[0] = 99
     with pytest.raises(DataError, match="not a valid sparse matrix"):
@@ -72,7 +78,15 @@ def test_datasets_and_loaders_give_the_same_model():
 
 @pytest.mark.parametrize(
     ("labels", "positive"),
-    [((1, 0), 1), ((True, False), True), (("Yes", "no"), "Yes"), (("TRUE", "false"), "TRUE"), ((1, -1), 1), ((1, 2), 2), (("b", "a"), "b")],
+    [
+        ((1, 0), 1),
+        ((True, False), True),
+        (("Yes", "no"), "Yes"),
+        (("TRUE", "false"), "TRUE"),
+        ((1, -1), 1),
+        ((1, 2), 2),
+        (("b", "a"), "b"),
+    ],
 )
 def test_the_default_positive_class(labels, positive):
     fitted = torchlogit.fit(X, [labels[each % 2] for each in Y])
@@ -137,17 +151,32 @@ def test_mps_is_an_error_when_absent_and_the_cpu_when_present(monkeypatch):
         torchlogit.fit(X, Y, device="mps")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     with pytest.warns(torchlogit.TorchlogitWarning, match="runs on the CPU"):
-        assert torch.equal(torchlogit.fit(X, Y, device="mps").weight, torchlogit.fit(X, Y, device="cpu").weight)
+        assert torch.equal(
+            torchlogit.fit(X, Y, device="mps").weight, torchlogit.fit(X, Y, device="cpu").weight
+        )
 
 
 def process_state():
     loggers = [logging.getLogger(name).level for name in ("lightning.pytorch", "lightning.fabric")]
-    generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+    generators = (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        random.getstate(),
+    )
     handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)]
-    return generators, loggers, handlers, dict(os.environ), torch.get_num_threads(), list(Path().iterdir())
+    return (
+        generators,
+        loggers,
+        handlers,
+        dict(os.environ),
+        torch.get_num_threads(),
+        list(Path().iterdir()),
+    )
 
 
-@pytest.mark.parametrize("options", [{}, {"solver": "adam"}, {"weight_decay": "auto"}, {"l1": 0.01}])
+@pytest.mark.parametrize(
+    "options", [{}, {"solver": "adam"}, {"weight_decay": "auto"}, {"l1": 0.01}]
+)
 def test_fit_leaves_no_trace(options, capfd, recwarn, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "7")  # as after seed_everything
     monkeypatch.setenv("SLURM_NTASKS", "4")
@@ -165,7 +194,9 @@ def test_fit_gives_the_same_model_in_any_of_the_callers_modes(solver):
     for mode in (nullcontext(), torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
         with mode:
             options = {"max_epochs": 2} if solver == "adam" else {}
-            weights.append(torchlogit.fit(torch.tensor(x).float(), y, solver=solver, **options).weight)
+            weights.append(
+                torchlogit.fit(torch.tensor(x).float(), y, solver=solver, **options).weight
+            )
     assert all(torch.equal(each, weights[0]) for each in weights)
 
 
@@ -189,7 +220,9 @@ def test_start_up_loads_only_what_is_needed():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"l1": 1e-3}, {"weight_decay": "auto"}, {"solver": "adam", "max_epochs": 5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"l1": 1e-3}, {"weight_decay": "auto"}, {"solver": "adam", "max_epochs": 5}]
+)
 @pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix])
 def test_a_gpu_gives_the_cpus_model(options, store):
     x, y = problem(60_000, 30, 3)

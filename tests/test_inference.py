@@ -25,23 +25,50 @@ CLUSTERS = np.arange(400) % 23
 
 @pytest.mark.parametrize(
     ("errors", "peer"),
-    [("classical", {}), ("robust", {"cov_type": "HC0"}), ("cluster", {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}})],
+    [
+        ("classical", {}),
+        ("robust", {"cov_type": "HC0"}),
+        ("cluster", {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}}),
+    ],
 )
 def test_a_saved_models_summary_equals_statsmodels(errors, peer):
     torchlogit.fit(X, Y, weight_decay=0, cluster=CLUSTERS).save("model.safetensors")
     fitted = torchlogit.load("model.safetensors")
     table, reference = fitted.summary(errors), sm.Logit(Y, sm.add_constant(X)).fit(disp=0, **peer)
     assert table["term"].to_list() == ["Intercept", "x0", "x1", "x2"]
-    expected = np.column_stack([reference.params, reference.bse, reference.tvalues, reference.pvalues, np.exp(reference.params), reference.conf_int()])
-    assert table.select("coef", "se", "z", "p", "odds_ratio", "low", "high").to_numpy() == approx(expected, rel=1e-6)
-    names = {"log_likelihood": "llf", "aic": "aic", "bic": "bic", "mcfadden_r2": "prsquared", "lr_statistic": "llr", "lr_p": "llr_pvalue"}
-    assert [fitted.statistics[name] for name in names] == approx([getattr(reference, n) for n in names.values()], rel=1e-5)
+    expected = np.column_stack(
+        [
+            reference.params,
+            reference.bse,
+            reference.tvalues,
+            reference.pvalues,
+            np.exp(reference.params),
+            reference.conf_int(),
+        ]
+    )
+    assert table.select("coef", "se", "z", "p", "odds_ratio", "low", "high").to_numpy() == approx(
+        expected, rel=1e-6
+    )
+    names = {
+        "log_likelihood": "llf",
+        "aic": "aic",
+        "bic": "bic",
+        "mcfadden_r2": "prsquared",
+        "lr_statistic": "llr",
+        "lr_p": "llr_pvalue",
+    }
+    assert [fitted.statistics[name] for name in names] == approx(
+        [getattr(reference, n) for n in names.values()], rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("errors", "kind"), [("classical", "nonrobust"), ("robust", "HC0")])
 def test_softmax_is_summarised_against_its_first_class_as_mnlogit_is(errors, kind):
     x, y = problem(500, 3, 4)
-    fitted, reference = plain_fit(x, y), sm.MNLogit(y, sm.add_constant(x)).fit(disp=0, cov_type=kind)
+    fitted, reference = (
+        plain_fit(x, y),
+        sm.MNLogit(y, sm.add_constant(x)).fit(disp=0, cov_type=kind),
+    )
     table = fitted.summary(errors)
     assert table["class"].to_list() == [1] * 4 + [2] * 4 + [3] * 4
     assert table["coef"].to_numpy() == approx(reference.params.T.ravel(), rel=1e-6)
@@ -49,7 +76,15 @@ def test_softmax_is_summarised_against_its_first_class_as_mnlogit_is(errors, kin
     assert fitted.statistics["aic"] == approx(reference.aic)
 
 
-@pytest.mark.parametrize("options", [{}, {"l1": 0.01}, {"weight_decay": 0, "early_stopping": 2}, {"weight_decay": 0, "solver": "adam"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"l1": 0.01},
+        {"weight_decay": 0, "early_stopping": 2},
+        {"weight_decay": 0, "solver": "adam"},
+    ],
+)
 def test_a_penalised_or_early_stopped_fit_has_no_p_values(options):
     with pytest.warns(TorchlogitWarning, match="not valid.*weight_decay=0"):
         table = torchlogit.fit(X, Y, **options).summary()
@@ -69,11 +104,16 @@ def separated(x, y):
     design, classes = sm.add_constant(x, has_constant="add"), y.max() + 1
     differences = np.eye(classes)[y][:, None] - np.eye(classes)
     margins = (differences[:, :, :, None] * design[:, None, None]).reshape(len(y) * classes, -1)
-    return optimize.linprog(-margins.sum(0), -margins, np.zeros(len(margins)), bounds=(-1, 1)).fun < -1e-6
+    return (
+        optimize.linprog(-margins.sum(0), -margins, np.zeros(len(margins)), bounds=(-1, 1)).fun
+        < -1e-6
+    )
 
 
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
-@given(st.integers(0, 10**6), st.integers(8, 60), st.sampled_from([2, 3]), st.sampled_from([1, 5, 20]))
+@given(
+    st.integers(0, 10**6), st.integers(8, 60), st.sampled_from([2, 3]), st.sampled_from([1, 5, 20])
+)
 def test_separation_is_reported_exactly_when_a_linear_program_finds_it(seed, rows, classes, signal):
     x, y = problem(rows, 3, classes, seed, signal)
     x[:, 0] = x[:, 0] > 1
@@ -111,7 +151,9 @@ def test_collinear_columns_are_named_and_the_later_one_is_held():
 def test_a_year_and_its_square_are_not_collinear():
     year = 2000.0 + np.arange(400) % 20
     centred = plain_fit(np.column_stack([year - 2010, (year - 2010) ** 2]), Y)
-    assert plain_fit(np.column_stack([year, year**2]), Y).summary()["z"][2] == approx(centred.summary()["z"][2], rel=1e-4)
+    assert plain_fit(np.column_stack([year, year**2]), Y).summary()["z"][2] == approx(
+        centred.summary()["z"][2], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("multiclass", ["binary", "softmax"])
@@ -136,16 +178,30 @@ def test_the_path_equals_separate_fits_that_each_learn_their_own_encoding(name):
     for point in fitted.path:
         total = 0
         for rest, held in folds:
-            alone = torchlogit.fit(table.filter(rest.active), target="bought", categorical=["shop"], **{name: point[name]})
+            alone = torchlogit.fit(
+                table.filter(rest.active),
+                target="bought",
+                categorical=["shop"],
+                **{name: point[name]},
+            )
             total += alone.evaluate(table.filter(held.active))["log_loss"] * held.size
         assert point["val_loss"] == approx(total / 200, rel=1e-6)
 
 
-@pytest.mark.parametrize(("name", "signal", "store"), [("weight_decay", 0.2, np.asarray), ("weight_decay", 30, sparse.csr_matrix), ("l1", 2, np.asarray)])
+@pytest.mark.parametrize(
+    ("name", "signal", "store"),
+    [
+        ("weight_decay", 0.2, np.asarray),
+        ("weight_decay", 30, sparse.csr_matrix),
+        ("l1", 2, np.asarray),
+    ],
+)
 def test_auto_is_as_good_as_a_wide_fine_grid_and_then_refits(name, signal, store):
     x, y = problem(3000, 30, 3, signal=signal)
     train, options = (store(x[:1500]), y[:1500]), {"validation": (x[1500:], y[1500:])}
-    chosen, grid = (torchlogit.fit(*train, **options, **{name: v}) for v in ("auto", np.logspace(-7, 2, 28)))
+    chosen, grid = (
+        torchlogit.fit(*train, **options, **{name: v}) for v in ("auto", np.logspace(-7, 2, 28))
+    )
     assert chosen.history[-1]["val_loss"] <= grid.history[-1]["val_loss"] * 1.002
     direct = torchlogit.fit(*train, **{name: getattr(chosen, name)})
     torch.testing.assert_close(chosen.weight, direct.weight, atol=1e-6, rtol=1e-6)
@@ -171,5 +227,7 @@ def test_folds_are_stratified_cover_each_row_once_and_keep_groups_whole(seed, gr
 
 
 def test_a_class_too_rare_for_the_folds_is_named():
-    with pytest.raises(torchlogit.DataError, match="7 is too rare for 5-fold.* 3 rows. Set folds to 3"):
+    with pytest.raises(
+        torchlogit.DataError, match="7 is too rare for 5-fold.* 3 rows. Set folds to 3"
+    ):
         torchlogit.fit(X, [7] * 3 + [*Y[3:]], weight_decay="auto")

@@ -28,7 +28,10 @@ def sample(seed, task, rows=60):
         labels[:, :4] = np.arange(4)
     else:
         shape = (rows,) if task == "binary" else (rows, 4)
-        p, labels = (random.integers(7, size=shape) + 0.45) / 7, random.integers(2, size=(2, *shape))
+        p, labels = (
+            (random.integers(7, size=shape) + 0.45) / 7,
+            random.integers(2, size=(2, *shape)),
+        )
         labels[:, 0], labels[:, 1] = 0, 1
     return torch.from_numpy(p), *torch.from_numpy(labels)
 
@@ -45,9 +48,16 @@ def test_decision_metrics_equal_torchmetrics(seed, task, average):
     same(metrics.accuracy(decided, actual), tm.accuracy(decided, actual, average="micro", **peer))
     same(metrics.mcc(decided, actual), tm.matthews_corrcoef(decided, actual, **peer))
     ours = {} if task == "binary" else {"average": average}
-    for mine, theirs in ((metrics.precision, tm.precision), (metrics.recall, tm.recall), (metrics.f1, tm.f1_score)):
+    for mine, theirs in (
+        (metrics.precision, tm.precision),
+        (metrics.recall, tm.recall),
+        (metrics.f1, tm.f1_score),
+    ):
         same(mine(decided, actual, **ours), theirs(decided, actual, average=average, **peer))
-    same(metrics.fpr(decided, actual, **ours), 1 - tm.specificity(decided, actual, average=average, **peer))
+    same(
+        metrics.fpr(decided, actual, **ours),
+        1 - tm.specificity(decided, actual, average=average, **peer),
+    )
 
 
 @given(seeds, tasks, averages)
@@ -56,7 +66,10 @@ def test_ranking_metrics_equal_torchmetrics(seed, task, average):
     peer = {"task": task, "num_classes": 4, "num_labels": 4}
     if (task, average) != ("multiclass", "micro"):
         ours = {} if task == "binary" else {"average": average}
-        for mine, theirs in ((metrics.auroc, tm.auroc), (metrics.average_precision, tm.average_precision)):
+        for mine, theirs in (
+            (metrics.auroc, tm.auroc),
+            (metrics.average_precision, tm.average_precision),
+        ):
             same(mine(p, actual, **ours), theirs(p, actual, average=average, **peer))
     first = (lambda v: v) if task == "binary" else (lambda v: v[0])
     roc, pr = first(metrics.roc_curve(p, actual)), first(metrics.pr_curve(p, actual))
@@ -70,13 +83,27 @@ def test_ranking_metrics_equal_torchmetrics(seed, task, average):
 def test_probability_metrics_equal_torchmetrics_and_scikit_learn(seed):
     for task in ("binary", "multiclass"):
         p, decided, actual = sample(seed, task)
-        same(metrics.calibration_error(p, actual, 17), tm.calibration_error(p, actual, task, 17, num_classes=4))
+        same(
+            metrics.calibration_error(p, actual, 17),
+            tm.calibration_error(p, actual, task, 17, num_classes=4),
+        )
         same(metrics.brier(p, actual), sk.brier_score_loss(actual, p))
-        same(metrics.log_loss(p.logit() if task == "binary" else p.log(), actual), sk.log_loss(actual, p))
-        same(metrics.balanced_accuracy(decided, actual), tm.recall(decided, actual, "multiclass", num_classes=int(actual.max()) + 1, average="macro"))
+        same(
+            metrics.log_loss(p.logit() if task == "binary" else p.log(), actual),
+            sk.log_loss(actual, p),
+        )
+        same(
+            metrics.balanced_accuracy(decided, actual),
+            tm.recall(
+                decided, actual, "multiclass", num_classes=int(actual.max()) + 1, average="macro"
+            ),
+        )
     same(metrics.top_k_accuracy(p, actual, 2), tm.accuracy(p, actual, task, num_classes=4, top_k=2))
     same(metrics.prediction_bias(p, actual), p.mean(0) - actual.bincount() / len(actual))
-    same(metrics.auroc(p, actual, average="micro"), sk.roc_auc_score(actual, p, multi_class="ovr", average="micro"))
+    same(
+        metrics.auroc(p, actual, average="micro"),
+        sk.roc_auc_score(actual, p, multi_class="ovr", average="micro"),
+    )
 
 
 @given(seeds, tasks)
@@ -84,8 +111,25 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(seed, task):
     p, decided, actual = sample(seed, task)
     weights = torch.from_numpy(np.random.default_rng(seed).integers(4, size=len(p)))
     weights[:4] = 1
-    decisions = ["accuracy", "precision", "recall", "fpr", "f1", "mcc", "balanced_accuracy", "confusion_matrix"]
-    scores = ["auroc", "average_precision", "log_loss", "brier", "prediction_bias", "calibration_error", "bias_by_bucket"]
+    decisions = [
+        "accuracy",
+        "precision",
+        "recall",
+        "fpr",
+        "f1",
+        "mcc",
+        "balanced_accuracy",
+        "confusion_matrix",
+    ]
+    scores = [
+        "auroc",
+        "average_precision",
+        "log_loss",
+        "brier",
+        "prediction_bias",
+        "calibration_error",
+        "bias_by_bucket",
+    ]
     for names, predicted in ((decisions, decided), (scores, p)):
         for metric in (getattr(metrics, name) for name in names):
             repeated = (each.repeat_interleave(weights, 0) for each in (predicted, actual))
@@ -96,7 +140,9 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(seed, task):
 def test_a_threshold_read_off_a_curve_reproduces_its_point(seed):
     p, _, actual = sample(seed, "binary")
     for fpr, tpr, threshold in zip(*metrics.roc_curve(p, actual), strict=True):
-        same([metrics.fpr(p > threshold, actual), metrics.recall(p > threshold, actual)], [fpr, tpr])
+        same(
+            [metrics.fpr(p > threshold, actual), metrics.recall(p > threshold, actual)], [fpr, tpr]
+        )
     for precision, _, threshold in zip(*metrics.pr_curve(p, actual), strict=True):
         same(metrics.precision(p > threshold, actual), precision)
 
@@ -123,7 +169,9 @@ def counted(tp, tn, fp, fn):
 def test_worked_values():
     assert metrics.recall(*counted(5, 6, 3, 2)) == approx(5 / 7)
     assert metrics.precision(*counted(3, 4, 2, 1)) == approx(0.6)
-    assert metrics.bias_by_bucket([0.2, 0.3, 0.9], [0, 1, 1], bins=2).tolist() == approx([-0.25, -0.1])
+    assert metrics.bias_by_bucket([0.2, 0.3, 0.9], [0, 1, 1], bins=2).tolist() == approx(
+        [-0.25, -0.1]
+    )
     assert metrics.top_k_accuracy([[1, 1, 1, 1]], [2], k=1) == 0.25
 
 

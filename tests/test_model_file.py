@@ -28,13 +28,24 @@ def test_a_model_comes_back_whole(saved):
     loaded, table = torchlogit.load("model.safetensors"), mixed_table(seed=1)
     assert torch.equal(loaded.predict_proba(table), saved.predict_proba(table))
     assert loaded.evaluate(table) == saved.evaluate(table)
-    for name in ("classes", "feature_names", "threshold", "weight_decay", "l1", "history", "path", "reading"):
+    for name in (
+        "classes",
+        "feature_names",
+        "threshold",
+        "weight_decay",
+        "l1",
+        "history",
+        "path",
+        "reading",
+    ):
         assert getattr(loaded, name) == getattr(saved, name)
     loaded.save("again.safetensors")
     assert Path("again.safetensors").read_bytes() == Path("model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("labels", [[False, True], [-1, 7], [0.5, 1.5], ["1", "no"], ["<b>", "é\n"]])
+@pytest.mark.parametrize(
+    "labels", [[False, True], [-1, 7], [0.5, 1.5], ["1", "no"], ["<b>", "é\n"]]
+)
 def test_labels_keep_their_type(labels):
     x, y = problem()
     torchlogit.fit(x, [labels[each] for each in y]).save("model.safetensors")
@@ -43,11 +54,17 @@ def test_labels_keep_their_type(labels):
 
 
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
-@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*/*.safetensors")), ids=lambda f: f"{f.parent.name}-{f.stem}")
+@pytest.mark.parametrize(
+    "file", sorted(FIXTURES.glob("*/*.safetensors")), ids=lambda f: f"{f.parent.name}-{f.stem}"
+)
 def test_models_from_every_released_format_open_and_agree(file):
     expected, loaded = json.loads(file.with_suffix(".json").read_text()), torchlogit.load(file)
-    data = pl.DataFrame(expected["data"]) if isinstance(expected["data"], dict) else expected["data"]
-    assert loaded.predict_proba(data).flatten().tolist() == approx(expected["probabilities"], abs=1e-12)
+    data = (
+        pl.DataFrame(expected["data"]) if isinstance(expected["data"], dict) else expected["data"]
+    )
+    assert loaded.predict_proba(data).flatten().tolist() == approx(
+        expected["probabilities"], abs=1e-12
+    )
     assert loaded.predict(data).tolist() == expected["predictions"]
     assert loaded.summary()["se"].to_list() == approx(expected["se"])
     assert (loaded.feature_names, loaded.threshold) == (expected["features"], expected["threshold"])

@@ -26,7 +26,9 @@ STRUCTURES = [
     Structure("multilabel", 3),
 ]
 each_structure = pytest.mark.parametrize("structure", STRUCTURES, ids=lambda s: s.kind)
-each_storage = pytest.mark.parametrize("store", [np.asarray, sparse.csr_array], ids=["dense", "sparse"])
+each_storage = pytest.mark.parametrize(
+    "store", [np.asarray, sparse.csr_array], ids=["dense", "sparse"]
+)
 
 
 def build(structure, store, rows=60, **keywords):
@@ -55,7 +57,9 @@ def test_gradient_and_hessian_equal_autograd(structure, store):
     point, hessian = objective.evaluate(theta), torch.autograd.functional.hessian(value, theta)
     assert point.value == pytest.approx(value(theta).item(), rel=1e-12)
     torch.testing.assert_close(point.gradient, torch.func.grad(value)(theta))
-    torch.testing.assert_close(objective.hessian_product(theta)(direction), torch.tensordot(hessian, direction))
+    torch.testing.assert_close(
+        objective.hessian_product(theta)(direction), torch.tensordot(hessian, direction)
+    )
     blocks = curvature.regularised(objective, objective.hessian(theta))
     torch.testing.assert_close(torch.block_diag(*blocks), hessian.view(theta.numel(), -1))
 
@@ -85,7 +89,9 @@ def test_the_objective_does_not_depend_on_chunking(store):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("rows", "width", "outputs"), [(1001, 70, 1), (1001, 70, 9), (130, 1100, 3)])
+@pytest.mark.parametrize(
+    ("rows", "width", "outputs"), [(1001, 70, 1), (1001, 70, 9), (130, 1100, 3)]
+)
 def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
     generator = torch.Generator().manual_seed(0)
     shapes = [(rows, width), (outputs, width), (rows, outputs)]
@@ -98,14 +104,18 @@ def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
 
 @each_structure
 @each_storage
-@pytest.mark.parametrize(("solver", "l1"), [("auto", 0), ("auto", 0.01), ("sgd", 0), ("adam", 0.01)])
+@pytest.mark.parametrize(
+    ("solver", "l1"), [("auto", 0), ("auto", 0.01), ("sgd", 0), ("adam", 0.01)]
+)
 def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, l1):
     """Under the meta device, a tensor made without a device cannot meet the data."""
     made = build(structure, store)[0]
     options = Options(solver=solver, max_epochs=50 if solver == "auto" else 3)
 
     def solve():
-        return make_solver(made.objective(0.1, l1), made.start(), made.accuracy, options).run(options.epochs)
+        return make_solver(made.objective(0.1, l1), made.start(), made.accuracy, options).run(
+            options.epochs
+        )
 
     with torch.device("meta"):
         theta = solve()
@@ -119,7 +129,9 @@ def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, kin
     objective = made.objective(1e-3)
     point = objective.evaluate(made.start())
     with torch.device("meta"):
-        step = curvature.build(objective, point, curvature.Plan(kind, 4, 200, 1)).solve(point.gradient)
+        step = curvature.build(objective, point, curvature.Plan(kind, 4, 200, 1)).solve(
+            point.gradient
+        )
     left = objective.evaluate(point.theta - step).gradient.norm()
     assert left < 0.6 * point.gradient.norm()
 
@@ -131,10 +143,20 @@ def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():
     def results():
         fitted = torchlogit.probe(lambda x: x, [(x.float(), y)], [(x[:500].float(), y[:500])])
         logits = fitted.logits(x)
-        found = [fitted.metrics["auroc"], metrics.mcc(logits.argmax(1), y), metrics.top_k_accuracy(logits, y, 2)]
+        found = [
+            fitted.metrics["auroc"],
+            metrics.mcc(logits.argmax(1), y),
+            metrics.top_k_accuracy(logits, y, 2),
+        ]
         for given in ({}, {"sample_weight": weights}):
-            found += [metrics.f1(logits.argmax(1), y, **given), metrics.log_loss(logits, y, **given)]
-            found += [metrics.average_precision(logits, y, **given), metrics.auroc(logits, y, **given)]
+            found += [
+                metrics.f1(logits.argmax(1), y, **given),
+                metrics.log_loss(logits, y, **given),
+            ]
+            found += [
+                metrics.average_precision(logits, y, **given),
+                metrics.auroc(logits, y, **given),
+            ]
             found += [metrics.calibration_error(logits.softmax(1), y, **given)]
             found += [metrics.roc_curve(logits, y, **given)[0].tpr.sum().item()]
         return found

@@ -31,10 +31,15 @@ def start():
     started = []
 
     def run(*words, **options):
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        environment = os.environ | {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [sys.executable, *map(str, words)]
-        started.append(subprocess.Popen(command, env=environment, start_new_session=True, **pipes, **options))
+        started.append(
+            subprocess.Popen(command, env=environment, start_new_session=True, **pipes, **options)
+        )
         return started[-1]
 
     mixed_table(601).sort("bought").write_csv("rows.csv")
@@ -52,12 +57,19 @@ def finished(process, status=0):
 
 def results(folder):
     values = json.loads(Path(folder, "metrics.json").read_text())
-    return {key: value for key, value in values.items() if isinstance(value, int | float) and key != "epochs"}
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, int | float) and key != "epochs"
+    }
 
 
 def test_three_ranks_give_the_one_process_result(start):
     found = json.loads(finished(start(ROOT / "tests/rank_program.py"))[0])
-    assert found["gaps"] == approx(dict.fromkeys(found["gaps"], 0), abs=1e-6) and len(found["gaps"]) == 7
+    assert (
+        found["gaps"] == approx(dict.fromkeys(found["gaps"], 0), abs=1e-6)
+        and len(found["gaps"]) == 7
+    )
     assert found["ranks"] == [found["ranks"][0]] * 3 and abs(found["excess"]) < 2e-3
     assert found["metrics"] == approx([5, 0.8, 0.8333333333, 0.4822085696])
     assert found["probe"] == approx([101, 0], abs=1e-8)
@@ -72,7 +84,13 @@ def test_a_rank_that_dies_ends_the_run_with_an_error(start):
 def test_two_torchrun_nodes_write_one_run_equal_to_a_lone_process(start, cli):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     nodes = [start(*launcher, f"--node-rank={rank}", "-m", "torchlogit", *TRAIN) for rank in (0, 1)]
     assert ["Accuracy" in finished(node)[0] for node in nodes] == [True, False]
     (folder,) = Path("runs").iterdir()
@@ -82,13 +100,35 @@ def test_two_torchrun_nodes_write_one_run_equal_to_a_lone_process(start, cli):
 
 
 def test_the_distributed_config_starts_its_own_processes(start):
-    finished(start("-m", "torchlogit", "train", "--config", ROOT / "configs/distributed.yaml", "--out", "run"))
-    assert results("run")["rows"] + results("run")["train_rows"] == 1797 and results("run")["accuracy"] > 0.95
+    finished(
+        start(
+            "-m",
+            "torchlogit",
+            "train",
+            "--config",
+            ROOT / "configs/distributed.yaml",
+            "--out",
+            "run",
+        )
+    )
+    assert (
+        results("run")["rows"] + results("run")["train_rows"] == 1797
+        and results("run")["accuracy"] > 0.95
+    )
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
 def test_an_interrupted_run_resumes_to_the_same_model(start, cli, number, status):
-    process = start("-m", "torchlogit", *LONG, "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = start(
+        "-m",
+        "torchlogit",
+        *LONG,
+        "--out",
+        "run",
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while not Path("run/unfinished/checkpoint.pt").exists() and process.poll() is None:
         time.sleep(0.01)
     time.sleep(0.1)
@@ -104,7 +144,9 @@ def test_an_interrupted_run_resumes_to_the_same_model(start, cli, number, status
     Path("rows.csv").write_text(rows)
 
     assert cli("train", "--resume", "run")[0] == cli(*LONG, "--out", "whole")[0] == 0
-    assert Path("run/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    assert (
+        Path("run/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    )
     assert "already finished" in cli("train", "--resume", "run")[2]
 
 
@@ -147,7 +189,17 @@ def test_a_full_disk_damages_no_earlier_run(start, cli):
     def little_room():  # enough for a checkpoint, but not for the report
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
-    process = start("-m", "torchlogit", *TRAIN, "--seed", 1, "--out", "run", "--overwrite", preexec_fn=little_room)
+    process = start(
+        "-m",
+        "torchlogit",
+        *TRAIN,
+        "--seed",
+        1,
+        "--out",
+        "run",
+        "--overwrite",
+        preexec_fn=little_room,
+    )
     assert "error: Cannot write" in finished(process, 2)[1]
     assert {name: Path("run", name).read_bytes() for name in before} == before
     assert cli("train", "--resume", "run")[0] == 0

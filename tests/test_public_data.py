@@ -35,9 +35,19 @@ def test_spambase(train, solver):
 
 @pytest.mark.parametrize("solver", ["auto", "sgd", "adam"])
 def test_adult(train, cli, public_data, solver):
-    flags = ["--target", "income", "--read.names", f"[{ADULT.replace(' ', ', ')}]", "--solver", solver]
+    flags = [
+        "--target",
+        "income",
+        "--read.names",
+        f"[{ADULT.replace(' ', ', ')}]",
+        "--solver",
+        solver,
+    ]
     flags += ["--test", public_data / "adult_test.csv"]
-    assert '">50K.", but the model knows "<=50K", ">50K"' in cli("train", public_data / "adult_train.csv", *flags)[2]
+    assert (
+        '">50K.", but the model knows "<=50K", ">50K"'
+        in cli("train", public_data / "adult_train.csv", *flags)[2]
+    )
     results = train("adult_train.csv", *flags, "--relabel", '{">50K.": ">50K", "<=50K.": "<=50K"}')
     assert (results["rows"], results["train_rows"]) == (16_281, 32_561)
     assert (results["accuracy"], results["auroc"]) == approx((0.853, 0.905), abs=0.004)
@@ -70,11 +80,26 @@ def test_a_recall_goal_holds_on_held_out_rows(train):
 
 
 def test_emotions(train, cli, public_data):
-    labels, test = pl.read_csv(public_data / "emotions_train.csv").columns[-6:], public_data / "emotions_test.csv"
-    results = train("emotions_train.csv", "--target", json.dumps(labels), "--test", test, "--threshold", "f1", "--weight_decay", "auto")
+    labels, test = (
+        pl.read_csv(public_data / "emotions_train.csv").columns[-6:],
+        public_data / "emotions_test.csv",
+    )
+    results = train(
+        "emotions_train.csv",
+        "--target",
+        json.dumps(labels),
+        "--test",
+        test,
+        "--threshold",
+        "f1",
+        "--weight_decay",
+        "auto",
+    )
     assert results["auroc"] > 0.8 and len(set(results["threshold"])) == 6
     predicted = pl.read_csv(io.StringIO(cli("predict", "run", test)[1]))
-    assert (predicted[labels] == pl.read_csv(test)[labels]).to_numpy().mean() == approx(results["accuracy"])
+    assert (predicted[labels] == pl.read_csv(test)[labels]).to_numpy().mean() == approx(
+        results["accuracy"]
+    )
 
 
 def test_published_coefficients_and_standard_errors(public_data):

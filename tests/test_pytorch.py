@@ -28,20 +28,28 @@ def loader(rows=slice(None), **options):
 
 def trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(**{**quiet, "accelerator": "cpu", "enable_checkpointing": False, **options})
+    return lightning.Trainer(
+        **{**quiet, "accelerator": "cpu", "enable_checkpointing": False, **options}
+    )
 
 
 def test_the_module_reaches_the_same_optimum_under_a_users_trainer(g):
-    module = torchlogit.LogisticModule(torchlogit.LogisticRegression(1), weight_decay=0.125, solver="sgd", lr=2)
+    module = torchlogit.LogisticModule(
+        torchlogit.LogisticRegression(1), weight_decay=0.125, solver="sgd", lr=2
+    )
     batches = DataLoader(TensorDataset(*map(torch.from_numpy, g)), batch_size=8)
     trainer(max_epochs=80).fit(module, batches)
     linear = module.model.linear
-    assert [linear.bias.item(), linear.weight.item()] == approx(coefficients(plain_fit(*g, weight_decay=0.125)), abs=1e-4)
+    assert [linear.bias.item(), linear.weight.item()] == approx(
+        coefficients(plain_fit(*g, weight_decay=0.125)), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_the_modules_weighted_loss_does_not_depend_on_the_batch_size(size):
-    data = TensorDataset(torch.zeros(4, 1), torch.tensor([0, 0, 0, 1]), torch.tensor([1.0, 1, 1, 3]))
+    data = TensorDataset(
+        torch.zeros(4, 1), torch.tensor([0, 0, 0, 1]), torch.tensor([1.0, 1, 1, 3])
+    )
     module = torchlogit.LogisticModule(1, solver="sgd", lr=0.05)
     module.model.assign(torch.zeros(1, 1), torch.tensor([-np.log(3)]))
     (logged,) = trainer().validate(module, DataLoader(data, size), verbose=False)
@@ -64,13 +72,17 @@ def test_early_stopping_and_checkpoints_work_under_a_users_trainer():
 def test_fit_runs_a_users_lightning_callbacks():
     saver = ModelCheckpoint("saved", monitor="val_loss")
     fitted = torchlogit.fit(X, Y, validation=0.2, trainer={"callbacks": [saver]})
-    assert saver.best_model_score.item() == approx(min(epoch["val_loss"] for epoch in fitted.history))
+    assert saver.best_model_score.item() == approx(
+        min(epoch["val_loss"] for epoch in fitted.history)
+    )
 
 
 class Host(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8), nn.ReLU(True))
+        self.body = nn.Sequential(
+            nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8), nn.ReLU(True)
+        )
         self.head, self.modes = nn.Linear(8, 3), []
         self.body[3].eval()  # frozen on purpose
 
@@ -96,12 +108,20 @@ def test_a_host_trains_bit_for_bit_the_same_with_a_probe(own_generator, validate
         for seed in (torch.manual_seed, np.random.seed, random.seed):
             seed(0)
         host, generator = Host(), torch.Generator().manual_seed(0) if own_generator else None
-        batches, held = loader(slice(200), shuffle=True, generator=generator), loader(slice(200, None))
+        batches, held = (
+            loader(slice(200), shuffle=True, generator=generator),
+            loader(slice(200, None)),
+        )
         saver = ModelCheckpoint("saved", monitor="probe/accuracy", mode="max")
         probe = torchlogit.LinearProbe(batches, held, layer="body")
-        running = trainer(max_epochs=3, callbacks=[probe, saver] * probed, enable_checkpointing=probed)
+        running = trainer(
+            max_epochs=3, callbacks=[probe, saver] * probed, enable_checkpointing=probed
+        )
         running.fit(host, batches, held if validates else None)
-        assert not probed or saver.best_model_score >= probe.classifier.metrics["accuracy"] - 1e-6 > 0.5
+        assert (
+            not probed
+            or saver.best_model_score >= probe.classifier.metrics["accuracy"] - 1e-6 > 0.5
+        )
         weights = [each.tolist() for each in host.state_dict().values()]
         return weights, host.modes, torch.rand(1), random.random(), np.random.rand()
 
@@ -111,7 +131,10 @@ def test_a_host_trains_bit_for_bit_the_same_with_a_probe(own_generator, validate
 def test_the_probe_callback_runs_every_nth_epoch():
     calls = []
     probe = torchlogit.LinearProbe(
-        [(X, Y)], [(X, Y)], every_n_epochs=2, features=lambda m, x: calls.append(m.current_epoch) or m.body(x)
+        [(X, Y)],
+        [(X, Y)],
+        every_n_epochs=2,
+        features=lambda m, x: calls.append(m.current_epoch) or m.body(x),
     )
     trainer(max_epochs=5, callbacks=[probe]).fit(Host(), loader())
     assert calls == [1, 1, 3, 3]
@@ -121,11 +144,21 @@ def test_a_probe_is_a_fit_on_features_extracted_once():
     host, calls = Host(), []
     host.body[3].register_forward_hook(lambda *_: calls.append(1))
     fitted = torchlogit.probe(host, loader(slice(192)), loader(slice(192, 256)), layer="body.3")
-    assert len(calls) == 8 and fitted.metrics["optimistic"] and "test_loader" in fitted.metrics["note"]
+    assert (
+        len(calls) == 8 and fitted.metrics["optimistic"] and "test_loader" in fitted.metrics["note"]
+    )
     features = host.eval().body[:4](X).detach()  # before the in-place ReLU
-    direct = torchlogit.fit(features[:192], Y[:192], validation=(features[192:256], Y[192:256]), weight_decay="auto")
+    direct = torchlogit.fit(
+        features[:192], Y[:192], validation=(features[192:256], Y[192:256]), weight_decay="auto"
+    )
     torch.testing.assert_close(fitted.weight, direct.weight, atol=1e-4, rtol=1e-4)
-    clean = torchlogit.probe(host, loader(slice(192)), loader(slice(192, 256)), test_loader=loader(slice(256, None)), layer="body.3")
+    clean = torchlogit.probe(
+        host,
+        loader(slice(192)),
+        loader(slice(192, 256)),
+        test_loader=loader(slice(256, None)),
+        layer="body.3",
+    )
     assert not clean.metrics["optimistic"] and clean.metrics["rows"] == 44
     assert clean.validation_metrics["rows"] == 64
 
@@ -133,8 +166,16 @@ def test_a_probe_is_a_fit_on_features_extracted_once():
 def test_a_probe_takes_any_callable_any_batch_and_half_precision():
     batches = [{"image": X.view(-1, 2, 3), "label": np.array(list("abc"))[Y]}]
     with torch.inference_mode():
-        fitted = torchlogit.probe(lambda x: x.half(), batches, batches, unpack=lambda b: (b["image"], b["label"]), weight_decay=0.1)
-    torch.testing.assert_close(fitted.weight, torchlogit.fit(X.half().double(), Y, weight_decay=0.1).weight)
+        fitted = torchlogit.probe(
+            lambda x: x.half(),
+            batches,
+            batches,
+            unpack=lambda b: (b["image"], b["label"]),
+            weight_decay=0.1,
+        )
+    torch.testing.assert_close(
+        fitted.weight, torchlogit.fit(X.half().double(), Y, weight_decay=0.1).weight
+    )
     assert fitted.classes == ["a", "b", "c"] and not fitted.metrics["optimistic"]
     with pytest.raises(torchlogit.ConfigError, match='Did you mean "body"'):
         torchlogit.probe(Host(), loader(), loader(), layer="bdy")
@@ -148,7 +189,12 @@ def test_the_module_is_an_ordinary_layer(multiclass):
     expected = fitted.logits(X).float()
     fresh = torchlogit.LogisticRegression(6, 3, multiclass=multiclass)
     fresh.load_state_dict(head.state_dict())
-    for each in (head, fresh, copy.deepcopy(head).to(torch.float64), torch.export.export(head, (X,)).module()):
+    for each in (
+        head,
+        fresh,
+        copy.deepcopy(head).to(torch.float64),
+        torch.export.export(head, (X,)).module(),
+    ):
         torch.testing.assert_close(each(X).float(), expected)
     torch.testing.assert_close(head.predict_proba(X), fitted.predict_proba(X).float())
 
@@ -159,11 +205,17 @@ def test_the_module_is_an_ordinary_layer(multiclass):
     assert torch.equal(fitted.logits(X).float(), expected)
 
 
-@pytest.mark.parametrize("labels", [Y[:14] % 2, Y[:14], F.one_hot(Y[:14])], ids=["binary", "softmax", "multilabel"])
+@pytest.mark.parametrize(
+    "labels", [Y[:14] % 2, Y[:14], F.one_hot(Y[:14])], ids=["binary", "softmax", "multilabel"]
+)
 def test_the_differentiable_fit_passes_gradcheck(labels):
     x = F.pad(X[:14, :2].double(), (0, 1), value=2.0).requires_grad_()  # with a constant column
     weights = torch.linspace(0.5, 2, 14, dtype=torch.float64, requires_grad=True)
     decay = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
     weight, _ = torchlogit.differentiable_fit(x, labels, decay, weights)
-    torch.testing.assert_close(weight, plain_fit(x, labels, weight_decay=0.1, sample_weight=weights).weight)
-    assert torch.autograd.gradcheck(lambda x, d, w: torchlogit.differentiable_fit(x, labels, d, w), (x, decay, weights))
+    torch.testing.assert_close(
+        weight, plain_fit(x, labels, weight_decay=0.1, sample_weight=weights).weight
+    )
+    assert torch.autograd.gradcheck(
+        lambda x, d, w: torchlogit.differentiable_fit(x, labels, d, w), (x, decay, weights)
+    )

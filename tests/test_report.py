@@ -42,7 +42,18 @@ def test_the_slider_shows_what_evaluate_gives(browser):
 
     def check(threshold):
         expected = fitted.evaluate(x, y, threshold=threshold)
-        for name in ("threshold", "tp", "fp", "tn", "fn", "accuracy", "precision", "recall", "fpr", "f1"):
+        for name in (
+            "threshold",
+            "tp",
+            "fp",
+            "tn",
+            "fn",
+            "accuracy",
+            "precision",
+            "recall",
+            "fpr",
+            "f1",
+        ):
             assert float(page.inner_text(f"#{name}")) == approx(expected[name], abs=6e-5)
 
     check(0.3125)
@@ -82,7 +93,11 @@ def test_a_large_prediction_bias_leads_the_page_and_a_sound_model_raises_no_alar
         rows.write_csv("rows.csv")
         cli("evaluate", "model.safetensors", "rows.csv", "--report", "report.html", "--intervals")
         page = Path("report.html").read_text(encoding="utf-8")
-        assert len(re.findall('class="alarm">Large prediction bias', page)) == page.count('class="alarm"') == alarms
+        assert (
+            len(re.findall('class="alarm">Large prediction bias', page))
+            == page.count('class="alarm"')
+            == alarms
+        )
         assert "Choice of penalty" in page and "95% interval" in page
 
 

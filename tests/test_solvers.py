@@ -16,13 +16,24 @@ import torchlogit
 seeds = st.integers(0, 10**6)
 
 
-@given(seeds, st.integers(10, 200), st.integers(1, 30), st.integers(2, 5), st.floats(-4, 0), st.booleans())
+@given(
+    seeds,
+    st.integers(10, 200),
+    st.integers(1, 30),
+    st.integers(2, 5),
+    st.floats(-4, 0),
+    st.booleans(),
+)
 def test_answers_equal_scikit_learns(seed, rows, width, classes, exponent, as_sparse):
     x, y = problem(rows, width, classes, seed)
     x[x < -1] = 0
     weights, decay = np.random.default_rng(seed).integers(1, 4, rows), 10**exponent
-    ours = plain_fit(sparse.csr_matrix(x) if as_sparse else x, y, weight_decay=decay, sample_weight=weights)
-    peer = LogisticRegression(C=1 / (weights.sum() * decay), solver="newton-cg", tol=1e-11, max_iter=1000)
+    ours = plain_fit(
+        sparse.csr_matrix(x) if as_sparse else x, y, weight_decay=decay, sample_weight=weights
+    )
+    peer = LogisticRegression(
+        C=1 / (weights.sum() * decay), solver="newton-cg", tol=1e-11, max_iter=1000
+    )
     peer.fit(x, y, sample_weight=weights)
     assert ours.weight.numpy() == approx(peer.coef_, abs=1e-5)
     assert ours.predict_proba(x).numpy() == approx(peer.predict_proba(x), abs=1e-6)
@@ -55,7 +66,13 @@ TRICKS += ["nearly duplicate", "outliers", "periodic", "sorted"]
 
 
 @settings(max_examples=25)
-@given(seeds, st.sets(st.sampled_from(TRICKS)), st.sampled_from([2, 3]), st.sampled_from([1e-9, 1e-5, 1e-2]), st.sampled_from([1, 40]))
+@given(
+    seeds,
+    st.sets(st.sampled_from(TRICKS)),
+    st.sampled_from([2, 3]),
+    st.sampled_from([1e-9, 1e-5, 1e-2]),
+    st.sampled_from([1, 40]),
+)
 def test_large_float32_fits_reach_the_optimum_of_awkward_data(seed, tricks, classes, decay, signal):
     x, y = problem(180_000 // (classes - 1), 12, classes, seed, signal)
     for name in sorted(tricks):
@@ -66,7 +83,12 @@ def test_large_float32_fits_reach_the_optimum_of_awkward_data(seed, tricks, clas
 
 @pytest.mark.parametrize(
     ("rows", "width", "classes", "decay", "signal"),
-    [(30, 200, 3, 1e-4, 1), (700, 3100, 2, 1e-3, 1), (8000, 40, 10, 1e-8, 100), (4000, 600, 2, 1e-6, 30)],
+    [
+        (30, 200, 3, 1e-4, 1),
+        (700, 3100, 2, 1e-3, 1),
+        (8000, 40, 10, 1e-8, 100),
+        (4000, 600, 2, 1e-6, 30),
+    ],
 )
 def test_wide_and_nearly_separable_fits_reach_the_optimum(rows, width, classes, decay, signal):
     x, y = problem(rows, width, classes, signal=signal)
@@ -77,17 +99,31 @@ def test_wide_and_nearly_separable_fits_reach_the_optimum(rows, width, classes, 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_large_sparse_fits_equal_scikit_learns(classes):
     random = np.random.default_rng(0)
-    rows, columns = np.repeat(np.arange(60_000), 45), (20_000 ** random.random(60_000 * 45)).astype(int)
+    rows, columns = (
+        np.repeat(np.arange(60_000), 45),
+        (20_000 ** random.random(60_000 * 45)).astype(int),
+    )
     x = sparse.csr_matrix((np.full(len(rows), 0.15, np.float32), (rows, columns)))
-    y = (x @ random.standard_normal((x.shape[1], classes)) + random.gumbel(size=(60_000, classes))).argmax(1)
+    y = (
+        x @ random.standard_normal((x.shape[1], classes)) + random.gumbel(size=(60_000, classes))
+    ).argmax(1)
     ours = torchlogit.fit(x, y, weight_decay=1e-4)
     peer = LogisticRegression(C=1 / 6, solver="newton-cg", tol=1e-8).fit(x.astype(float), y)
     best = objective(x, y, peer.coef_, peer.intercept_, 1e-4)
     assert objective(x, y, ours.weight, ours.bias, 1e-4) == approx(best, rel=1e-6)
 
 
-@given(seeds, st.sampled_from([2, 3, 4]), st.sampled_from([(40, 80), (200, 10)]), st.floats(-3, -1), st.sampled_from([0, 0.01]), st.booleans())
-def test_l1_meets_the_optimality_conditions_with_exact_zeros(seed, classes, shape, exponent, decay, as_sparse):
+@given(
+    seeds,
+    st.sampled_from([2, 3, 4]),
+    st.sampled_from([(40, 80), (200, 10)]),
+    st.floats(-3, -1),
+    st.sampled_from([0, 0.01]),
+    st.booleans(),
+)
+def test_l1_meets_the_optimality_conditions_with_exact_zeros(
+    seed, classes, shape, exponent, decay, as_sparse
+):
     x, y = problem(*shape, classes, seed)
     x[:, 1], l1 = x[:, 0], 10**exponent
     fitted = plain_fit(sparse.csr_matrix(x) if as_sparse else x, y, l1=l1, weight_decay=decay)
@@ -102,7 +138,9 @@ def test_l1_meets_the_optimality_conditions_with_exact_zeros(seed, classes, shap
 @pytest.mark.parametrize("classes", [2, 3])
 def test_elastic_net_equals_saga(classes):
     x, y = problem(300, 20, classes)
-    peer = LogisticRegression(C=1 / (300 * 0.04), l1_ratio=0.5, solver="saga", tol=1e-10, max_iter=10**4, random_state=0).fit(x, y)
+    peer = LogisticRegression(
+        C=1 / (300 * 0.04), l1_ratio=0.5, solver="saga", tol=1e-10, max_iter=10**4, random_state=0
+    ).fit(x, y)
     ours = plain_fit(x, y, l1=0.02, weight_decay=0.02)
     assert ours.weight.numpy() == approx(peer.coef_, abs=1e-6)
     assert np.array_equal(ours.weight == 0, peer.coef_ == 0) and (peer.coef_ == 0).any()
@@ -113,7 +151,10 @@ def test_l1_on_thousands_of_sparse_columns_checks_them_all():
     x = sparse.random_array((20_000, 6000), density=0.005, rng=random, format="csr")
     y = (x @ random.standard_normal(6000) + random.logistic(size=20_000) > 0).astype(int)
     fitted = torchlogit.fit(x, y, l1=6e-5)
-    weight, gradient = fitted.weight[0].numpy(), x.T @ (fitted.predict_proba(x)[:, 1].numpy() - y) / len(y)
+    weight, gradient = (
+        fitted.weight[0].numpy(),
+        x.T @ (fitted.predict_proba(x)[:, 1].numpy() - y) / len(y),
+    )
     assert 2000 < np.count_nonzero(weight) < 5000
     assert np.abs(gradient[weight == 0]).max() <= 6e-5 * 1.0001
     assert gradient[weight != 0] == approx(-6e-5 * np.sign(weight[weight != 0]), rel=1e-4)
@@ -124,7 +165,9 @@ def test_the_default_is_c_of_one_on_standardised_columns():
     x = x * [1e-8, 1, 1e8, 5, 1] + [0, 100, 0, 0, 0]
     scaled = StandardScaler().fit_transform(x)
     peer = LogisticRegression(solver="newton-cg", tol=1e-12).fit(scaled, y)
-    assert torchlogit.fit(x, y).predict_proba(x).numpy() == approx(peer.predict_proba(scaled), abs=1e-7)
+    assert torchlogit.fit(x, y).predict_proba(x).numpy() == approx(
+        peer.predict_proba(scaled), abs=1e-7
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
@@ -132,7 +175,9 @@ def test_large_float32_fits_do_not_depend_on_extreme_units(scale):
     x, y = problem(300_000, 8)
     scaled = (x * [scale, *[1] * 7]).astype(np.float32)
     expected = torchlogit.fit(x, y).predict_proba(x[:50])
-    torch.testing.assert_close(torchlogit.fit(scaled, y).predict_proba(scaled[:50]), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        torchlogit.fit(scaled, y).predict_proba(scaled[:50]), expected, atol=1e-3, rtol=0
+    )
 
 
 def test_weights_that_sum_to_one_keep_the_default_penalty():
@@ -147,12 +192,20 @@ def test_running_out_of_epochs_is_an_error():
 
 
 @pytest.mark.parametrize("solver", ["sgd", "adam"])
-@pytest.mark.parametrize(("classes", "store", "l1"), [(2, np.asarray, 0), (3, sparse.csr_matrix, 0), (2, np.asarray, 0.02)])
-def test_minibatches_minimise_the_same_objective_on_sorted_unscaled_rows(solver, classes, store, l1):
+@pytest.mark.parametrize(
+    ("classes", "store", "l1"),
+    [(2, np.asarray, 0), (3, sparse.csr_matrix, 0), (2, np.asarray, 0.02)],
+)
+def test_minibatches_minimise_the_same_objective_on_sorted_unscaled_rows(
+    solver, classes, store, l1
+):
     x, y = problem(600, 6, classes)
     x, y = (x * [1, 1000, 0.01, 1, 1, 1] + 5)[y.argsort()], np.sort(y)
     options = {"weight_decay": 0.01, "l1": l1, "sample_weight": 1 + np.arange(600) % 3}
-    fits = [plain_fit(store(x), y, **options, **more) for more in ({}, {"solver": solver, "early_stopping": 0, "max_epochs": 40})]
+    fits = [
+        plain_fit(store(x), y, **options, **more)
+        for more in ({}, {"solver": solver, "early_stopping": 0, "max_epochs": 40})
+    ]
     best, reached = (objective(x, y, each.weight, each.bias, **options) for each in fits)
     assert reached == approx(best, rel=2e-3)
     assert (fits[1].weight == 0).any() == bool(l1)
@@ -161,9 +214,13 @@ def test_minibatches_minimise_the_same_objective_on_sorted_unscaled_rows(solver,
 def test_bfloat16_minibatches_come_close_to_the_optimum():
     x, y = problem(30_000, 40, 3)
     x, options = x.astype(np.float32), {"solver": "adam", "early_stopping": 0, "max_epochs": 10}
-    full, mixed = (torchlogit.fit(x, y, **options, trainer=t) for t in (None, {"precision": "bf16-mixed"}))
+    full, mixed = (
+        torchlogit.fit(x, y, **options, trainer=t) for t in (None, {"precision": "bf16-mixed"})
+    )
     assert not torch.equal(full.weight, mixed.weight)
-    assert mixed.history[-1]["train_loss"] == approx(torchlogit.fit(x, y).history[-1]["train_loss"], rel=2e-3)
+    assert mixed.history[-1]["train_loss"] == approx(
+        torchlogit.fit(x, y).history[-1]["train_loss"], rel=2e-3
+    )
 
 
 def test_a_diverging_run_fails_with_advice():
@@ -172,7 +229,9 @@ def test_a_diverging_run_fails_with_advice():
 
 
 def test_one_seed_gives_one_result():
-    first, again, other = (torchlogit.fit(*problem(), solver="adam", seed=seed) for seed in (1, 1, 2))
+    first, again, other = (
+        torchlogit.fit(*problem(), solver="adam", seed=seed) for seed in (1, 1, 2)
+    )
     assert torch.equal(first.weight, again.weight)
     assert not torch.equal(first.weight, other.weight)
 

@@ -35,7 +35,14 @@ def write(table):
 
 
 @pytest.mark.parametrize("path", ["rows.csv", "rows"])
-@pytest.mark.parametrize("options", [{}, {"categorical": ["shop"], "validation": 0.2, "weight_decay": "auto"}, {"l1": 0.01, "threshold": "f1"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"categorical": ["shop"], "validation": 0.2, "weight_decay": "auto"},
+        {"l1": 0.01, "threshold": "f1"},
+    ],
+)
 def test_a_large_table_streams_by_itself_to_the_same_model(path, options):
     table = mixed_table(3000).with_columns(shop=pl.int_range(3000) % 97).sort("bought", "city")
     write(table)
@@ -51,9 +58,24 @@ def test_the_holdout_and_predictions_stream_too(cli):
     found = []
     for stream in ("true", "false"):
         cli("train", "rows.csv", "--target", "bought", "--read.stream", stream, "--out", stream)
-        cli("predict", stream, "rows.csv", "--read.stream", stream, "--keep", "id", "--out", "out.csv")
+        cli(
+            "predict",
+            stream,
+            "rows.csv",
+            "--read.stream",
+            stream,
+            "--keep",
+            "id",
+            "--out",
+            "out.csv",
+        )
         assert pl.read_csv("out.csv")["id"].to_list() == list(range(3000))
-        found.append([json.loads(Path(stream, "metrics.json").read_text())["log_loss"], *pl.read_csv("out.csv")["p_yes"]])
+        found.append(
+            [
+                json.loads(Path(stream, "metrics.json").read_text())["log_loss"],
+                *pl.read_csv("out.csv")["p_yes"],
+            ]
+        )
     assert found[0] == approx(found[1])
 
 
@@ -68,8 +90,12 @@ def test_folders_partitioned_by_a_column_keep_it():
     table.write_parquet("rows", partition_by="bought")
     for label in ("no", "yes"):  # as Spark writes them: the column is in the path alone
         for file in Path(f"rows/bought={label}").iterdir():
-            pl.read_parquet(file, hive_partitioning=False).drop("bought", strict=False).write_parquet(file)
-    torch.testing.assert_close(*(torchlogit.fit(data, target="bought").weight for data in ("rows", table)))
+            pl.read_parquet(file, hive_partitioning=False).drop(
+                "bought", strict=False
+            ).write_parquet(file)
+    torch.testing.assert_close(
+        *(torchlogit.fit(data, target="bought").weight for data in ("rows", table))
+    )
 
 
 def test_memory_mapped_arrays_give_the_same_model():
@@ -87,5 +113,13 @@ def test_one_epoch_of_minibatches_mixes_files_that_are_sorted_by_label():
     table = mixed_table(6000).sort("bought")
     write(table)
     best = torchlogit.fit(table, target="bought").history[-1]["train_loss"]
-    fitted = torchlogit.fit("rows", target="bought", solver="sgd", lr=0.02, batch_size=32, max_epochs=1, early_stopping=0)
+    fitted = torchlogit.fit(
+        "rows",
+        target="bought",
+        solver="sgd",
+        lr=0.02,
+        batch_size=32,
+        max_epochs=1,
+        early_stopping=0,
+    )
     assert fitted.history[-1]["train_loss"] == approx(best, rel=0.02)

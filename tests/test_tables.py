@@ -47,7 +47,9 @@ SAVED = {
     "decimal commas": TABLE.write_csv(separator=";", decimal_comma=True),
     "thousands": grouped(",.").write_csv(),
     "german thousands": grouped(".,").write_csv(separator=";", decimal_comma=True),
-    "french thousands": grouped("\N{NARROW NO-BREAK SPACE},").write_csv(separator=";", decimal_comma=True),
+    "french thousands": grouped("\N{NARROW NO-BREAK SPACE},").write_csv(
+        separator=";", decimal_comma=True
+    ),
     "dollars": TABLE.with_columns(income="$" + pl.col("income").cast(str)).write_csv(),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -96,7 +98,12 @@ def test_other_containers_give_the_same_model():
 
 def test_a_model_from_a_headerless_file_scores_files_with_or_without_header_and_label():
     fitted = fit_text(BODY, read={"names": TABLE.columns})
-    for text in (BODY, CLEAN, TABLE.drop("bought").write_csv(include_header=False), TABLE[:, ::-1].write_csv()):
+    for text in (
+        BODY,
+        CLEAN,
+        TABLE.drop("bought").write_csv(include_header=False),
+        TABLE[:, ::-1].write_csv(),
+    ):
         Path("new.csv").write_text(text)
         assert torch.equal(fitted.logits("new.csv"), fitted.logits(TABLE))
 
@@ -106,7 +113,9 @@ cells = st.text(',;"\n a1é', max_size=5).filter(lambda cell: cell == cell.strip
 
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 @given(st.lists(st.tuples(st.just("x"), cells, cells), min_size=1, max_size=12), st.integers(1, 60))
-def test_cells_come_back_as_the_csv_module_wrote_them_however_the_file_is_cut(monkeypatch, rows, size):
+def test_cells_come_back_as_the_csv_module_wrote_them_however_the_file_is_cut(
+    monkeypatch, rows, size
+):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", size)
     text = io.StringIO()
     csv.writer(text).writerows([("key", "b", "c"), *rows])
@@ -134,7 +143,10 @@ def with_line(number, line):
         (with_line(1, "age,Age,income,bought"), 'duplicate columns, "age" and "Age"'),
         (with_line(1, "age,city,income,bougth"), 'no column "bought".*Did you mean "bougth"'),
         ('n,bought\n"1,234",no\n"2,500",yes\n', 'line 2, column "n": "1,234".*read.decimal'),
-        ("d,bought\n01/01/2024,no\n01/02/2024,yes\n", 'line 3, column "d": "01/02/2024".*read.day_first'),
+        (
+            "d,bought\n01/01/2024,no\n01/02/2024,yes\n",
+            'line 3, column "d": "01/02/2024".*read.day_first',
+        ),
         (CLEAN.replace("Oslo", "Tromsø").encode("cp1252"), "not utf-8 text. Set read.encoding"),
         (CLEAN.encode("utf-16-le"), "read.encoding"),
         (HEADER, "no rows"),
@@ -149,19 +161,37 @@ def test_what_is_wrong_or_ambiguous_is_named(text, message):
 
 def test_an_option_settles_what_is_ambiguous():
     text = 'n,d,bought\n"1,234",01/02/1970,no\n"2,500",01/01/1970,yes\n'
-    for read, first in (({"decimal": ".", "day_first": True}, [1234, 31]), ({"decimal": ",", "day_first": False}, [1.234, 1])):
+    for read, first in (
+        ({"decimal": ".", "day_first": True}, [1234, 31]),
+        ({"decimal": ",", "day_first": False}, [1.234, 1]),
+    ):
         assert fit_text(text, read=read).encode("rows.csv")[0].tolist() == first
 
 
 @pytest.mark.parametrize(
     "form",
-    ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y", "%a, %d %B %Y", "%Y-%m-%dT02:00:00+02:00", "%m/%d/%Y 12:00 AM"],
+    [
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%d/%m/%Y",
+        "%m/%d/%y",
+        "%d.%m.%Y",
+        "%d-%b-%Y",
+        "%B %d, %Y",
+        "%a, %d %B %Y",
+        "%Y-%m-%dT02:00:00+02:00",
+        "%m/%d/%Y 12:00 AM",
+    ],
 )
 def test_dates_become_days_since_1970(form):
     days = [datetime.date(2024, 1, 1) + datetime.timedelta(5 * n) for n in range(80)]
-    fitted = fit_text(TABLE.select("bought", when=pl.Series([day.strftime(form) for day in days])).write_csv())
+    fitted = fit_text(
+        TABLE.select("bought", when=pl.Series([day.strftime(form) for day in days])).write_csv()
+    )
     for data in ("rows.csv", pl.DataFrame({"when": days})):
-        assert fitted.encode(data)[:, 0].tolist() == approx([19_723 + 5 * n for n in range(80)], abs=1e-9)
+        assert fitted.encode(data)[:, 0].tolist() == approx(
+            [19_723 + 5 * n for n in range(80)], abs=1e-9
+        )
 
 
 def test_types_are_not_inferred_again():
@@ -174,7 +204,9 @@ def test_types_are_not_inferred_again():
 
 
 def test_missing_values_get_the_mean_and_an_indicator_or_a_level():
-    table = pl.DataFrame({"n": [1.0, None, 4, 7], "c": ["a", "b", None, "a"], "w": [3, 1, 1, 1], "y": [0, 1, 0, 1]})
+    table = pl.DataFrame(
+        {"n": [1.0, None, 4, 7], "c": ["a", "b", None, "a"], "w": [3, 1, 1, 1], "y": [0, 1, 0, 1]}
+    )
     fitted = torchlogit.fit(table, target="y", sample_weight="w")
     assert fitted.feature_names == ["n", "n=(missing)", "c=a", "c=b", "c=(missing)"]
     assert fitted.encode(table)[1:3].tolist() == [[2.8, 1, 0, 1, 0], [4, 0, 0, 0, 1]]
@@ -185,7 +217,9 @@ def test_missing_values_get_the_mean_and_an_indicator_or_a_level():
 def test_numbers_are_penalised_standardised_and_indicators_as_given():
     fitted = torchlogit.fit(TABLE, target="bought")
     x = fitted.encode(TABLE)
-    scale = x.std(0, correction=0).where(torch.tensor([name in ("age", "income") for name in fitted.feature_names]), 1)
+    scale = x.std(0, correction=0).where(
+        torch.tensor([name in ("age", "income") for name in fitted.feature_names]), 1
+    )
     by_hand = torchlogit.fit(x / scale, TABLE["bought"], standardize=False)
     torch.testing.assert_close(by_hand.weight / scale, fitted.weight)
 
@@ -193,7 +227,10 @@ def test_numbers_are_penalised_standardised_and_indicators_as_given():
 def test_an_unpenalised_fit_drops_the_first_level_or_the_named_one():
     options = {"target": "bought", "features": ["city"], "weight_decay": 0}
     assert torchlogit.fit(TABLE, **options).feature_names == ["city=Oslo", "city=Pune"]
-    assert torchlogit.fit(TABLE, **options, reference={"city": "oslo"}).feature_names == ["city=Lima", "city=Pune"]
+    assert torchlogit.fit(TABLE, **options, reference={"city": "oslo"}).feature_names == [
+        "city=Lima",
+        "city=Pune",
+    ]
 
 
 def test_case_is_merged_with_a_notice_unless_asked_otherwise():
@@ -209,7 +246,9 @@ def test_the_encoding_is_learnt_from_training_rows_only():
     with pytest.warns(TorchlogitWarning, match="unseen in training"):
         fitted = torchlogit.fit(TABLE, target="bought", validation=validation)
         assert fitted.history[-1]["val_loss"] == approx(fitted.evaluate(validation)["log_loss"])
-        torch.testing.assert_close(fitted.module(fitted.encode(validation)), fitted.logits(validation))
+        torch.testing.assert_close(
+            fitted.module(fitted.encode(validation)), fitted.logits(validation)
+        )
     assert torch.equal(fitted.weight, torchlogit.fit(TABLE, target="bought").weight)
 
 
@@ -217,30 +256,47 @@ def test_text_becomes_scikit_learns_tf_idf():
     random = np.random.default_rng(0)
     words = [f"w{number}" for number in range(200)] + ["Café", "café"]
     notes = [" ".join(random.choice(words, random.integers(9))) for _ in range(80)]
-    fitted = torchlogit.fit(TABLE.select("bought", note=pl.Series(notes)), target="bought", text=["note"])
+    fitted = torchlogit.fit(
+        TABLE.select("bought", note=pl.Series(notes)), target="bought", text=["note"]
+    )
     peer = TfidfVectorizer(token_pattern=r"\w+").fit(notes)
     assert fitted.feature_names == [f"note:{word}" for word in peer.get_feature_names_out()]
     new = ["w1 w1 CAFÉ unknown", "", *notes]
-    assert fitted.encode(pl.DataFrame({"note": new})).numpy() == approx(peer.transform(new).toarray())
+    assert fitted.encode(pl.DataFrame({"note": new})).numpy() == approx(
+        peer.transform(new).toarray()
+    )
 
 
 def test_many_levels_use_sparse_rows_and_give_the_dense_answer():
-    table = mixed_table(1000).with_columns(shop=(pl.int_range(1000) * 7 % 300), stamp=1.7e9 + pl.int_range(1000) % 50)
+    table = mixed_table(1000).with_columns(
+        shop=(pl.int_range(1000) * 7 % 300), stamp=1.7e9 + pl.int_range(1000) % 50
+    )
     fitted = torchlogit.fit(table, target="bought", categorical=["shop"], standardize=False)
-    assert next(fitted.encoder.pieces(fitted.encoder.prepare(fitted.open(table)), None)).x.values.ndim == 1
+    assert (
+        next(fitted.encoder.pieces(fitted.encoder.prepare(fitted.open(table)), None)).x.values.ndim
+        == 1
+    )
     dense = torchlogit.fit(fitted.encode(table), table["bought"], standardize=False)
     torch.testing.assert_close(fitted.weight, dense.weight)
 
 
 def test_identifiers_and_free_text_are_left_out_unless_named():
     numbers = pl.int_range(80)
-    table = TABLE.with_columns(n=numbers, key="k" + numbers.cast(str), note="a note on row " + numbers.cast(str))
-    with pytest.warns(TorchlogitWarning, match=r'"n" \(an identifier\), "key" \(an id.*"note" \(free text\)'):
+    table = TABLE.with_columns(
+        n=numbers, key="k" + numbers.cast(str), note="a note on row " + numbers.cast(str)
+    )
+    with pytest.warns(
+        TorchlogitWarning, match=r'"n" \(an identifier\), "key" \(an id.*"note" \(free text\)'
+    ):
         assert torchlogit.fit(table, target="bought").encoder.wanted() == ["age", "city", "income"]
-    assert torchlogit.fit(table, target="bought", features=["n"], text=["note"]).encoder.wanted() == ["n", "note"]
+    assert torchlogit.fit(
+        table, target="bought", features=["n"], text=["note"]
+    ).encoder.wanted() == ["n", "note"]
 
 
-@pytest.mark.parametrize("leak", [pl.col("bought") + "!", pl.col("income") + 1e6 * (pl.col("bought") == "yes")])
+@pytest.mark.parametrize(
+    "leak", [pl.col("bought") + "!", pl.col("income") + 1e6 * (pl.col("bought") == "yes")]
+)
 def test_a_column_that_gives_the_target_away_is_named(leak):
     with pytest.warns(TorchlogitWarning, match='"receipt" alone predicts the target perfectly'):
         torchlogit.fit(TABLE.with_columns(receipt=leak), target="bought")
@@ -253,8 +309,13 @@ def test_rows_without_a_label_are_counted():
 
 
 def test_other_labels_at_evaluation_show_both_sets_and_can_be_mapped():
-    fitted, dotted = torchlogit.fit(TABLE, target="bought"), TABLE.with_columns(pl.col("bought") + ".")
-    with pytest.raises(DataError, match=r'"no\.", "yes\.", but the model knows "no", "yes".*relabel'):
+    fitted, dotted = (
+        torchlogit.fit(TABLE, target="bought"),
+        TABLE.with_columns(pl.col("bought") + "."),
+    )
+    with pytest.raises(
+        DataError, match=r'"no\.", "yes\.", but the model knows "no", "yes".*relabel'
+    ):
         fitted.evaluate(dotted)
     assert fitted.evaluate(dotted, relabel={"no.": "no", "yes.": "yes"}) == fitted.evaluate(TABLE)
 
@@ -273,14 +334,19 @@ def test_libsvm_and_npz_give_the_matrixs_model(zero_based):
     np.savez("rows.npz", X=x, y=y)
     fitted = torchlogit.fit("rows.libsvm")
     torch.testing.assert_close(fitted.weight, expected.weight)
-    torch.testing.assert_close(torchlogit.fit("rows.npz", standardize=False).weight, expected.weight)
+    torch.testing.assert_close(
+        torchlogit.fit("rows.npz", standardize=False).weight, expected.weight
+    )
     Path("new.libsvm").write_text("1 2:1.5 900:1\n0\n")
     row = np.eye(6)[2 if zero_based else 1] * 1.5
     with pytest.warns(TorchlogitWarning, match="ignored 1 value"):
         torch.testing.assert_close(fitted.logits("new.libsvm"), expected.logits([row, 0 * row]))
 
 
-@pytest.mark.parametrize(("pair", "message"), [("1000000000000:1", "over the limit"), ("3:x", "is not index:value"), ("3:nan", "finite")])
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [("1000000000000:1", "over the limit"), ("3:x", "is not index:value"), ("3:nan", "finite")],
+)
 def test_a_bad_libsvm_pair_is_named_by_line(pair, message):
     with pytest.raises(DataError, match=f'line 3: "{pair}" .*{message}'):
         fit_text(f"1 1:1\n\n0 {pair}\n", "rows.libsvm", target=None)

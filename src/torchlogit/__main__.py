@@ -1,4 +1,4 @@
-from torchlogit.cli import main
+from torchlogit.cli import run
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    run()

@@ -15,7 +15,7 @@ from torchlogit.data.dataset import Dataset
 from torchlogit.data.encoding import Encoder
 from torchlogit.errors import listing, warn
 from torchlogit.metrics.decisions import ConfusionMatrix, balanced_accuracy_of, mcc_of
-from torchlogit.metrics.inputs import outcomes, row_mean
+from torchlogit.metrics.inputs import row_mean
 from torchlogit.thresholds import Rule
 
 _RESAMPLES = 200
@@ -34,18 +34,17 @@ def logit_pieces(
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: Dataset) -> tuple[Tensor, ...]:
     """The logits, targets and, if any, weights of all ranks' active rows."""
-    mine = [
-        (int(ids[0]), z.cpu())
-        for ids, z in logit_pieces(encoder, weight, bias, data.source, data.active)
-    ]
-    pieces = sorted(
-        (piece for rank in data.source.team.gather(mine) for piece in rank), key=lambda p: p[0]
-    )
     rows = slice(None) if data.active is None else data.active
     given = [
         torch.from_numpy(each[rows]) for each in (data.targets, data.weights) if each is not None
     ]
-    return torch.cat([logits for _, logits in pieces]), *given
+    places = np.arange(len(data.targets)) if data.active is None else data.active.nonzero()[0]
+    logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
+    for ids, piece in logit_pieces(encoder, weight, bias, data.source, data.active):
+        start = int(places.searchsorted(int(ids[0])))
+        logits[start : start + len(piece)] = piece
+    team = data.source.team
+    return team.sum(logits.to(team.device))[0].cpu(), *given  # each row is zero on other ranks
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,11 @@ class Scored:
 
     @cached_property
     def confusion(self) -> ConfusionMatrix:
-        decisions, size = self.rule.decide(self.logits), len(self.classes)
-        parts = [slice(at, at + 2**18) for at in range(0, len(decisions), 2**18)]
+        size = len(self.classes)
+        parts = [slice(at, at + 2**18) for at in range(0, len(self.logits), 2**18)]
         counts: Any = sum(
             metrics.confusion_matrix(
-                decisions[rows],
+                self.rule.decide(self.logits[rows]),
                 self.targets[rows],
                 sample_weight=None if self.weights is None else self.weights[rows],
                 classes=size,
@@ -104,10 +103,14 @@ class Scored:
         }
         for metric in (metrics.auroc, metrics.average_precision):
             values[metric.__name__] = metric(self.scores, self.targets, average=None, **given)
-        truth = row_mean(outcomes(self.scores, self.targets), self.weights)
-        values["prediction_bias"] = row_mean(self.probabilities, self.weights) - truth
+        values["prediction_bias"] = metrics.prediction_bias(
+            self.probabilities, self.targets, **given
+        )
         values["support"] = (cells.tp + cells.fn)[last]
-        return {k: torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(-1) for k, v in values.items()}
+        return {
+            k: torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(-1)
+            for k, v in values.items()
+        }
 
     def numbers(self) -> dict[str, float]:
         given, counts = {"sample_weight": self.weights}, self.confusion.counts.double()

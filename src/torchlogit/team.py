@@ -18,6 +18,13 @@ class Team:
     rank: int = 0
     size: int = 1
 
+    @property
+    def device(self) -> torch.device:
+        """Where a tensor must be to be summed."""
+        return torch.device(
+            "cuda" if self.size > 1 and distributed.get_backend() == "nccl" else "cpu"
+        )
+
     def sum(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Each tensor summed over the ranks, in one all-reduce."""
         if self.size == 1:

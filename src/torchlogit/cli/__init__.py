@@ -1,14 +1,25 @@
 """The command line: results on standard output, everything else on standard error."""
 
+import gc
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torchlogit.cli import arguments
 from torchlogit.errors import TorchlogitError, TorchlogitWarning, printable
+
+
+def run() -> NoReturn:
+    """The entry point, for a process that is ours alone."""
+    # Importing torch makes a million objects. Searching them for garbage, then and at exit,
+    # would take a third of a short command's time.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -48,10 +48,11 @@ class Number:
 
     @staticmethod
     def tally(cells: pl.Series, weights: np.ndarray) -> Counter[Any]:
-        known = cells.is_not_null().to_numpy()
-        tally: Counter[Any] = Counter({None: len(cells) - known.sum()})
-        if known.any():
-            values, weights = cells.drop_nulls().cast(pl.Float64).to_numpy(), weights[known]
+        values = cells.to_numpy()  # NaN where missing
+        tally: Counter[Any] = Counter({None: cells.null_count()})
+        if cells.has_nulls():
+            values, weights = (each[~np.isnan(values)] for each in (values, weights))
+        if len(values):
             tally[_mean(values, weights)] = weights.sum()
         return tally
 
@@ -66,12 +67,10 @@ class Number:
         return [self.name] + [f"{self.name}={MISSING_LEVEL}"] * self.indicator
 
     def encode(self, cells: pl.Series) -> list[Entries]:
-        missing = cells.is_null().arg_true().to_numpy()
-        values = (
-            cells.cast(pl.Float64).fill_null(self.mean).to_numpy()
-            if len(missing)
-            else cells.to_numpy()
-        )
+        values = cells.to_numpy()
+        missing = np.isnan(values).nonzero()[0]
+        if len(missing):
+            values = np.nan_to_num(values.astype(np.float64), nan=self.mean)
         if self.indicator:
             return [Entries(np.arange(len(cells)), 0, values), Entries(missing, 1, 1.0)]
         return [Entries(np.arange(len(cells)), 0, values, unseen=missing)]

@@ -33,7 +33,7 @@ class Coded:
         codes = [np.zeros(0, np.uint8)]
         for part in parts:
             places = [index.setdefault(value, len(index)) for value in part.values]
-            codes.append(_narrow(places)[part.codes])
+            codes.append(_looked_up(places, part.codes))
         return cls(list(index), np.concatenate(codes))
 
     def recoded(self, values: Sequence[Any]) -> "Coded":
@@ -44,12 +44,14 @@ class Coded:
         return tally(self.codes, len(self.values), active)
 
     def indices(self, index: dict[Any, int]) -> np.ndarray:
-        return _narrow([index.get(value, 0) for value in self.values])[self.codes]
+        return _looked_up([index.get(value, 0) for value in self.values], self.codes)
 
 
 def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarray:
     """The summed product of `weights` for each code."""
     totals = np.zeros(size)
+    if size == 2 and all(each is None for each in weights):
+        return np.array([len(codes) - (ones := np.count_nonzero(codes)), ones], float)
     for at in range(0, len(codes), _STEP):
         given = [each[at : at + _STEP] for each in weights if each is not None]
         totals += np.bincount(codes[at : at + _STEP], math.prod(given) if given else None, size)
@@ -207,6 +209,10 @@ def _plain(value: Any) -> Any:
     return None if text in ("<NA>", "NaT") else text
 
 
-def _narrow(places: list[int]) -> np.ndarray:
+def _looked_up(places: list[int], codes: np.ndarray) -> np.ndarray:
+    """`places[codes]`, in the narrowest dtype."""
     top = max(places, default=0)
-    return np.array(places, np.uint8 if top < 2**8 else np.int16 if top < 2**15 else np.int32)
+    dtype = np.uint8 if top < 2**8 else np.int16 if top < 2**15 else np.int32
+    if places == list(range(len(places))):
+        return codes.astype(dtype, copy=False)
+    return np.array(places, dtype)[codes]

@@ -4,6 +4,8 @@ A column has several possible readings, one for each convention. It is read in t
 every cell. If two fit and disagree, or none fits, the user is asked.
 """
 
+import math
+
 import numpy as np
 import polars as pl
 
@@ -150,7 +152,10 @@ def parse(block: Block, column: str, kind: str, spelling: str | None, read: Read
         return cells.dt.total_milliseconds() / 1000
     numbers = None
     if kind == "number" and (cells.dtype.is_numeric() or cells.dtype == pl.Boolean):
-        numbers = (cells if cells.dtype == pl.Float32 else cells.cast(pl.Float64)).fill_nan(None)
+        numbers = cells if cells.dtype in (pl.Float32, pl.Float64) else cells.cast(pl.Float64)
+        if math.isfinite(numbers.sum()):  # the usual case, at the cost of one quick pass
+            return numbers
+        numbers = numbers.fill_nan(None)
     elif kind == "number" and spelling in (None, PLAIN, "1,234.5") and read.decimal != ",":
         numbers = plain_numbers(as_text(block, column))
     if numbers is None:
@@ -164,7 +169,7 @@ def parse(block: Block, column: str, kind: str, spelling: str | None, read: Read
     if (infinite := numbers.is_infinite()).any():
         row = int(infinite.arg_true()[0])
         raise DataError(f"{block.place(row, column)} is infinite. Correct it, or leave it empty.")
-    return numbers.cast(pl.Float64) if numbers.dtype != pl.Float32 else numbers
+    return numbers
 
 
 def as_text(block: Block, column: str) -> pl.Series:

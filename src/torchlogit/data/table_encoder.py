@@ -24,7 +24,7 @@ from torchlogit.data.table import Table
 from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
 from torchlogit.objective.design import Dense, Design, Sparse
 
-_CHUNK_ENTRIES = 2**21
+_CHUNK_ENTRIES = 2**20
 
 
 @dataclass(frozen=True)
@@ -122,12 +122,13 @@ class TableEncoder:
         sparse = self.width > 64 and self.width > 4 * len(self.columns)
         step = max(1000, _CHUNK_ENTRIES // (len(self.columns) if sparse else width))
         for ids, block in source.located(active):
-            narrow = pl.Float64 not in block.frame.dtypes and pl.Float32 in block.frame.dtypes
-            for start in range(0, len(ids), step):
-                frame = block.frame.slice(start, step)
+            floats = {dtype for dtype in block.frame.dtypes if dtype.is_float()}
+            narrow = floats == {pl.Float32} and not scoring
+            for rows in np.array_split(np.arange(len(ids)), -(-len(ids) // step)):
+                frame = block.frame.slice(rows[0], len(rows))
                 entries = list(self._entries(frame, unseen))
                 x = (_sparse if sparse else _dense)(entries, (frame.height, width), narrow)
-                yield Piece(torch.from_numpy(ids[start : start + step]), x)
+                yield Piece(torch.from_numpy(ids[rows]), x)
         for at, rows in unseen.items():
             column = self.columns[at]
             what = "a missing value" if isinstance(column, Number) else "a level"
@@ -222,7 +223,9 @@ def _dense(entries: list[Entries], shape: tuple[int, int], narrow: bool) -> Desi
     for rows, features, values, _ in entries:
         whole = isinstance(features, int) and len(rows) == shape[0]
         transposed[features, slice(None) if whole else rows] = values
-    return Dense(torch.from_numpy(transposed).T.contiguous())
+    # NumPy's memory, because a long run of torch's aligned allocations fragments the heap.
+    x = torch.from_numpy(np.empty(shape, transposed.dtype))
+    return Dense(x.copy_(torch.from_numpy(transposed).T))
 
 
 def _sparse(entries: list[Entries], shape: tuple[int, int], narrow: bool) -> Design:

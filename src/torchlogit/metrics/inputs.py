@@ -1,6 +1,6 @@
 """Checking what a metric is given, and averaging what it finds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchlogit.errors import ConfigError, DataError, listing, warn
 from torchlogit.objective.design import share_memory
+
+Rows = tuple[Tensor, Tensor, Tensor | None]  # scores, actual and weights
 
 
 def as_tensor(values: Any, name: str, like: Tensor | None = None) -> Tensor:
@@ -53,9 +55,7 @@ def check_indices(values: Tensor, classes: int, name: str) -> None:
         raise DataError(f"{name} must hold {wanted}, but has {odd}.")
 
 
-def scored(
-    scores: Any, actual: Any, weights: Any, name: str
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def scored(scores: Any, actual: Any, weights: Any, name: str) -> Rows:
     """Scores with outcomes of the same shape, or (rows, classes) scores with class indices."""
     scores = as_tensor(scores, name)
     actual = as_tensor(actual, "actual", scores)
@@ -86,6 +86,24 @@ def row_mean(values: Tensor, weights: Tensor | None) -> Tensor:
         return values.mean(0)
     present = weights > 0  # or a row of no weight and infinite loss would give NaN
     return weights[present] @ values[present] / weights.sum()
+
+
+def in_slices(scores: Tensor, actual: Tensor, weights: Tensor | None) -> Iterator[Rows]:
+    """So that temporaries stay small, however many rows there are."""
+    step = max(1, 2**17 // scores[:1].numel()) if len(scores) else 1
+    for start in range(0, max(1, len(scores)), step):
+        rows = slice(start, start + step)
+        yield scores[rows].double(), actual[rows], None if weights is None else weights[rows]
+
+
+def mean_of(per_row: Callable[[Tensor, Tensor], Tensor], given: Rows) -> Tensor:
+    """The weighted mean of `per_row(scores, actual)`."""
+    total: Any = 0
+    for scores, actual, weights in in_slices(*given):
+        weight = len(scores) if weights is None else weights.sum()
+        mean = row_mean(per_row(scores, actual), weights)
+        total = total + (mean * weight if weight else torch.zeros_like(mean))
+    return total / (len(given[0]) if given[2] is None else given[2].sum())
 
 
 def check_average(average: str | None) -> None:

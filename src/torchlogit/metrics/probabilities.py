@@ -7,7 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError, DataError
-from torchlogit.metrics.inputs import outcomes, positive_column, row_mean, scored
+from torchlogit.metrics.inputs import (
+    Rows,
+    in_slices,
+    mean_of,
+    outcomes,
+    positive_column,
+    row_mean,
+    scored,
+)
 
 
 class Calibration(NamedTuple):
@@ -20,27 +28,26 @@ class Calibration(NamedTuple):
 
 def log_loss(logits: Any, actual: Any, *, sample_weight: Any = None) -> float:
     """Mean negative log likelihood, from logits and never clipped; for multi-label, per label."""
-    logits, actual, weights = scored(logits, actual, sample_weight, "logits")
-    logits = logits.double()
-    if logits.ndim > actual.ndim:
-        losses = F.cross_entropy(logits, actual.long(), reduction="none")
-    else:
-        losses = -F.logsigmoid(torch.where(actual.bool(), logits, -logits))
-    return float(row_mean(losses, weights).mean())
+
+    def losses(logits: Tensor, actual: Tensor) -> Tensor:
+        if logits.ndim > actual.ndim:
+            return F.cross_entropy(logits, actual.long(), reduction="none")
+        return -F.logsigmoid(torch.where(actual.bool(), logits, -logits))
+
+    return float(mean_of(losses, scored(logits, actual, sample_weight, "logits")).mean())
 
 
 def prediction_bias(probabilities: Any, actual: Any, *, sample_weight: Any = None) -> Any:
     """Mean probability minus observed rate. With several classes or labels, a tensor of them."""
-    p, truth, weights, _ = _inputs(probabilities, actual, sample_weight)
-    bias = row_mean(p - truth, weights)
+    bias = mean_of(_errors, _inputs(probabilities, actual, sample_weight))
     return bias if bias.ndim else float(bias)
 
 
 def brier(probabilities: Any, actual: Any, *, sample_weight: Any = None) -> float:
     """Mean squared error: summed over several classes, averaged over several labels."""
-    p, truth, weights, exclusive = _inputs(probabilities, actual, sample_weight)
-    errors = row_mean((p - truth).square(), weights)
-    return float(errors.sum() if exclusive else errors.mean())
+    p, actual, _ = given = _inputs(probabilities, actual, sample_weight)
+    errors = mean_of(lambda p, actual: _errors(p, actual).square(), given)
+    return float(errors.sum() if p.ndim > actual.ndim else errors.mean())
 
 
 def calibration_curve(
@@ -49,18 +56,8 @@ def calibration_curve(
     """Of the positive class; of the likeliest among several; or of all labels pooled."""
     if not isinstance(bins, int) or not 1 <= bins <= 10**6:
         raise ConfigError(f"bins must be a whole number from 1 to a million, not {bins!r}.")
-    p, truth, weights, exclusive = _inputs(probabilities, actual, sample_weight)
-    if exclusive:
-        p, likeliest = p.max(1)
-        truth = truth.gather(1, likeliest[:, None])[:, 0]
-    if weights is not None and p.ndim == 2:
-        weights = weights.repeat_interleave(p.shape[1])
-    p, truth = p.flatten(), truth.flatten()
-    weights = torch.ones_like(p) if weights is None else weights
-    buckets = (p * bins).long().clamp_(max=bins - 1)
-    sums = [
-        torch.bincount(buckets, values, bins) for values in (p * weights, truth * weights, weights)
-    ]
+    slices = in_slices(*_inputs(probabilities, actual, sample_weight))
+    sums: Any = sum(_bucket_sums(*rows, bins) for rows in slices)
     predicted, observed, weight = (each[sums[2] > 0] for each in sums)
     return Calibration(predicted / weight, observed / weight, weight)
 
@@ -81,15 +78,28 @@ def calibration_error(
     return float(row_mean((curve.predicted - curve.observed).abs(), curve.weight))
 
 
-def _inputs(
-    probabilities: Any, actual: Any, weights: Any
-) -> tuple[Tensor, Tensor, Tensor | None, bool]:
-    """Probabilities, 0/1 outcomes of their shape, weights, and whether columns are rival classes."""
+def _errors(p: Tensor, actual: Tensor) -> Tensor:
+    return p - outcomes(p, actual).double()
+
+
+def _bucket_sums(p: Tensor, actual: Tensor, weights: Tensor | None, bins: int) -> Tensor:
+    """Of probabilities, outcomes and weights. (3, bins)"""
+    if p.ndim > actual.ndim:
+        p, likeliest = p.max(1)
+        actual = actual == likeliest
+    if weights is not None and p.ndim == 2:
+        weights = weights.repeat_interleave(p.shape[1])
+    p, actual = p.flatten(), actual.flatten()
+    weights = torch.ones_like(p) if weights is None else weights
+    buckets = (p * bins).long().clamp_(max=bins - 1)
+    return torch.stack([torch.bincount(buckets, v * weights, bins) for v in (p, actual, 1)])
+
+
+def _inputs(probabilities: Any, actual: Any, weights: Any) -> Rows:
     p, actual, weights = scored(probabilities, actual, weights, "probabilities")
     if (outside := (p < 0) | (p > 1)).any():
         raise DataError(
             f"probabilities must lie between 0 and 1, but one is {p[outside][0].item():g}. "
             "Apply a sigmoid or softmax to logits first."
         )
-    p = positive_column(p, actual).double()
-    return p, outcomes(p, actual).double(), weights, p.ndim > actual.ndim
+    return positive_column(p, actual), actual, weights

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.metrics.inputs import (
+    Rows,
     averaged,
     check_average,
     outcomes,
@@ -69,11 +70,17 @@ def by_class(scores: Tensor, positive: Tensor, weights: Tensor | None) -> tuple[
 
 
 def sweep(
-    scores: Tensor, positive: Tensor, weights: Tensor | None
+    scores: Tensor, positive: Tensor, weights: Tensor | None, points: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every distinct threshold from the top down, with the FP and TP strictly above it."""
+    """Every distinct threshold from the top down, with the FP and TP strictly above it.
+
+    `points` thins the thresholds to about that many from each class.
+    """
     negatives, positives = by_class(scores, positive, weights)
-    levels = torch.cat([negatives.scores, positives.scores]).unique()
+    steps = [
+        (c.scores, 1 + len(c.scores) // points if points else 1) for c in (negatives, positives)
+    ]
+    levels = torch.cat([part for s, step in steps for part in (s[::step], s[-1:])]).unique()
     fp, tp = (
         F.pad(each.total - each.below(levels, or_equal=True).double(), (1, 0), value=each.total)
         for each in (negatives, positives)
@@ -81,20 +88,26 @@ def sweep(
     return F.pad(levels, (1, 0), value=-torch.inf).flip(0), fp.flip(0), tp.flip(0)
 
 
-def roc_curve(scores: Any, actual: Any, *, sample_weight: Any = None) -> Any:
+def roc_curve(
+    scores: Any, actual: Any, *, sample_weight: Any = None, points: int | None = None
+) -> Any:
     """From (0, 0) to (1, 1). With a score for each of several classes, a list of curves."""
-    return _curves(
-        lambda t, fp, tp: RocCurve(fp / fp[-1], tp / tp[-1], t), scores, actual, sample_weight
-    )
+
+    def curve(thresholds: Tensor, fp: Tensor, tp: Tensor) -> RocCurve:
+        return RocCurve(fp / fp[-1], tp / tp[-1], thresholds)
+
+    return _curves(curve, scored(scores, actual, sample_weight, "scores"), points)
 
 
-def pr_curve(scores: Any, actual: Any, *, sample_weight: Any = None) -> Any:
-    """By rising recall, from the first point with a positive decision. A list for several classes."""
+def pr_curve(
+    scores: Any, actual: Any, *, sample_weight: Any = None, points: int | None = None
+) -> Any:
+    """By rising recall, from the first positive decision. A list for several classes."""
 
     def curve(thresholds: Tensor, fp: Tensor, tp: Tensor) -> PrCurve:
         return PrCurve((tp / (tp + fp))[1:], (tp / tp[-1])[1:], thresholds[1:])
 
-    return _curves(curve, scores, actual, sample_weight)
+    return _curves(curve, scored(scores, actual, sample_weight, "scores"), points)
 
 
 def auroc(
@@ -115,8 +128,10 @@ def average_precision(
     """The mean, over the positive rows, of the precision at each one's score."""
 
     def area(*classes: Sorted) -> Tensor:
-        fp, tp = (c.total - c.below(classes[1].scores, or_equal=False).double() for c in classes)
-        return classes[1].mean((tp / (tp + fp)).nan_to_num(0))
+        fp, tp = (
+            c.below(classes[1].scores, or_equal=False).double().sub_(c.total) for c in classes
+        )
+        return classes[1].mean(tp.div_(fp.add_(tp)).nan_to_num_(0))  # the signs cancel
 
     return _per_class(area, "Average precision", scores, actual, sample_weight, average)
 
@@ -133,13 +148,13 @@ def top_k_accuracy(scores: Any, actual: Any, k: int = 5, *, sample_weight: Any =
     return float(row_mean((places_left / (scores == true).sum(1)).clamp(0, 1), weights))
 
 
-def _curves(curve: Callable[..., Any], scores: Any, actual: Any, sample_weight: Any) -> Any:
-    scores, actual, weights = scored(scores, actual, sample_weight, "scores")
+def _curves(curve: Callable[..., Any], given: Rows, points: int | None) -> Any:
+    scores, actual, weights = given
     scores = positive_column(scores, actual)
     truth = outcomes(scores, actual)
     if scores.ndim == 1:
-        return curve(*sweep(scores, truth, weights))
-    return [curve(*sweep(s, t, weights)) for s, t in zip(scores.T, truth.T, strict=True)]
+        return curve(*sweep(scores, truth, weights, points))
+    return [curve(*sweep(s, t, weights, points)) for s, t in zip(scores.T, truth.T, strict=True)]
 
 
 def _per_class(

@@ -165,7 +165,9 @@ class Sparse:
 
     def square_sums(self, weights: Tensor) -> Tensor:
         flipped = self.transpose
-        squared = Sparse(flipped.starts, flipped.indices, flipped.values.square(), flipped.width)
+        squared = Sparse(
+            flipped.starts, flipped.indices, flipped.values * flipped.values, flipped.width
+        )
         return squared.times(weights[None])[:, 0].double()
 
     def peaks(self) -> Tensor:

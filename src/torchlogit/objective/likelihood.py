@@ -53,7 +53,7 @@ class Bernoulli:
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.signs is None:
             outcomes = targets.reshape(logits.shape).to(logits.dtype)
-            return F.binary_cross_entropy_with_logits(logits, outcomes, reduction="none").sum(1)
+            return _row_sums(F.binary_cross_entropy_with_logits(logits, outcomes, reduction="none"))
         signs = self._signs(logits, targets)
         losses = F.binary_cross_entropy_with_logits(logits, signs.relu(), reduction="none")
         return (losses * signs.abs()).sum(1)
@@ -153,4 +153,4 @@ def variance(residual: Tensor) -> Tensor:
 
 
 def _row_sums(values: Tensor) -> Tensor:
-    return values[:, 0] if values.shape[1] == 1 else values.sum(1)
+    return values.squeeze(1) if values.shape[1] == 1 else values.sum(1)

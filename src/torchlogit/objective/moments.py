@@ -20,8 +20,8 @@ def measure(rows: Rows) -> Moments:
     variance = square - mean * mean
     cancelled = variance < (1e-2 if rows.dtype == torch.float32 else 1e-4) * square
     doubtful = cancelled | ~square.isfinite()
-    if rows.dtype == torch.float32:  # squares may have underflowed, unless the column is empty
-        doubtful |= (square < 1e-30) & ((square > 0) | (mean != 0) | _few(square == 0))
+    if rows.dtype == torch.float32:  # squares may have underflowed; sparse columns are often empty
+        doubtful |= (square < 1e-30) & ((square > 0) | (mean != 0) | rows.dense)
     index = doubtful.nonzero()[:, 0]
     if len(index):
         some = replace(rows, columns=index, width=len(index), dtype=torch.float64)
@@ -30,11 +30,6 @@ def measure(rows: Rows) -> Moments:
         offset, square = _averages(replace(some, shift=rough))
         mean[index], variance[index] = rough + offset, square - offset * offset
     return Moments(mean, variance.clamp(min=0).sqrt())
-
-
-def _few(columns: Tensor) -> Tensor:
-    """Sparse data can have millions of empty columns, too many to look at twice."""
-    return columns.sum() <= 1000
 
 
 def _averages(rows: Rows) -> tuple[Tensor, Tensor]:

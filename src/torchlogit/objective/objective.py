@@ -6,6 +6,7 @@ The standardising is folded into the weights of each product, so the data is not
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple, Self
 
 import torch
@@ -119,9 +120,9 @@ class Objective:
             total += losses(chunk).sum()
         rate = size / self.rows.team.sum(total)[0].item()
         salt = 1 + self.rows.count % 97  # a sample of a sample must not repeat the draws
-        parts = [chunk.sample(losses(chunk) * rate, salt)[0] for chunk in self.rows.on_device()]
-        group = max(1, self.rows.count // size)
-        chunks = [join(parts[start : start + group]) for start in range(0, len(parts), group)]
+        parts = (chunk.sample(losses(chunk) * rate, salt)[0] for chunk in self.rows.on_device())
+        groups = iter(lambda: list(islice(parts, max(1, self.rows.count // size))), [])
+        chunks = [join(group) for group in groups]
         return replace(self, rows=replace(self.rows, chunks=chunks))
 
     def restricted(self, columns: Tensor) -> Self:

@@ -43,9 +43,16 @@ class Chunk:
         return torch.arange(self.ids.start, self.ids.stop, device=self.targets.device)
 
     def take(self, rows: Tensor | slice) -> "Chunk":
-        weights = None if self.weights is None else self.weights[rows]
-        ids = self.ids[rows] if isinstance(rows, slice) else self.row_ids()[rows]
-        return Chunk(self.x.take(rows), self.targets[rows], weights, ids)
+        def part(values: Tensor) -> Tensor:
+            return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
+
+        ids: range | Tensor
+        if isinstance(self.ids, Tensor):
+            ids = part(self.ids)
+        else:
+            ids = self.ids[rows] if isinstance(rows, slice) else rows + self.ids.start
+        weights = None if self.weights is None else part(self.weights)
+        return Chunk(self.x.take(rows), part(self.targets), weights, ids)
 
     def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
         """Keep each row with its chance, reweighted so that sums stay unbiased.

@@ -95,8 +95,8 @@ def roc(classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None
     ax.plot([0, 1], [0, 1], ":", color=GREY)
     scored = classifier.scored(data, y)
     for place, scores, truth, label, colour in _classes(scored, "auroc"):
-        fpr, tpr, _ = metrics.roc_curve(scores, truth, sample_weight=scored.weights)
-        ax.plot(*_thinned(fpr, tpr), color=colour, label=label)
+        fpr, tpr, _ = metrics.roc_curve(scores, truth, sample_weight=scored.weights, points=_POINTS)
+        ax.plot(fpr, tpr, color=colour, label=label)
         _mark(ax, scored, place, ("fpr", "recall"), colour)
     return _legend(ax, "lower right")
 
@@ -106,12 +106,14 @@ def precision_recall(
 ) -> Axes:
     ax, scored = _axes(ax, "recall", "precision"), classifier.scored(data, y)
     for place, scores, truth, label, colour in _classes(scored, "average_precision"):
-        precision, recall, _ = metrics.pr_curve(scores, truth, sample_weight=scored.weights)
+        precision, recall, _ = metrics.pr_curve(
+            scores, truth, sample_weight=scored.weights, points=_POINTS
+        )
         recall, precision = (
             torch.cat([recall[:1] * 0, recall]),
             torch.cat([precision[:1], precision]),
         )
-        ax.step(*_thinned(recall, precision), color=colour, label=label)
+        ax.step(recall, precision, color=colour, label=label)
         _mark(ax, scored, place, ("recall", "precision"), colour)
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     return _legend(ax, "lower left")
@@ -141,7 +143,6 @@ def score_distributions(
 ) -> Axes:
     scored = classifier.scored(data, y)
     p, truth = scored.probabilities, outcomes(scored.probabilities, scored.targets)
-    weights = np.ones(len(p)) if scored.weights is None else scored.weights.numpy()
     if scored.kind == "binary":
         ax = _axes(ax, f"probability of {printable(scored.classes[1], 30)}", "share of the class")
         names = [f"actually {printable(label, 24)}" for label in scored.classes]
@@ -153,10 +154,14 @@ def score_distributions(
             _axes(ax, "probability", "share"),
             ["classes a row is not in", "classes it is in"],
         )
-        weights = np.broadcast_to(weights[:, None], p.shape)
+    weights = scored.weights
+    weights = (
+        None if weights is None else weights.view(-1, *[1] * (p.ndim - 1)).expand_as(p).numpy()
+    )
     for members, name, colour in zip((~truth, truth), names, (BLUE, ORANGE), strict=True):
+        rows = members.numpy()
         sizes, edges = np.histogram(
-            p[members].numpy(), 40, (0, 1), weights=weights[members.numpy()]
+            p.numpy()[rows], 40, (0, 1), weights=None if weights is None else weights[rows]
         )
         ax.stairs(
             sizes / (sizes.sum() or 1), edges, fill=True, alpha=0.55, color=colour, label=name
@@ -291,14 +296,3 @@ def _mark(ax: Axes, scored: Scored, place: int, keys: Sequence[str], colour: Any
 
 def _spread(size: int) -> np.ndarray:
     return np.unique(np.linspace(0, size - 1, _POINTS).round().astype(int))
-
-
-def _thinned(x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Points evenly spaced along the curve, so that a million rows draw as lightly as a thousand."""
-    travelled = (x.diff().abs() + y.diff().abs()).cumsum(0).numpy()
-    if len(travelled) > _POINTS:
-        kept = np.unique(
-            [0, *np.searchsorted(travelled, np.linspace(0, travelled[-1], _POINTS)) + 1]
-        )
-        x, y = x[kept], y[kept]
-    return x.numpy(), y.numpy()

@@ -7,7 +7,7 @@ import torch
 
 from torchlogit.errors import count, listing, quote
 from torchlogit.evaluation import Scored
-from torchlogit.metrics.inputs import row_mean
+from torchlogit.metrics.inputs import mean_of
 
 NAMES = {
     "accuracy": "Accuracy",
@@ -99,8 +99,9 @@ def alarms(scored: Scored, results: dict[str, Any]) -> list[str]:
     if results.get("scored_on") == "training":
         found.append("These are the rows the model was trained on, so the metrics are optimistic.")
     p = scored.probabilities.reshape(len(scored.logits), -1)
-    chance = (row_mean(p * (1 - p), scored.weights) / len(p)).sqrt()
-    bias, rate = each["prediction_bias"], row_mean(p, scored.weights) - each["prediction_bias"]
+    given = (p, scored.targets, scored.weights)
+    chance = (mean_of(lambda p, _: p * (1 - p), given) / len(p)).sqrt()
+    bias, rate = each["prediction_bias"], mean_of(lambda p, _: p, given) - each["prediction_bias"]
     large = bias.abs() > (3.5 * chance).maximum((0.1 * rate.minimum(1 - rate)).clamp(max=0.02))
     if (large := large & (bias.abs() * len(p) > 5)).any():
         worst = int((bias.abs() * large).argmax())

@@ -33,7 +33,9 @@ class Plan(NamedTuple):
     cost: float  # in passes
 
     def improves_on(self, other: "Plan") -> bool:
-        return self.kind != other.kind or self.size >= 1.5 * other.size or self.rows >= 2 * other.rows
+        return (
+            self.kind != other.kind or self.size >= 1.5 * other.size or self.rows >= 2 * other.rows
+        )
 
 
 def pass_cost(objective: Objective) -> float:
@@ -61,7 +63,9 @@ def plan(objective: Objective, budget: float) -> Plan:
         per_rank = 4 * slow * rows.entries + 20 * rows.width * 256
         rank = max(128, min(int(work / per_rank), 1024))
         rank = min(rank, rows.count + 10, _LARGEST_SKETCH // rows.width)
-        return Plan("sketch", rank, min(rows.count, 10_000), 2 + (rank * per_rank + between) / one_pass)
+        return Plan(
+            "sketch", rank, min(rows.count, 10_000), 2 + (rank * per_rank + between) / one_pass
+        )
 
     cubic = 2.5 if outputs == 1 else 60  # a Cholesky factor, or an eigendecomposition too
     head = min(rows.width, _LARGEST_HEAD)
@@ -107,7 +111,9 @@ class Survey(NamedTuple):
 Collect = Callable[[Chunk, Tensor, Chunk, Tensor], None]
 
 
-def survey(objective: Objective, theta: Tensor, rate: float, collect: Collect | None = None) -> Survey:
+def survey(
+    objective: Objective, theta: Tensor, rate: float, collect: Collect | None = None
+) -> Survey:
     """One pass. `collect` gets each chunk with its rows' curvature, then its sample with theirs."""
     rows, likelihood = objective.rows, objective.likelihood
     shared, own = rows.zeros(likelihood.outputs, likelihood.outputs), rows.zeros(likelihood.outputs)
@@ -140,7 +146,11 @@ class _Head:
         self.objective, self.rows = objective, objective.rows
         looseness = 1 / (objective.penalty.l2[:-1] + 1e-15 * objective.gain)
         self.columns = looseness.topk(size).indices.sort().values
-        self.gram, self.sums, self.total = self.rows.zeros(size, size), self.rows.zeros(size), self.rows.zeros()
+        self.gram, self.sums, self.total = (
+            self.rows.zeros(size, size),
+            self.rows.zeros(size),
+            self.rows.zeros(),
+        )
         self.waiting: list[Tensor] = []
 
     def add(self, _chunk: Chunk, _curvature: Tensor, sample: Chunk, curvature: Tensor) -> None:
@@ -159,11 +169,15 @@ class _Head:
         # A sample can miss a rare indicator; the exact variance cannot.
         covariance.diagonal().add_((spread - 2 * covariance.diagonal()).relu())
         l2 = self.objective.penalty.l2[:-1]
-        return HeadAndDiagonal.of(self.columns, covariance, found.spread, levels, l2, self.rows.dtype)
+        return HeadAndDiagonal.of(
+            self.columns, covariance, found.spread, levels, l2, self.rows.dtype
+        )
 
     def _flush(self) -> None:
         if self.waiting:
-            self.gram += kernels.gram(torch.cat(self.waiting) if self.waiting[1:] else self.waiting[0])
+            self.gram += kernels.gram(
+                torch.cat(self.waiting) if self.waiting[1:] else self.waiting[0]
+            )
         self.waiting = []
 
 
@@ -176,8 +190,14 @@ class _Sketch:
         probes = torch.randn(rank, self.rows.width, generator=generator, device="cpu")
         self.probes = probes.to(objective.gain) * (objective.gain > 0)
         weight = self.probes * objective.gain
-        self.weight, self.bias = (v.to(self.rows.dtype) for v in (weight, -weight @ objective.centre))
-        self.products, self.sums, self.total = self.rows.zeros(*weight.shape), self.rows.zeros(rank), self.rows.zeros()
+        self.weight, self.bias = (
+            v.to(self.rows.dtype) for v in (weight, -weight @ objective.centre)
+        )
+        self.products, self.sums, self.total = (
+            self.rows.zeros(*weight.shape),
+            self.rows.zeros(rank),
+            self.rows.zeros(),
+        )
 
     def add(self, chunk: Chunk, curvature: Tensor, *_sample: object) -> None:
         projected = chunk.x.times(self.weight).add_(self.bias).mul_(curvature[:, None])

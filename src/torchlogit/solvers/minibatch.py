@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,8 @@ from torchlogit.solvers.base import Solver
 from torchlogit.solvers.quadratic import largest_eigenvalue
 
 _MOMENTUM = 0.9
-_BUFFER_ENTRIES = 2**23
-_PIECE_ENTRIES = 2**15
+_BUFFER_ENTRIES = 2**22
+_PIECE_ENTRIES = 2**16
 
 
 class Minibatch(Solver):
@@ -42,7 +43,8 @@ class Minibatch(Solver):
         self.mixed = (options.trainer or {}).get("precision") == "bf16-mixed"
 
         self.scale = _scale(objective, batch)
-        self.smoothness = _smoothness(objective, self.scale, start)
+        sample = objective.sample(start[:, -1], 10_000) if rows.count > 20_000 else objective
+        self.smoothness = _smoothness(sample, self.scale, start)
         self.parameter = (start / self.scale).to(rows.dtype).requires_grad_()
         self.inner: torch.optim.Optimizer
         if options.solver == "sgd":
@@ -55,7 +57,7 @@ class Minibatch(Solver):
             self.lr = options.lr or 0.3 * calm / math.sqrt(self.buffers * self.steps)
             self.inner = torch.optim.Adam([self.parameter], self.lr, (0.9, 0.99), fused=True)
         self.epoch, self.brake = 0, 1.0
-        self.value = self.first_value = objective.evaluate(start).value
+        self.value = self.first_value = sample.evaluate(start).value
 
     def advance(self) -> Point:
         cosine = (1 + math.cos(math.pi * self.epoch / self.options.epochs)) / 2
@@ -85,13 +87,15 @@ class Minibatch(Solver):
         l1 = (objective.penalty.l1 * self.scale).to(rows.dtype)
         # A fixed divisor: a batch's own weight would make the objective depend on the batch size.
         share = self.buffers * self.steps / rows.total
+        zero = torch.zeros_like(parameter)
+        mixed = torch.autocast(rows.device.type, torch.bfloat16) if self.mixed else nullcontext()
         for batch in self._batches():
-            gradient = torch.zeros_like(parameter)
+            gradient = zero
             if batch is not None:
                 with torch.enable_grad():
-                    with torch.autocast(rows.device.type, torch.bfloat16, enabled=self.mixed):
+                    with mixed:
                         logits = batch.x.linear(parameter[:, :-1] * to_weight)
-                    logits = logits.to(rows.dtype) + parameter @ to_bias
+                    logits = logits + parameter @ to_bias
                     loss = batch.weighted(objective.likelihood.loss(logits, batch.targets)).sum()
                 (gradient,) = torch.autograd.grad(loss, parameter)
             parameter.grad = rows.team.sum(gradient)[0].mul(share).addcmul_(l2, parameter)
@@ -138,8 +142,12 @@ def _buffers(rows: Rows, number: int, random: np.random.Generator) -> Iterator[C
         for step in [max(1, _PIECE_ENTRIES * len(chunk) // max(1, chunk.x.values.numel()))]
         for start in range(0, len(chunk), step)
     ]
-    for hand in np.array_split(random.permutation(len(pieces)), number):
-        dealt = [chunk.take(span) for chunk, span in (pieces[each] for each in np.sort(hand))]
+    # Each buffer gets one of every `number` neighbours, so sorted rows are spread evenly.
+    rounds = np.arange(-(-len(pieces) // number) * number).reshape(-1, number)
+    for hand in random.permuted(rounds, axis=1).T:
+        dealt = [
+            chunk.take(span) for chunk, span in (pieces[at] for at in hand[hand < len(pieces)])
+        ]
         yield next(iter(replace(rows, chunks=[join(dealt)]))) if dealt else None
 
 
@@ -157,8 +165,6 @@ def _scale(objective: Objective, batch: int) -> Tensor:
 
 def _smoothness(objective: Objective, scale: Tensor, start: Tensor) -> float:
     """The largest curvature of the objective in the scaled parameters."""
-    if objective.rows.count > 20_000:
-        objective = objective.sample(start[:, -1], 10_000)
     product = objective.hessian_product(torch.zeros_like(start))
     # At zero each of k softmax classes has curvature 1 / k, but it can rise to 1 / 2.
     headroom = max(1, len(start) / 4) if objective.likelihood.coupled else 1

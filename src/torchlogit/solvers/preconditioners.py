@@ -33,7 +33,13 @@ class HeadAndDiagonal:
 
     @classmethod
     def of(
-        cls, head: Tensor, covariance: Tensor, spread: Tensor, levels: Tensor, l2: Tensor, products: torch.dtype
+        cls,
+        head: Tensor,
+        covariance: Tensor,
+        spread: Tensor,
+        levels: Tensor,
+        l2: Tensor,
+        products: torch.dtype,
     ) -> "HeadAndDiagonal":
         spectrum, level = (levels * spread + l2).clamp_(min=1e-30), levels.mean()
         covariance.mul_(level).diagonal().add_(l2[head])
@@ -101,7 +107,9 @@ class Factored:
 
     def solve(self, gradient: Tensor) -> Tensor:
         rotated = self.rotation.T @ gradient
-        weight = self.features.solve(torch.addcmul(rotated[:, :-1], rotated[:, -1:], self.centre, value=-1))
+        weight = self.features.solve(
+            torch.addcmul(rotated[:, :-1], rotated[:, -1:], self.centre, value=-1)
+        )
         bias = rotated[:, -1:] / self.levels - weight @ self.centre[:, None]
         return self.rotation @ torch.cat([weight, bias], 1)
 
@@ -120,7 +128,9 @@ def flattened(value: Any) -> Any:
 def rebuilt(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return _KINDS[value["kind"]](**{name: rebuilt(v) for name, v in value.items() if name != "kind"})
+    return _KINDS[value["kind"]](
+        **{name: rebuilt(v) for name, v in value.items() if name != "kind"}
+    )
 
 
 def cholesky(matrix: Tensor, products: torch.dtype) -> Tensor:

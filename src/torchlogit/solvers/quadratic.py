@@ -27,7 +27,9 @@ class ImplicitModel:
     def times(self, direction: Tensor) -> Tensor:
         return self._product(direction).addcmul_(self._damping, direction)
 
-    def face_points(self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor) -> Iterator[Tensor]:
+    def face_points(
+        self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
+    ) -> Iterator[Tensor]:
         """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
         step = conjugate_gradients(
             lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, 0.05, 60
@@ -50,7 +52,9 @@ class ExplicitModel:
     def times(self, direction: Tensor) -> Tensor:
         return (direction.reshape(len(self.blocks), 1, -1) @ self.blocks).view_as(direction)
 
-    def face_points(self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor) -> Iterator[Tensor]:
+    def face_points(
+        self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
+    ) -> Iterator[Tensor]:
         point = theta.clone(memory_format=torch.contiguous_format)
         parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
         for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
@@ -71,7 +75,9 @@ def _follow_face(factor: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) ->
         if inverse is None or turns is None:
             inverse, turns = torch.cholesky_inverse(factor), torch.empty_like(factor).contiguous()
         # The inverse Hessian's column, given those already pinned.
-        column = (inverse[:, place] - turns[:pinned, place] @ turns[:pinned]) * (theta != 0).logical_or(signs == 0)
+        column = (inverse[:, place] - turns[:pinned, place] @ turns[:pinned]) * (
+            theta != 0
+        ).logical_or(signs == 0)
         turns[pinned] = column * column[place].clamp(min=1e-300).rsqrt()
         theta = torch.addcmul(theta, size, step)
         step = (1 - size) * (step - column * (step[place] / column[place])).nan_to_num(0, 0, 0)

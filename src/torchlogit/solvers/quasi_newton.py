@@ -6,6 +6,7 @@ Hessian, and a hard or small one ends up as Newton's method.
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torchlogit.solvers import curvature, preconditioners
 from torchlogit.solvers.base import ROUGH, SEARCH, Accuracy, Solver, dot, noise, stalled
 
 _FIRST_BUDGET = 3.0  # passes
-_SAMPLE_ENTRIES = 2**24
+_SAMPLE_ENTRIES = 10**7
 _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 
 
@@ -79,7 +80,8 @@ class QuasiNewton(Solver):
         for _ in range(30):
             point = sample.advance()
             if sample.converged:
-                sample._rebuild(point, forget=True)
+                if sample.built["value"] - point.value > 1e-3 * point.loss:
+                    sample._rebuild(point, forget=True)
                 self.preconditioner = sample.preconditioner
                 if sample.objective.rows.dtype == torch.float64:
                     self.widen()
@@ -125,7 +127,7 @@ class QuasiNewton(Solver):
         """When progress is slow, the last one has earned its cost, and a new one would differ."""
         assert self.preconditioner is not None
         last, age = curvature.Plan(*self.built["plan"]), len(self.values) - self.built["iteration"]
-        fast = self.decrements[-1] <= 0.02 * self.decrements[-2]
+        fast = self.decrements[-1] <= 0.02 * self.decrements[-2] and self._plan().cost > 1
         if self.converged or fast or age < last.cost - 1:
             return False
         return self.preconditioner.faithful or self._moved(point) or self._plan().improves_on(last)
@@ -180,9 +182,14 @@ class QuasiNewton(Solver):
         # Curvature can have collapsed since the preconditioner was built, which hides distance.
         # For the exponential tail of log loss, that is at most the geometric mean of the
         # decrement and the gain since.
-        gain = max(0.0, self.built["value"] - point.value)
-        estimated = max(50 * decrement, math.sqrt(decrement * gain)) <= allowed
-        if not self.preconditioner.faithful:  # then only a run of small steps shows the way is short
+        # Collapse takes many slow steps, so it is ruled out while every step has been fast.
+        since = self.decrements[max(0, self.built["iteration"] - 1) :]
+        fast = len(since) > 2 and all(b <= a / 50 for a, b in pairwise(since))
+        gain = 0.0 if fast else max(0.0, self.built["value"] - point.value)
+        estimated = max(30 * decrement, math.sqrt(decrement * gain)) <= allowed
+        if (
+            not self.preconditioner.faithful
+        ):  # then only a run of small steps shows the way is short
             window = max(8 if self.accuracy.gap < SEARCH.gap else 2, len(self.values) // 4)
             estimated &= sum(self.decrements[-window:]) <= allowed / 2
         if estimated and self.pairs:  # a step that overshot leaves a pair that hides the way back
@@ -199,7 +206,9 @@ class QuasiNewton(Solver):
         self.converged |= point.value == point.loss <= _SEPARATED
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"preconditioner": preconditioners.flattened(self.preconditioner)}
+        return super().state_dict() | {
+            "preconditioner": preconditioners.flattened(self.preconditioner)
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

@@ -1,0 +1,30 @@
+"""Distance from the optimum against time."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.race import GAP, Race
+
+PEERS = ["newton-cholesky", "newton-cg", "lbfgs", "glum", "liblinear", "liblinear-dual", "saga"]
+
+
+def draw(races: dict[str, Race], path: Path) -> None:
+    shown = list(races.items())[:4]
+    figure = Figure((3.2 * len(shown), 3.6), layout="constrained")
+    axes, lines = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], {}
+    for ax, (name, race) in zip(axes, shown, strict=True):
+        curves = {"torchlogit": race.trace}
+        curves |= {peer: [run[1:] for run in runs] for peer, runs in race.runs.items()}
+        for label, points in curves.items():
+            seconds, gaps = zip(
+                *((s, max(value / race.best - 1, 1e-9)) for s, value in points), strict=True
+            )
+            colour = f"C{PEERS.index(label)}" if label in PEERS else "black"
+            (lines[label],) = ax.loglog(seconds, gaps, ".-", color=colour)
+        ax.axhline(GAP, color="grey", linestyle=":")
+        ax.set(title=name, xlabel="seconds")
+        ax.tick_params(which="minor", labelbottom=False)
+    axes[0].set_ylabel("relative distance from the optimum")
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=8, frameon=False)
+    figure.savefig(path, dpi=90)
