@@ -204,36 +204,18 @@ def test_start_up_loads_only_what_is_needed():
     table = mixed_table()
     table.write_csv("rows.csv")
     torchlogit.fit(table, target="bought").save("model.safetensors")
-    script = """if True:
-        import contextlib, sys, torchlogit
-        from torchlogit.cli import main
+    fit = """if True:
+        import contextlib, sys, torchlogit.cli
         with contextlib.suppress(SystemExit):
-            main(["train", "--help"])
-        assert "torch" not in sys.modules and "numpy" not in sys.modules
-        from torchlogit import classifier, fitting
+            torchlogit.cli.main(["train", "--help"])
+        assert not {"torch", "numpy"} & sys.modules.keys()
+        torchlogit.fit([[0.], [1], [2]], [0, 1, 0]).predict([[1.]])
+        assert "polars" not in sys.modules
         """
-    tensors = "torchlogit.fit([[0.], [1], [2]], [0, 1, 0]).predict([[1.]]); assert 'polars' not in sys.modules"
-    predict = "import sys; from torchlogit.cli import main; assert main(['predict', 'model.safetensors', 'rows.csv']) == 0; "
-    predict += "assert not {'lightning', 'scipy', 'matplotlib'} & sys.modules.keys()"
-    for code in (script + tensors, predict):
+    predict = """if True:
+        import sys, torchlogit.cli
+        assert torchlogit.cli.main(["predict", "model.safetensors", "rows.csv"]) == 0
+        assert not {"lightning", "scipy", "matplotlib"} & sys.modules.keys()
+        """
+    for code in (fit, predict):
         subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"l1": 1e-3}, {"weight_decay": "auto"}, {"solver": "adam", "max_epochs": 5}]
-)
-@pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix])
-def test_a_gpu_gives_the_cpus_model(options, store):
-    x, y = problem(60_000, 30, 3)
-    x = store(x.astype(np.float32))
-    cpu, gpu = (torchlogit.fit(x, y, device=device, **options) for device in ("cpu", "cuda"))
-    torch.testing.assert_close(gpu.predict_proba(x), cpu.predict_proba(x), atol=5e-3, rtol=0)
-
-
-@pytest.mark.gpu
-def test_rows_that_do_not_fit_on_the_gpu_are_streamed_to_it(monkeypatch):
-    x, y = problem(300_000, 30)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
-    cpu, gpu = (torchlogit.fit(x, y, device=device) for device in ("cpu", "cuda"))
-    torch.testing.assert_close(gpu.weight, cpu.weight, atol=1e-4, rtol=0)

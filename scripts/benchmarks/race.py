@@ -41,7 +41,8 @@ class Race:
         if not self.finishers():
             return f"{ours}; no peer got there within {LONGEST:.0f} s"
         seconds, name, tolerance = self.finishers()[0]
-        return f"{ours}; {name} {seconds:.3f} s at tol {tolerance:.0e}; ratio {seconds / self.seconds:.1f}"
+        theirs = f"{name} {seconds:.3f} s at tol {tolerance:.0e}"
+        return f"{ours}; {theirs}; ratio {seconds / self.seconds:.1f}"
 
 
 class Trace(Callback):

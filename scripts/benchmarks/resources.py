@@ -62,7 +62,7 @@ def scaling() -> str:
     (few, *_), (tall, one_pass, extra, size), (many, *_) = results
     return (
         f"100,000, 1M and 10M rows take {few:.3f}, {tall:.3f} and {many:.3f} s; tall is "
-        f"{tall / one_pass:.0f} passes of x.sum(), with {extra:.0f} MB extra, {extra / size:.2f} of x"
+        f"{tall / one_pass:.0f} times x.sum(), with {extra:.0f} MB extra, {extra / size:.2f} of x"
     )
 
 
@@ -115,7 +115,7 @@ def streaming() -> str:
                 }
                 seconds, peak, epochs = in_new_process(_train, options)
                 lines.append(
-                    f"\n  {parts / 10} GB {data}: {seconds:.1f} s, {epochs} epochs, peak {peak:.0f} MB"
+                    f"\n  {parts / 10} GB {data}: {seconds:.1f} s, {epochs} epochs, {peak:.0f} MB"
                 )
     return "".join(lines)
 

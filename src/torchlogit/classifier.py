@@ -10,59 +10,27 @@ import torch
 from torch import Tensor
 
 from torchlogit import checks, files, model_file
-from torchlogit.config import Options, Read, checked
+from torchlogit.config import checked
 from torchlogit.data import encoding
 from torchlogit.data.dataset import Dataset
-from torchlogit.data.encoding import Encoder
-from torchlogit.data.loading import load_scoring
-from torchlogit.data.sources import open_source
-from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
+from torchlogit.data.encoding import Encoder, Piece
+from torchlogit.data.reading import Reading
+from torchlogit.errors import ConfigError, count, listing, quote, warn
 from torchlogit.evaluation import Scored, logit_pieces, score
 from torchlogit.model import LogisticRegression
 from torchlogit.runtime import own_modes
 from torchlogit.structure import Structure
-from torchlogit.team import SOLO, Team
 from torchlogit.thresholds import Rule, chosen_rule, fixed_rule, is_goal
 
 if TYPE_CHECKING:
     import polars as pl
 
-_EXPLAINED_CELLS = 2**28
+_LEVEL = checks.number(0, 1, strict=True)
 _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32"),
 )
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How the training data was read, so that new data is read the same way."""
-
-    target: list[str] = field(default_factory=list)
-    weight_column: str | None = None
-    read: Read = field(default_factory=Read)
-    relabel: dict[Any, Any] | None = None
-
-    @classmethod
-    def of(cls, data: Dataset, options: Options) -> "Reading":
-        column = options.sample_weight if isinstance(options.sample_weight, str) else None
-        # Whether to stream depends on the file at hand, so it is not passed on.
-        return cls(data.target, column, options.read.updated({"stream": None}), options.relabel)
-
-    def labelled(
-        self,
-        data: Any,
-        y: Any,
-        encoder: Encoder,
-        classes: list[Any],
-        team: Team = SOLO,
-        **changes: Any,
-    ) -> Dataset:
-        given = {"target": self.target or None, "relabel": self.relabel}
-        given |= {key: value for key, value in changes.items() if value is not None}
-        options = Options.of({**given, "read": self.read.updated(changes.get("read"))})
-        return load_scoring(data, y, options, encoder, classes, self.weight_column, team)
 
 
 @dataclass(eq=False, repr=False)
@@ -107,7 +75,7 @@ class Classifier:
 
     @property
     def threshold(self) -> Any:
-        """A probability strictly above it is positive: a list for multi-label, None for multiclass."""
+        """A probability strictly above it is positive. A list for multi-label; else None."""
         thresholds = self.rule.thresholds
         return thresholds[0] if self.structure.kind == "binary" else thresholds or None
 
@@ -128,14 +96,12 @@ class Classifier:
 
     @cached_property
     def module(self) -> LogisticRegression:
-        """A trainable copy, from encoded features to logits. Changing it leaves this classifier be."""
-        multiclass, dtype = (
-            self.structure.multiclass,
-            torch.float32 if self.float32 else torch.float64,
-        )
+        """From encoded features to logits. A copy: training it leaves this classifier as it is."""
+        shape, multiclass = (self.encoder.width, len(self.classes)), self.structure.multiclass
         with own_modes():
-            shape = (self.encoder.width, len(self.classes))
-            module = LogisticRegression(*shape, multiclass=multiclass, device="cpu", dtype=dtype)
+            module = LogisticRegression(
+                *shape, multiclass=multiclass, device="cpu", dtype=self._dtype
+            )
             module.assign(self.weight, self.bias)
         return module
 
@@ -173,7 +139,7 @@ class Classifier:
         """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
         goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
         s = self.scored(data, y, **how)
-        self.rule = chosen_rule(self.structure, goal, s.logits, s.targets, s.weights, self.classes)
+        self.rule = chosen_rule(self.structure, goal, self.classes, s.logits, s.targets, s.weights)
         return self.threshold
 
     def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
@@ -204,61 +170,32 @@ class Classifier:
 
         With `baseline` they add up to the logit. Several outputs give a line each, under `class`.
         """
-        import polars as pl
+        from torchlogit.inference.contributions import contributions
 
-        spans, outputs = self.encoder.spans(), len(self.weight)
-        weight = self.encoder.extend(self.weight)
-        owners = torch.zeros(weight.shape[1], dtype=torch.int64)
-        for place, span in enumerate(spans.values()):
-            owners[span] = place
-        usual = weight.new_zeros(outputs, len(spans))
-        usual.index_add_(1, owners[: self.encoder.width], self.weight * self.feature_means)
-        parts, rows = [weight.new_zeros(0, outputs, len(spans))], 0
-        for ids, x in self.encoder.pieces(
-            self.encoder.prepare(self.open(data, read)), None, scoring=True
-        ):
-            if (rows := rows + len(ids)) * usual.numel() > _EXPLAINED_CELLS:
-                raise DataError(
-                    f"Over {_EXPLAINED_CELLS:,} contributions. Explain fewer rows at a time."
-                )
-            x = x.cast(torch.float64)
-            parts.append(torch.stack([x.grouped(w, owners, len(spans)) for w in weight], 1) - usual)
-        table = pl.DataFrame(torch.cat(parts).flatten(0, 1).numpy(), list(spans), orient="row")
-        extras = {"baseline": (self.bias + usual.sum(1)).tolist()}
-        extras = extras if outputs == 1 else {"class": list(map(str, self.output_names)), **extras}
-        first = [
-            pl.Series(f"({n})" if n in spans else n, values * rows) for n, values in extras.items()
-        ]
-        return pl.DataFrame(first).hstack(table)
+        model = (self.encoder, self.weight, self.bias, self.feature_means, self.output_names)
+        return contributions(*model, self._pieces(data, read))
 
     def encode(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
         """The dense features that `module` takes. (rows, features)"""
-        dtype, width = torch.float32 if self.float32 else torch.float64, self.encoder.width
-        pieces = self.encoder.pieces(
-            self.encoder.prepare(self.open(data, read)), None, scoring=True
-        )
-        parts = [self.encoder.fold(x.dense().to(dtype)) for _, x in pieces]
-        return torch.cat(parts) if parts else torch.zeros(0, width, dtype=dtype)
+        parts = [self.encoder.fold(x.dense().to(self._dtype)) for _, x in self._pieces(data, read)]
+        return torch.cat(parts) if parts else torch.zeros(0, self.encoder.width, dtype=self._dtype)
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
         tensors = {name: getattr(self, name) for name in _TENSORS}
         tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
-        reading = {**asdict(self.reading), "relabel": list((self.reading.relabel or {}).items())}
-        parts = {"rule": asdict(self.rule), "encoder": self.encoder.state(), "reading": reading}
-        model_file.write(path, tensors, {name: getattr(self, name) for name in _PLAIN} | parts)
+        model = {name: getattr(self, name) for name in _PLAIN} | {"rule": asdict(self.rule)}
+        model |= {"encoder": self.encoder.state(), "reading": self.reading.state()}
+        model_file.write(path, tensors, model)
 
     def open(self, data: Any, read: Mapping[str, Any] | None = None) -> Any:
         """`data` as a source of rows for `logit_pieces`."""
-        unneeded = [*self.reading.target, *filter(None, [self.reading.weight_column])]
-        return open_source(data, self.reading.read.updated(read), self.encoder.wanted(), unneeded)
+        return self.reading.unlabelled(data, self.encoder, read)
 
     def logit_pieces(self, source: Any) -> Iterator[Tensor]:
         """Logits a chunk at a time, in order, for data too large to hold."""
-        for _, logits in logit_pieces(
-            self.encoder, self.weight, self.bias, self.encoder.prepare(source)
-        ):
-            yield logits
+        pieces = logit_pieces(self.encoder, self.weight, self.bias, self.encoder.prepare(source))
+        return (logits for _, logits in pieces)
 
     def scored(self, data: Any, y: Any = None, *, threshold: Any = None, **how: Any) -> Scored:
         """Logits beside their labels: what metrics, plots and reports are made from."""
@@ -273,18 +210,24 @@ class Classifier:
         """`data`, read as the training data was."""
         if unknown := how.keys() - {"sample_weight", "target", "relabel", "read"}:
             raise ConfigError(f"Unknown option {listing(unknown)}.")
-        if not isinstance(data, Dataset):
-            data = self.reading.labelled(data, y, self.encoder, self.classes, **how)
-        if data.multilabel != (self.structure.kind == "multilabel"):
-            raise DataError("Of the model and these labels, only one is multi-label.")
-        return data
+        if isinstance(data, Dataset):
+            return data
+        multilabel = self.structure.kind == "multilabel"
+        return self.reading.labelled(data, y, self.encoder, self.classes, multilabel, **how)
 
     def __repr__(self) -> str:
         what = f"classes {listing(self.classes, 5)}"
         if self.structure.kind == "binary":
             what = f"positive {quote(self.positive)}, threshold {self.threshold:.4g}"
-        size = count(self.encoder.width, "feature")
-        return f"<Classifier: {self.structure.kind}, {size}, {what}, weight_decay {self.weight_decay:.3g}>"
+        size, decay = count(self.encoder.width, "feature"), f"weight_decay {self.weight_decay:.3g}"
+        return f"<Classifier: {self.structure.kind}, {size}, {what}, {decay}>"
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self.float32 else torch.float64
+
+    def _pieces(self, data: Any, read: Mapping[str, Any] | None) -> Iterator[Piece]:
+        return self.encoder.pieces(self.encoder.prepare(self.open(data, read)), None, scoring=True)
 
     def _rule(self, threshold: Any) -> Rule:
         if threshold is None:
@@ -295,32 +238,24 @@ class Classifier:
         return replace(fixed_rule(self.structure, threshold), class_weights=self.rule.class_weights)
 
 
-_LEVEL = checks.number(0, 1, strict=True)
-
-
 def load(path: files.PathLike) -> Classifier:
     """Open a model file, or the run folder that holds one."""
     with own_modes():
         tensors, model = model_file.read(path)
     try:
-        rule, reading = model["rule"], model["reading"]
-        read = Read.of(reading["read"])
+        errors = {name.partition(".")[2]: t for name, t in tensors.items() if name not in _TENSORS}
+        rule = model["rule"] | {"structure": Structure(**model["rule"]["structure"])}
+        stored: dict[str, Any] = {**model, **tensors}
         classifier = Classifier(
-            rule=Rule(**{**rule, "structure": Structure(**rule["structure"])}),
+            rule=Rule(**rule),
             encoder=encoding.restore(model["encoder"]),
-            reading=Reading(
-                **{**reading, "read": read, "relabel": dict(reading["relabel"]) or None}
-            ),
-            standard_errors={
-                n.split(".")[1]: t for n, t in tensors.items() if n.startswith("errors.")
-            },
-            **{name: tensors[name] for name in _TENSORS},
-            **{name: model[name] for name in _PLAIN},
+            reading=Reading.restore(model["reading"]),
+            standard_errors=errors,
+            **{name: stored[name] for name in _TENSORS + _PLAIN},
         )
         outputs, width = classifier.structure.outputs, classifier.encoder.width
-        for name, shape in zip(
-            _TENSORS, [(outputs, width), (outputs,), (width,), (width,)], strict=True
-        ):
+        shapes = [(outputs, width), (outputs,), (width,), (width,)]
+        for name, shape in zip(_TENSORS, shapes, strict=True):
             if tensors[name].shape != shape or not tensors[name].isfinite().all():
                 raise ValueError(f"{name} has the wrong shape, or is not finite")
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""YAML configs. Scalars stay text until an option's own check types them, so `no` can be a label."""
+"""YAML configs. Scalars stay text until an option's check types them, so `no` can be a label."""
 
 import re
 from pathlib import Path

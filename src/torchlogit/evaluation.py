@@ -113,11 +113,12 @@ class Scored:
         }
 
     def numbers(self) -> dict[str, float]:
-        given, counts = {"sample_weight": self.weights}, self.confusion.counts.double()
+        given: dict[str, Any] = {"sample_weight": self.weights}
+        counts = self.confusion.counts.double()
         logits = self.rule.structure.class_logits(self.logits)
         bias = self.per_class["prediction_bias"]
         means = ("precision", "recall", "fpr", "f1", "auroc", "average_precision")
-        numbers = {
+        numbers: dict[str, Any] = {
             "log_loss": metrics.log_loss(logits, self.targets, **given),
             "accuracy": counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum(),
             "baseline_accuracy": counts.sum(-1).amax(-1).sum() / counts.sum(),

@@ -1,5 +1,6 @@
 """A classifier as an ONNX graph, from raw columns to probabilities and label."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -95,18 +96,15 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
 
 
 def _table_logits(graph: _Graph, encoder: TableEncoder, weight: np.ndarray) -> str:
-    if refused := [f for f in encoder.fields if f.kind in ("text", "date")]:
+    if refused := [f.name for f in encoder.fields if f.kind in ("text", "date")]:
         raise ConfigError(
-            f"Text and date columns cannot be exported to ONNX: {listing(f.name for f in refused)}. "
+            f"Text and date columns cannot be exported to ONNX: {listing(refused)}. "
             "Train without them, or turn them into numbers first."
         )
+    kinds: dict[type, Callable[..., str]] = {Number: _number, Category: _category}
     total = ""
     for column, span in zip(encoder.columns, encoder.spans().values(), strict=True):
-        term = (
-            _number(graph, column, weight[span])
-            if isinstance(column, Number)
-            else _category(graph, column, weight[span])
-        )  # type: ignore[arg-type]
+        term = kinds[type(column)](graph, column, weight[span])
         total = graph("Add", total, term) if total else term
     return total
 

@@ -1,12 +1,10 @@
-"""One safetensors file: tensors, and versioned JSON under one key. docs/model-format.md has more."""
+"""One safetensors file: tensors, and versioned JSON under one key. See docs/model-format.md."""
 
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from torchlogit import files
@@ -19,6 +17,8 @@ _KEY = "torchlogit"
 
 
 def write(path: files.PathLike, tensors: dict[str, Tensor], model: dict[str, Any]) -> None:
+    import safetensors.torch  # here, so that fitting alone does not need it
+
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     header = {"format_version": FORMAT_VERSION, "sha256": _digest(tensors, model), "model": model}
     try:
@@ -30,6 +30,8 @@ def write(path: files.PathLike, tensors: dict[str, Tensor], model: dict[str, Any
 
 def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """`path` is the file, or the run folder that holds it."""
+    import safetensors
+
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
         hint = f" That run did not finish: torchlogit train --resume {path}"

@@ -1,6 +1,7 @@
 """From encoded rows to an objective, and from its parameters back to the user's units."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +9,11 @@ from torch.nn import functional as F
 
 from torchlogit import limits
 from torchlogit.config import Options
+from torchlogit.data import labels, splits
 from torchlogit.data.dataset import Dataset
 from torchlogit.data.encoding import Encoder
 from torchlogit.data.matrix import require_finite
-from torchlogit.errors import DataError, quote
+from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.objective import kernels
 from torchlogit.objective.firth import FirthObjective
 from torchlogit.objective.likelihood import Likelihood, likelihood_of
@@ -20,7 +22,7 @@ from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.objective.rows import Rows
 from torchlogit.solvers.base import EXACT, PROMISED, Accuracy
-from torchlogit.structure import Structure
+from torchlogit.structure import Structure, leaves
 
 _SMALL = 2_000_000  # entries x outputs, up to which float64 precision costs no noticeable time
 
@@ -29,6 +31,7 @@ _SMALL = 2_000_000  # entries x outputs, up to which float64 precision costs no 
 class Problem:
     """Training rows, encoded and measured, ready for any penalty."""
 
+    structure: Structure
     encoder: Encoder
     rows: Rows  # as stored: not shifted
     moments: Moments
@@ -47,42 +50,37 @@ class Problem:
         rows = data.rows(encoder, device)
         small = rows.entries * structure.outputs <= _SMALL
         exact = small or options.maximum_likelihood
-        wide = any(rows.team.gather(any(c.x.values.dtype == torch.float64 for c in rows.chunks)))
         narrow = not exact and 1e-15 < rows.total < 1e20 and kernels.float32_is_exact(device)
+        wide = any(rows.team.gather(any(c.x.values.dtype == torch.float64 for c in rows.chunks)))
         rows = replace(rows, dtype=torch.float32 if narrow and not wide else torch.float64)
         rows = rows.settled() if small else rows
 
         moments = measure(rows)
         _check_finite(rows, moments, data.name, encoder)
-        mean, deviation = moments.mean, moments.deviation
-        varies = deviation > 0
-        fits = (mean.abs() < 1e12) & (deviation < 1e12) & ((deviation > 1e-12) | ~varies)
         # For one output, casting float64 rows on every pass would cost more than it saves.
-        narrow = narrow and bool(fits.all()) and (not wide or structure.outputs > 1)
-        off_centre = varies & (mean.abs() > (10 if narrow else 1e3) * deviation)
-        shift = (mean.float().double() if narrow and not wide else mean) * off_centre
-        working = replace(
-            rows,
-            dtype=torch.float32 if narrow else torch.float64,
-            shift=shift if off_centre.any() else None,
-        )
-        if small or working.shift is not None:
-            working = working.settled()
+        narrow = narrow and moments.in_float32_range and (not wide or structure.outputs > 1)
+        working, shift = _conditioned(rows, moments, torch.float32 if narrow else torch.float64)
 
-        gain = torch.where(varies, 1 / deviation, 0)
-        scaled = torch.from_numpy(encoder.scaled()).to(device) & options.standardize
-        likelihood = likelihood_of(structure, device)
-        none = Penalty(*[rows.zeros(rows.width + 1)] * 2, has_l1=False)
+        likelihood, zeros = likelihood_of(structure, device), rows.zeros(rows.width + 1)
         kind = FirthObjective if options.firth else Objective
+        scaled = torch.from_numpy(encoder.scaled()).to(device) & options.standardize
+        centred = bool((moments.mean.abs() * moments.gain < 1e3).all())
         return cls(
-            encoder,
-            rows,
-            moments,
-            kind(working, likelihood, none, mean - shift, gain),
-            torch.where(scaled, 1, gain),
-            likelihood.base_logits(torch.from_numpy(data.class_totals()).to(device)),
-            EXACT if exact else PROMISED,
-            not wide and bool((fits & (mean.abs() * gain < 1e3)).all()),
+            structure=structure,
+            encoder=encoder,
+            rows=rows,
+            moments=moments,
+            base=kind(
+                working,
+                likelihood,
+                Penalty(zeros, zeros, False),
+                moments.mean - shift,
+                moments.gain,
+            ),
+            stretch=torch.where(scaled, 1, moments.gain),
+            bias=likelihood.base_logits(torch.from_numpy(data.class_totals()).to(device)),
+            accuracy=EXACT if exact else PROMISED,
+            suits_float32=not wide and centred and moments.in_float32_range,
         )
 
     def objective(self, weight_decay: float, l1: float = 0.0) -> Objective:
@@ -125,6 +123,37 @@ class Validation:
             losses = self.likelihood.loss(chunk.x.times(weight) + bias, chunk.targets)
             total += chunk.weighted(losses).sum()
         return self.rows.team.sum(total)[0].item() / self.rows.total
+
+
+def structure_of(data: Dataset, options: Options) -> Structure:
+    def indexed(tree: Any) -> Any:
+        if isinstance(tree, list):
+            return [indexed(branch) for branch in tree]
+        return labels.find(tree, data.classes, "multiclass")
+
+    size, multiclass = len(data.classes), options.multiclass
+    if data.multilabel:
+        if isinstance(multiclass, list):
+            raise ConfigError("A nesting in multiclass needs one label for each row, not several.")
+        splits.require_every_class(data, "in the data")
+        multiclass = "multilabel"
+    elif isinstance(multiclass, list):
+        multiclass = indexed(multiclass)
+        if sorted(leaves(multiclass)) != list(range(size)):
+            raise ConfigError(f"multiclass must name each label once: {listing(data.classes, 40)}.")
+    structure = Structure.of(size, multiclass)
+    if options.firth and structure.kind != "binary":
+        raise ConfigError("firth=True is for two classes. Use a weight_decay instead.")
+    return structure
+
+
+def _conditioned(rows: Rows, moments: Moments, dtype: torch.dtype) -> tuple[Rows, Tensor]:
+    """Rows for products in `dtype`, less the mean of any column that would drown its own spread."""
+    off_centre = moments.mean.abs() * moments.gain > (10 if dtype == torch.float32 else 1e3)
+    shift = moments.mean.to(rows.dtype).double() * off_centre  # exact in the stored dtype
+    if off_centre.any():
+        return replace(rows, dtype=dtype, shift=shift).settled(), shift
+    return replace(rows, dtype=dtype), shift
 
 
 def _check_size(features: int, outputs: int, options: Options) -> None:

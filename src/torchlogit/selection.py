@@ -1,7 +1,10 @@
 """Choosing a penalty along a warm-started path, scored on held-out rows."""
 
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +13,8 @@ from torch import Tensor
 from torchlogit.config import Options, is_searched
 from torchlogit.data import splits
 from torchlogit.data.dataset import Dataset
+from torchlogit.errors import TorchlogitWarning
+from torchlogit.evaluation import score
 from torchlogit.problem import Problem, Validation
 from torchlogit.solvers import Solver, make_solver
 from torchlogit.solvers.base import SEARCH
@@ -26,24 +31,66 @@ class Fold:
     validation: Validation
     solutions: dict[float, Tensor] = field(default_factory=dict)  # by the strength searched
 
+    @classmethod
+    def of(cls, problem: Problem, held: Dataset) -> "Fold":
+        return cls(problem, held, Validation.of(held, problem))
+
+
+class Choice(NamedTuple):
+    penalty: dict[str, float]  # weight_decay and l1
+    start: Tensor
+    path: list[dict[str, float]]
+
 
 def make_folds(
     data: Dataset, structure: Structure, options: Options, device: torch.device
 ) -> list[Fold]:
     """Each with its own encoding and scaling. Folds of a matrix share its memory, under masks."""
-    folds = []
-    for rest, held in splits.folds(data, options.folds, options.seed):
-        problem = Problem.of(rest, structure, options, device)
-        folds.append(Fold(problem, held, Validation.of(held, problem)))
-    return folds
+    with _no_notices():
+        pairs = splits.folds(data, options.folds, options.seed)
+        return [Fold.of(Problem.of(rest, structure, options, device), held) for rest, held in pairs]
 
 
-def fixed_penalty(data: Dataset, options: Options) -> dict[str, Any]:
-    """`weight_decay` and `l1` with the default filled in; one may still have to be searched."""
+def choose_penalty(
+    data: Dataset,
+    problem: Problem,
+    own: Fold | None,
+    folds: Callable[[], list[Fold]],
+    options: Options,
+) -> Choice:
+    """As given, or the best on the user's validation rows (`own`), or else across `folds`."""
     decay = options.weight_decay
     if decay is None:
         decay = 0.0 if options.l1 or options.firth else 1 / max(data.total_weight, data.size)
-    return {"weight_decay": decay, "l1": options.l1}
+    penalty = {"weight_decay": decay, "l1": options.l1}
+    if not any(map(is_searched, penalty.values())):
+        return Choice(penalty, problem.start(), [])
+    search = Search([own] if own and options.validation is not None else folds(), penalty, options)
+    path = search.run()
+    # Early stopping and minibatch schedules are meant to begin at zero.
+    start = problem.start() if options.patience or options.minibatch else search.start_for(problem)
+    return Choice(penalty | {search.name: search.best}, start, path)
+
+
+def out_of_fold(
+    folds: list[Fold], penalty: dict[str, float], options: Options
+) -> tuple[Tensor, ...]:
+    """As `score` gives, with each row scored by a model that did not train on it."""
+    parts = []
+    for fold in folds:
+        problem = fold.problem
+        solver = make_solver(
+            problem.objective(**penalty), problem.start(), problem.accuracy, options
+        )
+        weight, bias = problem.coefficients(solver.run(options.epochs))
+        with _no_notices():
+            parts.append(score(problem.encoder, weight, bias, fold.held))
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _no_notices() -> AbstractContextManager[Any]:
+    """The full fit says what there is to say, and a level that one fold lacks is no news."""
+    return warnings.catch_warnings(action="ignore", category=TorchlogitWarning)
 
 
 class Search:
@@ -78,7 +125,7 @@ class Search:
         return [self.path[value] for value in sorted(self.path, reverse=True)]
 
     def start_for(self, problem: Problem) -> Tensor:
-        """Where to begin the final fit: at the folds' mean solution, if their features are its own."""
+        """For the final fit: the folds' mean solution, if their features are its own."""
         names = problem.encoder.names
         known = [f.solutions[self.best] for f in self.folds if f.problem.encoder.names == names]
         if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse

@@ -106,11 +106,9 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
     def _weights(self, y: np.ndarray, codes: np.ndarray, given: Any) -> np.ndarray | None:
         if given is None and self.class_weight is None:
             return None
-        weights = (
-            np.full(len(y), float(1 if given is None else given))
-            if np.isscalar(given) or given is None
-            else check_array(given, ensure_2d=False, dtype=np.float64)
-        )  # type: ignore[arg-type]
+        if given is None or np.isscalar(given):
+            given = np.full(len(y), 1 if given is None else given)
+        weights = check_array(given, ensure_2d=False, dtype=np.float64)
         if weights.shape != y.shape:
             raise DataError(f"sample_weight has shape {weights.shape}, but y has {y.shape}.")
         by_class = compute_class_weight(

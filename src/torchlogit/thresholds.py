@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlogit.data.labels import find
-from torchlogit.errors import ConfigError, DataError, count, quote, warn
+from torchlogit.config import Options
+from torchlogit.data.dataset import Dataset
+from torchlogit.data.labels import find, natural_positive
+from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
 from torchlogit.metrics.decisions import Cells
 from torchlogit.metrics.ranking import sweep
 from torchlogit.structure import Structure
@@ -61,25 +63,38 @@ def fixed_rule(structure: Structure, threshold: Any, weights: Tensor | None = No
     return Rule(structure, values)
 
 
-def class_weights(given: Any, classes: list[Any], totals: Tensor) -> Tensor | None:
-    """In the shape of `totals`, each class's weight in training."""
+def planned_rule(structure: Structure, data: Dataset, options: Options) -> Rule:
+    """The rule, as far as it is known before training. A bad goal is refused now, not after."""
+    check_threshold(options.threshold, structure)
+    if not is_goal(options.threshold):
+        return fixed_rule(structure, options.threshold, _class_weights(options.class_weight, data))
+    unnamed = structure.kind == "binary" and options.positive is None
+    if unnamed and natural_positive(data.classes) is None:
+        raise ConfigError(f"A threshold goal needs positive: one of {listing(data.classes)}.")
+    if options.class_weight:
+        warn("class_weight has no effect here: the threshold goal alone sets the decisions.")
+    return fixed_rule(structure, 0.5)
+
+
+def _class_weights(given: Any, data: Dataset) -> Tensor | None:
     if given is None:
         return None
+    totals = torch.from_numpy(data.class_totals())
     if given == "balanced":
         return totals.mean(0) / totals
     weights = torch.ones_like(totals)
-    for label, weight in given.items():
-        weights.view(-1, len(classes))[-1, find(label, classes, "class_weight")] = weight
+    for label, weight in given.items():  # for multi-label, of that label's positives
+        weights.view(-1, len(data.classes))[-1, find(label, data.classes, "class_weight")] = weight
     return weights
 
 
 def chosen_rule(
     structure: Structure,
     goal: Any,
+    classes: list[Any],
     logits: Tensor,
     targets: Tensor,
-    weights: Tensor | None,
-    classes: list[Any],
+    weights: Tensor | None = None,
 ) -> Rule:
     """The thresholds that best meet `goal` on rows that did not train the model."""
     check_threshold(goal, structure)

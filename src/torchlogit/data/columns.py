@@ -102,9 +102,7 @@ class Category:
             level = key(cell, settings.case_sensitive)
             spellings.setdefault(level, Counter())[(level and cell.strip()) or ""] += weight
         if merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
-            warn(
-                f"Column {quote(name)}: merged spellings of one level, such as {listing(merged[0])}."
-            )
+            warn(f"Column {quote(name)}: merged spellings such as {listing(merged[0])}.")
         order = sorted(spellings, key=_level_order)
         levels = [level and commonest(spellings[level]) for level in order]
         shares = [spellings[level].total() / settings.total for level in order]

@@ -60,7 +60,7 @@ class Dataset:
         return replace(self, active=mask if self.active is None else mask & self.active)
 
     def class_totals(self, *, weighted: bool = True) -> np.ndarray:
-        """The weight of each class; for multi-label, of each label's noes and yeses, (2, labels)."""
+        """The weight of each class; for multi-label, of the noes and yeses: (2, labels)."""
         weights = (self.active, self.weights if weighted else None)
         if self.multilabel:
             return np.stack([tally(column, 2, *weights) for column in self.targets.T], 1)

@@ -44,7 +44,7 @@ class Encoder(Protocol):
         """`weight`, with coefficients for the extra columns of a scoring design."""
 
     def fold(self, x: Tensor) -> Tensor:
-        """A dense scoring design, with its extra columns spread over the features they stand for."""
+        """A dense scoring design, with its extra columns spread over their features."""
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column, its kind, and how it was understood."""

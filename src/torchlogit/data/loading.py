@@ -83,8 +83,8 @@ def load_training(data: Any, y: Any, options: Options, team: Team = SOLO) -> Dat
         found := leaks.find_leaks(table, fields, dataset.targets, dataset.active)
     ):
         warn(
-            f"{source.name}: {listing(found)} alone predicts the target perfectly, a possible leak. "
-            "If it is not known at prediction time, list it in ignore."
+            f"{source.name}: {listing(found)} alone predicts the target perfectly, a possible "
+            "leak. If it is not known at prediction time, list it in ignore."
         )
     return dataset
 

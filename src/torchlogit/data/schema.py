@@ -48,9 +48,9 @@ def infer(table: Table, options: Options, taken: Sequence[str]) -> list[Field]:
             named = name in features or len(names) == 1
             field = Field(name, kinds[name]) if name in kinds else None
             fields.append(field or _infer(evidence, name, table.read, mark, named))
-    fields = next(each for each in table.team.gather(fields) + [[Field("", "unused")]] if each)
+    fields = next(filter(None, table.team.gather(fields)), [])  # the first rank with rows decides
 
-    unused = [f for f in fields if f.kind == "unused" and f.name and f.detail != "empty"]
+    unused = [f for f in fields if f.kind == "unused" and f.detail != "empty"]
     advice = "To use one, name it in features, categorical or text."
     reasons = ", ".join(f"{quote(field.name)} ({field.detail})" for field in unused[:20])
     if all(field.kind == "unused" for field in fields):
@@ -124,9 +124,9 @@ def _infer(block: Block, name: str, read: Read, mark: str | None, named: bool) -
     cells = spelling.as_text(block, name)
     head = cells.head(1000)
     coded = head.str.contains(r"^\s*0[0-9]+\s*$").any()  # "007" is not the number 7
-    if mark != "," and not coded and spelling.plain_numbers(head) is not None:
-        if (numbers := spelling.plain_numbers(cells)) is not None:
-            return _number_field(name, numbers, spelling.PLAIN, named)
+    plain = mark != "," and not coded and spelling.plain_numbers(head) is not None
+    if plain and (numbers := spelling.plain_numbers(cells)) is not None:
+        return _number_field(name, numbers, spelling.PLAIN, named)
 
     counted = cells.alias("value").value_counts(name="rows")
     counted = counted.with_columns(spelling.present(counted["value"])).drop_nulls().sort("value")

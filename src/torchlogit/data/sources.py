@@ -101,7 +101,7 @@ def _open_file(
 def _read_npz(path: Path) -> Matrix:
     """Arrays x and y, or a matrix from `scipy.sparse.save_npz`."""
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {name.lower(): archive[name] for name in archive.files}
         if "format" in arrays and "data" in arrays:
             from scipy import sparse

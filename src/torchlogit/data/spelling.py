@@ -120,7 +120,7 @@ def settle(
         row = int(np.argmax(rows.to_numpy()))
         return (
             f"{block.place(row, column)}: {quote(block.frame[column].cast(pl.String)[row])}",
-            rows.sum(),
+            int(rows.sum()),
         )
 
     if not fitting:
@@ -137,7 +137,7 @@ def settle(
             doubt = (
                 "could have the day or the month first. Set read.day_first to true or false."
                 if dates
-                else 'could hold a decimal mark or a thousands mark. Set read.decimal to "." or ",".'
+                else 'may have a decimal or a thousands mark. Set read.decimal to "." or ",".'
             )
             raise DataError(f"{first_cell(differs)[0]} {doubt}")
     return name

@@ -111,9 +111,7 @@ class Table:
             )
         if respelt := [(n, c) for n, c in found.items() if c and fold(n, True) != fold(c, True)]:
             name, column = respelt[0]
-            warn(
-                f"{self.name}: matched columns across case, such as {quote(column)} for {quote(name)}."
-            )
+            warn(f"{self.name}: matched across case, such as {quote(column)} for {quote(name)}.")
         return [found[name] or name for name in names]
 
 

@@ -129,11 +129,11 @@ class TableEncoder:
                 entries = list(self._entries(frame, unseen))
                 x = (_sparse if sparse else _dense)(entries, (frame.height, width), narrow)
                 yield Piece(torch.from_numpy(ids[rows]), x)
-        for at, rows in unseen.items():
+        for at, odd in unseen.items():
             column = self.columns[at]
             what = "a missing value" if isinstance(column, Number) else "a level"
             warn(
-                f"{source.name}, column {quote(column.name)}: {count(rows, 'row')} with {what} "
+                f"{source.name}, column {quote(column.name)}: {count(odd, 'row')} with {what} "
                 "unseen in training, scored as the training average."
             )
 

@@ -1,1 +1,1 @@
-"""What only an unpenalised fit needs: proof that it exists, and its standard errors."""
+"""What a fit means: that it exists, how certain it is, and what each column contributes."""

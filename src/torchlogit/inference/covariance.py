@@ -1,40 +1,65 @@
 """Standard errors and likelihood statistics of a binary or softmax maximum-likelihood fit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchlogit.config import Options
+from torchlogit.data.dataset import Dataset
 from torchlogit.errors import DataError
 from torchlogit.objective import kernels
 from torchlogit.objective.objective import Objective
+from torchlogit.structure import Structure
 
 _CHEAP = 3e9  # rows x coefficients squared: about a third of a second
 
 
 @dataclass(frozen=True)
 class Inference:
-    errors: dict[str, Tensor]  # by kind: (outputs, features + 1) with the bias last, in user units
-    statistics: dict[str, float]
-
-
-def is_cheap(objective: Objective) -> bool:
-    return objective.rows.count * math.prod(objective.shape) ** 2 <= _CHEAP
+    #: By kind: (outputs, features + 1) with the bias last, in the user's units.
+    errors: dict[str, Tensor] = field(default_factory=dict)
+    statistics: dict[str, float] = field(default_factory=dict)
+    caveat: str | None = None
 
 
 def infer(
     objective: Objective,
-    theta: Tensor,
+    theta: Tensor | None,
     mean: Tensor,
-    class_totals: np.ndarray,
-    clusters: np.ndarray | None,
-    *,
-    firth: bool,
+    data: Dataset,
+    structure: Structure,
+    options: Options,
 ) -> Inference:
-    """Row weights count as repeated rows. Softmax is measured against its first class."""
+    """Standard errors, or why there are none. `theta` is None short of the optimum."""
+    cheap = objective.rows.count * math.prod(objective.shape) ** 2 <= _CHEAP
+    wanted = options.inference or (options.inference is None and cheap) or data.clusters is not None
+    if structure.kind not in ("binary", "softmax"):
+        reason = "they are computed for binary and softmax models only."
+    elif theta is None or not options.maximum_likelihood:
+        reason = (
+            "they are not valid for a penalised or early-stopped fit. To get them, fit with "
+            "weight_decay=0 (or firth=True), solver auto and no early stopping."
+        )
+    elif not wanted:
+        reason = "this fit skipped them to save time. Fit with inference=True."
+    else:
+        errors, parameters = _errors(objective, theta, mean, data.clusters)
+        fitted = -objective.evaluate(theta).loss * objective.rows.total
+        statistics = _statistics(fitted, data.class_totals(), parameters, options.firth)
+        fractional = data.weights is not None and np.any(data.weights % 1)
+        caveat = "These errors take sample_weight as counts of rows, though some are fractions."
+        return Inference(errors, statistics, caveat if fractional else None)
+    return Inference(caveat=f"No standard errors or p-values: {reason}")
+
+
+def _errors(
+    objective: Objective, theta: Tensor, mean: Tensor, clusters: np.ndarray | None
+) -> tuple[dict[str, Tensor], int]:
+    """And the number of free parameters. Softmax is measured against its first class."""
     total, (outputs, width) = objective.rows.total, objective.shape
     free = F.pad(objective.gain > 0, (0, 1), value=True).repeat(outputs, 1)
     free[0] &= not objective.likelihood.coupled
@@ -52,8 +77,7 @@ def infer(
         kind: variance.sqrt().view(outputs, width).masked_fill(~free, torch.nan).cpu()
         for kind, variance in variances.items()
     }
-    fitted = -objective.evaluate(theta).loss * total
-    return Inference(errors, _statistics(fitted, class_totals, len(index), firth))
+    return errors, len(index)
 
 
 def _meats(

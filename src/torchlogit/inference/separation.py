@@ -29,8 +29,8 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
     complete = objective.evaluate(theta).loss < 1e-9
     firth = "firth=True or " * (objective.shape[0] == 1)
     raise SeparationError(
-        f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can predict "
-        f"{'every row' if complete else 'some rows'} perfectly, so with no penalty the "
+        f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can "
+        f"predict {'every row' if complete else 'some rows'} perfectly, so with no penalty the "
         f"coefficients have no finite estimate. Set {firth}a weight_decay above 0, or leave the "
         "column out."
     )

@@ -16,7 +16,7 @@ def coefficient_table(
     errors: Tensor | None,
     level: float,
 ) -> pl.DataFrame:
-    """Both tensors are (outputs, features + 1), bias last. Without errors, those columns are null."""
+    """Both tensors are (outputs, features + 1), bias last. With no errors, tests are null."""
     coef = coefficients.roll(1, 1).flatten()
     se = torch.full_like(coef, torch.nan) if errors is None else errors.roll(1, 1).flatten()
     reach = NormalDist().inv_cdf((1 + level) / 2) * se

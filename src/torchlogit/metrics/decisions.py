@@ -113,7 +113,7 @@ def confusion_matrix(
     classes: Classes = None,
     positive: Any = None,
 ) -> ConfusionMatrix:
-    """Rows are the actual classes and columns the predicted. Without weights, counts are integers."""
+    """Rows are the actual classes and columns the predicted. Unweighted counts are integers."""
     predicted, actual, labels = _indices(predicted, actual, classes, positive)
     weights, size = as_weights(sample_weight, predicted), len(labels)
     if actual.ndim == 1:
@@ -147,7 +147,7 @@ def _rate(formula: Callable[[Cells], Tensor], doc: str) -> Callable[..., Any]:
         if average == "auto" and len(matrix.counts) <= 2 and matrix.counts.ndim == 2:
             if positive is None and classes is None and matrix.labels not in ([0, 1], [-1, 1]):
                 raise DataError(
-                    f"The labels are {listing(matrix.labels)}: name one as positive, or pass average."
+                    f"Of {listing(matrix.labels)}, name one as positive, or pass average."
                 )
             return float(formula(cells)[-1])
         if average == "micro":

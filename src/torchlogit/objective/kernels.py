@@ -9,6 +9,7 @@ alone, but its threads and torch's spin against each other when the two alternat
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 _BAG_ROWS = 256  # float32 sums this long are safe; longer ones continue in float64
 _PANEL = 512
@@ -64,7 +65,7 @@ def _cross(left: Tensor, right: Tensor) -> Tensor:
     if right.dtype != torch.float32 or not _tunable(right):
         return left.T @ right
     shape = (left.shape[1], right.shape[1], 1, 1)
-    product = torch.nn.grad.conv2d_weight(_as_image(right), shape, _as_image(left.contiguous()))
+    product = conv2d_weight(_as_image(right), shape, _as_image(left.contiguous()))
     return product[:, :, 0, 0]
 
 

@@ -13,6 +13,14 @@ class Moments:
     mean: Tensor
     deviation: Tensor  # exactly 0 for a constant column; not finite where a value is not
 
+    @property
+    def gain(self) -> Tensor:
+        return torch.where(self.deviation > 0, 1 / self.deviation, 0)
+
+    @property
+    def in_float32_range(self) -> bool:
+        return bool(torch.stack([self.mean.abs(), self.deviation, self.gain]).max() < 1e12)
+
 
 def measure(rows: Rows) -> Moments:
     """One fast pass, then a careful one over the columns whose sums lost their digits."""

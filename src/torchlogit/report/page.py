@@ -80,7 +80,7 @@ def _figures(
     classifier: Classifier, data: Dataset, scored: Scored
 ) -> list[tuple[str, Callable[..., Any]]]:
     hardest = ", the 10 hardest classes" if len(scored.classes) > 10 else ""
-    figures = [
+    figures: list[tuple[str, Callable[..., Any], tuple[Any, ...], Any]] = [
         ("Learning curves", plots.learning_curves, (), True),
         ("Choice of penalty", plots.penalty_path, (), classifier.path),
         ("Confusion matrix", plots.confusion, (scored,), scored.kind != "binary"),
@@ -93,7 +93,7 @@ def _figures(
     ]
     return [
         (title, partial(plot, classifier, *rows)) for title, plot, rows, shown in figures if shown
-    ]  # type: ignore[arg-type]
+    ]
 
 
 def _svg(draw: Callable[..., Any]) -> Markup:

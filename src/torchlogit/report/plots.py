@@ -78,7 +78,9 @@ def confusion(classifier: Classifier, data: Any, y: Any = None, ax: Axes | None 
         ax, across, counts = _axes(ax, "predicted", "actual"), names, matrix.counts.double()
     shares = (counts / counts.sum(1, keepdim=True)).nan_to_num(0).numpy()
     ax.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
-    slant = {"rotation": 45, "ha": "right"} if sum(map(len, across[:20])) > 45 else {}
+    slant: dict[str, Any] = (
+        {"rotation": 45, "ha": "right"} if sum(map(len, across[:20])) > 45 else {}
+    )
     columns, rows = (range(0, len(each), 1 + (len(each) - 1) // 20) for each in (across, names))
     ax.set_xticks(columns, [across[at] for at in columns], parse_math=False, **slant)
     ax.set_yticks(rows, [names[at] for at in rows], parse_math=False)
@@ -154,15 +156,11 @@ def score_distributions(
             _axes(ax, "probability", "share"),
             ["classes a row is not in", "classes it is in"],
         )
-    weights = scored.weights
-    weights = (
-        None if weights is None else weights.view(-1, *[1] * (p.ndim - 1)).expand_as(p).numpy()
-    )
+    weights = torch.ones(1).expand(len(p)) if scored.weights is None else scored.weights
+    weights = weights.view(-1, *[1] * (p.ndim - 1)).expand_as(p)
     for members, name, colour in zip((~truth, truth), names, (BLUE, ORANGE), strict=True):
-        rows = members.numpy()
-        sizes, edges = np.histogram(
-            p.numpy()[rows], 40, (0, 1), weights=None if weights is None else weights[rows]
-        )
+        values, sizes = (each.numpy()[members.numpy()] for each in (p, weights))
+        sizes, edges = np.histogram(values, 40, (0, 1), weights=sizes)
         ax.stairs(
             sizes / (sizes.sum() or 1), edges, fill=True, alpha=0.55, color=colour, label=name
         )
@@ -212,7 +210,8 @@ def decision_boundary(
     colours = _palette(len(classifier.classes))
     for place, label in enumerate(classifier.classes):
         name = printable(label, 24) if place < _CURVES else None
-        ax.scatter(*point[target == place].T, 10, color=colours[place], label=name, linewidths=0)
+        across, up = point[target == place].T
+        ax.scatter(across, up, 10, color=colours[place], label=name, linewidths=0)
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     grid = np.stack(np.meshgrid(np.linspace(left, right, 400), np.linspace(bottom, top, 400)), -1)
     logits = torch.from_numpy(grid).view(-1, 2) @ classifier.weight.T + classifier.bias

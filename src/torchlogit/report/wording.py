@@ -51,8 +51,8 @@ def headline(results: dict[str, Any]) -> str:
         f", of total weight {results['total_weight']:,.6g}." if "total_weight" in results else "."
     )
     if "positive" in results:
-        positive = quote(results["positive"])
-        return f"{text} The positive class is {positive}, above a probability of {results['threshold']:.4g}."
+        positive, threshold = quote(results["positive"]), f"{results['threshold']:.4g}"
+        return f"{text} The positive class is {positive}, above a probability of {threshold}."
     size = (
         count(len(results["classes"]), "label")
         if "threshold" in results
@@ -107,20 +107,18 @@ def alarms(scored: Scored, results: dict[str, Any]) -> list[str]:
         worst = int((bias.abs() * large).argmax())
         found.append(
             f"Large prediction bias: the mean probability of {quote(labels[worst])} is "
-            f"{rate[worst] + bias[worst]:.3f}, but its rate here is {rate[worst]:.3f}. These rows may "
-            "differ from the training rows."
+            f"{rate[worst] + bias[worst]:.3f}, but its rate here is {rate[worst]:.3f}. These "
+            "rows may differ from the training rows."
         )
     if (never := each["precision"].isnan()).any():
-        found.append(
-            f"The model never predicts {named(never)}. A threshold or class_weight would change that."
-        )
+        found.append(f"The model never predicts {named(never)}. Try a threshold or class_weight.")
     elif (
         results["accuracy"] <= results["baseline_accuracy"] and results.get("threshold", 0.5) == 0.5
     ):
         found.append("Accuracy is no better than always answering the majority class.")
     if results["auroc"] < 0.6:
         found.append(
-            f"The model barely ranks the classes: AUROC is {results['auroc']:.2f}, and chance is 0.5."
+            f"The model barely ranks the rows: AUROC is {results['auroc']:.2f}; chance is 0.5."
         )
     if scored.weights is None and (few := each["support"] < 10).any():
         found.append(f"Fewer than 10 of these rows are {named(few)}, so those metrics are rough.")

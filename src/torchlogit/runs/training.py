@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from torchlogit import config_file, examples, files
-from torchlogit.classifier import Classifier, Reading
+from torchlogit.classifier import Classifier
 from torchlogit.config import Run
 from torchlogit.data import splits
 from torchlogit.data.dataset import Dataset
 from torchlogit.data.frames import parquet_files
 from torchlogit.data.loading import load_training
+from torchlogit.data.reading import Reading
 from torchlogit.data.sources import locate
 from torchlogit.errors import ConfigError, listing
 from torchlogit.evaluation import Scored, without_nan
@@ -142,17 +143,12 @@ def _datasets(run: Run, team: Team) -> tuple[Dataset, Dataset, str]:
     """The rows to train on, those to score, and what to call the latter."""
     data = load_training(run.data, None, run, team)
     if run.test:  # read now, so that a fault in it does not waste the training
-        reading = replace(Reading.of(data, run), read=run.read)
-        return (
-            data,
-            reading.labelled(run.test, None, data.blank_encoder(), data.classes, team),
-            "test",
-        )
+        return data, Reading.of(data, run).like(data, run.test, read=run.read.values()), "test"
     if run.holdout:
         return *splits.hold_out(data, run.holdout, run.seed, "holdout"), "holdout"
     return data, data, "training"
 
 
 def _history_csv(history: list[dict[str, float]]) -> str:
-    rows = [history[0].keys(), *(epoch.values() for epoch in history)]
+    rows: list[Any] = [history[0], *(epoch.values() for epoch in history)]
     return "".join(",".join(map(str, row)) + "\n" for row in rows)

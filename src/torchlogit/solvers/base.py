@@ -41,7 +41,7 @@ class Solver(torch.optim.Optimizer):
         raise NotImplementedError
 
     def learn_from(self, other: "Solver") -> None:
-        """Take what is useful from a finished solver of the same kind, on nearly the same problem."""
+        """Borrow from a finished solver of the same kind, on nearly the same problem."""
 
     def step(self, closure: Any = None) -> Any:
         if closure is not None:  # Lightning always passes one

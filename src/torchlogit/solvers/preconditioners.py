@@ -1,4 +1,4 @@
-"""Stand-ins for the inverse Hessian. `faithful` says whether one can be trusted in every direction."""
+"""Stand-ins for the inverse Hessian. A `faithful` one can be trusted in every direction."""
 
 from dataclasses import dataclass, is_dataclass
 from typing import Any

@@ -6,15 +6,14 @@ Hessian, and a hard or small one ends up as Newton's method.
 """
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers import curvature, preconditioners
-from torchlogit.solvers.base import ROUGH, SEARCH, Accuracy, Solver, dot, noise, stalled
+from torchlogit.solvers import curvature, preconditioners, stopping
+from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
 
 _FIRST_BUDGET = 3.0  # passes
 _SAMPLE_ENTRIES = 10**7
@@ -22,7 +21,7 @@ _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 
 
 class QuasiNewton(Solver):
-    resumable = ("point", "direction", "pairs", "decrements", "values", "work", "built", "reached")
+    resumable = ("point", "direction", "pairs", "decrements", "work", "built", "reached")
 
     def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
         super().__init__(objective, start)
@@ -32,7 +31,6 @@ class QuasiNewton(Solver):
         self.direction = torch.zeros_like(start)
         self.pairs: list[tuple[Tensor, Tensor, Tensor]] = []  # step, change of gradient, 1 / dot
         self.decrements: list[float] = []  # the predicted distance to the optimum, by iteration
-        self.values: list[float] = []
         self.work = 0.0  # in passes
         self.built: dict[str, Any] = {"iteration": 0, "value": math.inf, "plan": ("", 0, 0, 0.0)}
         self.reached = False  # the accuracy asked for, with perhaps some polishing to go
@@ -41,7 +39,7 @@ class QuasiNewton(Solver):
         point = self.point or self._begin()
         while not self.converged:
             # Only a fresh preconditioner deserves a long search: an old one is replaced instead.
-            fresh = self.built["iteration"] == len(self.values)
+            fresh = self._age() == 0
             trial = self._search(point, tries=60 if fresh else 2)
             if trial:
                 point = self._accept(point, trial)
@@ -66,7 +64,6 @@ class QuasiNewton(Solver):
         if size >= max(5000, 30 * outputs * width) and not theta[:, :-1].any():
             theta = self._start_from_sample(size)
         point = self._evaluate(theta)
-        self.values.append(point.value)
         self.decrements.append(math.inf)
         if self.preconditioner is None:
             return self._rebuild(point, forget=True)
@@ -113,7 +110,6 @@ class QuasiNewton(Solver):
         bend = dot(step, change)
         memory = min(30, max(5, 2**21 // step.numel()))
         self.pairs = [*self.pairs[1 - memory :], (step, change, (1 / bend).where(bend > 0, 0))]
-        self.values.append(point.value)
         self.decrements.append(math.inf)
         self._aim(point)
         return self._rebuild(point, forget=False) if self._rebuild_is_due(point) else point
@@ -126,11 +122,15 @@ class QuasiNewton(Solver):
     def _rebuild_is_due(self, point: Point) -> bool:
         """When progress is slow, the last one has earned its cost, and a new one would differ."""
         assert self.preconditioner is not None
-        last, age = curvature.Plan(*self.built["plan"]), len(self.values) - self.built["iteration"]
+        last = curvature.Plan(*self.built["plan"])
         fast = self.decrements[-1] <= 0.02 * self.decrements[-2] and self._plan().cost > 1
-        if self.converged or fast or age < last.cost - 1:
+        if self.converged or fast or self._age() < last.cost - 1:
             return False
         return self.preconditioner.faithful or self._moved(point) or self._plan().improves_on(last)
+
+    def _age(self) -> int:
+        """Iterations since the preconditioner was built."""
+        return len(self.decrements) - self.built["iteration"]
 
     def _moved(self, point: Point) -> bool:
         return self.built["value"] - point.value > 0.03 * point.loss
@@ -146,7 +146,11 @@ class QuasiNewton(Solver):
         if forget or self._moved(point) or self.preconditioner.faithful:
             self.pairs = []
         self.work += chosen.cost
-        self.built = {"iteration": len(self.values), "value": point.value, "plan": tuple(chosen)}
+        self.built = {
+            "iteration": len(self.decrements),
+            "value": point.value,
+            "plan": tuple(chosen),
+        }
         self._aim(point)
         return point
 
@@ -167,48 +171,35 @@ class QuasiNewton(Solver):
         if self.objective.likelihood.coupled:  # the optimum's classes sum to zero; stay there
             step -= step.mean(0)
         self.direction = step.neg_()
-        # The penalty's curvature alone bounds the gap. The bias counts as the weakest column.
-        l2 = self.objective.penalty.l2[:-1]
-        squares = point.gradient.square().sum(0)
-        bound = (squares[:-1] / l2).sum() + squares[-1] / l2.min()
-        decrement, bound = (torch.stack([-dot(point.gradient, step), bound]) / 2).tolist()
-        self.decrements[-1] = abs(decrement)
-        self._judge(point, self.decrements[-1], bound)
+        self._judge(point)
 
-    def _judge(self, point: Point, decrement: float, bound: float) -> None:
+    def _judge(self, point: Point) -> None:
         assert self.preconditioner is not None
-        scale = max(point.value, point.loss)
-        allowed = self.accuracy.gap * scale
-        # Curvature can have collapsed since the preconditioner was built, which hides distance.
-        # For the exponential tail of log loss, that is at most the geometric mean of the
-        # decrement and the gain since.
-        # Collapse takes many slow steps, so it is ruled out while every step has been fast.
-        since = self.decrements[max(0, self.built["iteration"] - 1) :]
-        fast = len(since) > 2 and all(b <= a / 50 for a, b in pairwise(since))
-        gain = 0.0 if fast else max(0.0, self.built["value"] - point.value)
-        estimated = max(30 * decrement, math.sqrt(decrement * gain)) <= allowed
-        if (
-            not self.preconditioner.faithful
-        ):  # then only a run of small steps shows the way is short
-            window = max(8 if self.accuracy.gap < SEARCH.gap else 2, len(self.values) // 4)
-            estimated &= sum(self.decrements[-window:]) <= allowed / 2
-        if estimated and self.pairs:  # a step that overshot leaves a pair that hides the way back
-            plain = dot(point.gradient, self.preconditioner.solve(point.gradient)).item() / 2
-            estimated = plain <= allowed / 5
-        proved = bound <= allowed and 5 * decrement <= allowed
-        self.reached |= estimated or proved or decrement <= 1e-26 * scale
+        # The penalty's curvature alone bounds the gap. The bias counts as the weakest column.
+        l2, squares = self.objective.penalty.l2[:-1], point.gradient.square().sum(0)
+        bound = (squares[:-1] / l2).sum() + squares[-1] / l2.min()
+        both = torch.stack([dot(point.gradient, self.direction).abs(), bound]) / 2
+        decrement, bound = both.tolist()
+        self.decrements[-1] = decrement
 
-        window = 3 if self.preconditioner.faithful else 25
-        earlier = min(self.decrements[:-window], default=math.inf)
-        stuck = min(self.decrements[-window:]) > 0.5 * earlier
-        polished = stuck or decrement <= 1e-23 * scale
-        self.converged = self.reached and (polished or not self.accuracy.polish)
-        self.converged |= point.value == point.loss <= _SEPARATED
+        scale, gap = max(point.value, point.loss, 1e-300), self.accuracy.gap
+        relative, faithful = (
+            [each / scale for each in self.decrements],
+            self.preconditioner.faithful,
+        )
+        gain = (self.built["value"] - point.value) / scale
+        close = stopping.looks_close(relative, self._age(), gain, faithful, self.accuracy)
+        if close and self.pairs:  # a step that overshot leaves a pair that hides the way back
+            plain = dot(point.gradient, self.preconditioner.solve(point.gradient)).item() / 2
+            close = 5 * plain <= gap * scale
+        proved = max(bound, 5 * decrement) <= gap * scale
+        self.reached |= close or proved or relative[-1] <= 1e-26
+        polished = not self.accuracy.polish or stopping.is_polished(relative, faithful)
+        self.converged = (self.reached and polished) or point.value == point.loss <= _SEPARATED
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "preconditioner": preconditioners.flattened(self.preconditioner)
-        }
+        preconditioner = preconditioners.flattened(self.preconditioner)
+        return super().state_dict() | {"preconditioner": preconditioner}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

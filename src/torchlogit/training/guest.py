@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from torchlogit.data.loaders import random_state_kept
@@ -33,6 +34,8 @@ def contained() -> Iterator[None]:
     with quiet(), ExitStack() as stack:
         if "PL_GLOBAL_SEED" in os.environ:  # every Trainer would seed the process again
             stack.enter_context(random_state_kept())
+        # Every Trainer also overwrites this process-wide rank, which a distributed host relies on.
+        stack.callback(setattr, rank_zero_only, "rank", vars(rank_zero_only)["rank"])
         try:
             yield
         except SIGTERMException:  # which would exit with status 0

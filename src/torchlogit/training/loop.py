@@ -13,7 +13,6 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from torchlogit import checks
@@ -22,7 +21,6 @@ from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.model import LogisticRegression
 from torchlogit.problem import Problem, Validation
 from torchlogit.solvers import Solver
-from torchlogit.structure import Structure
 from torchlogit.training.callbacks import Checkpoints, EarlyStopping
 from torchlogit.training.cluster import placement
 from torchlogit.training.guest import contained
@@ -53,10 +51,9 @@ class Loop:
         solver: Solver,
         problem: Problem,
         validation: Validation | None,
-        structure: Structure,
         options: Options,
     ) -> Trained:
-        rows, given = problem.rows, trainer_arguments(options)
+        rows, structure, given = problem.rows, problem.structure, trainer_arguments(options)
         model = LogisticRegression(
             rows.width,
             structure.classes,
@@ -87,7 +84,6 @@ def plain_loop(
     solver: Solver,
     problem: Problem,
     validation: Validation | None,
-    structure: Structure,
     options: Options,
 ) -> Trained:
     """The same steps with no Trainer, for use inside someone else's."""
@@ -141,16 +137,12 @@ def _run(module: SolverModule, epochs: int, callbacks: list[Any], given: dict[st
             "default_root_dir": None if saves or given.get("logger") else root,
             **placement(rows.team, rows.device),
         }
-        rank = rank_zero_only.rank
         try:
             trainer = Trainer(**arguments | given, max_epochs=epochs, callbacks=callbacks)
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise ConfigError(f"trainer: {error}") from error
-        try:
-            with torch.enable_grad():  # or DistributedDataParallel would not set itself up
-                trainer.fit(module, train_dataloaders=[0])
-        finally:
-            rank_zero_only.rank = rank
+        with torch.enable_grad():  # or DistributedDataParallel would not set itself up
+            trainer.fit(module, train_dataloaders=[0])
 
 
 def _built(spec: Any, base: type) -> Any:

@@ -123,7 +123,7 @@ class LogisticModule(LightningModule):
             self._mean_weight = weight / rows
         if not loss.isfinite():
             raise ConvergenceError(
-                f"The {stage} loss is not finite. Check the features for NaN, scale them, or lower lr."
+                f"The {stage} loss is not finite. Check x for NaN, scale it, or lower lr."
             )
         self.log(f"{stage}_loss", loss / weight, prog_bar=True, sync_dist=True)
         return float(loss / weight)

@@ -1,0 +1,108 @@
+"""Feed the readers damaged files. Every outcome must be a result or a TorchlogitError.
+
+python scripts/fuzz.py table --seconds 180
+"""
+
+import argparse
+import random
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torchlogit
+from torchlogit import config_file
+from torchlogit.config import Options, Run
+from torchlogit.data.loading import load_training
+from torchlogit.fitting import fit_dataset
+from torchlogit.training.loop import plain_loop
+
+ROOT = Path(__file__).parents[1]
+TOKENS = b"""
+    , ; | " "" ' : # - + . e % $ ( [ ] { } & * ! ? ~ \\ 0 007 1e999 1e-999 99999999999999999999 nan inf
+    NA null true 1,234 1.234,5 31/02/2024 2024-01-01T25:61 y qid: \xff \xef\xbb\xbf \xd9\xa3 \xc2\xb2 ^.*$
+""".split() + [b"\n", b"\r", b"\t", b" ", b"\0", b"\n\n", b": "]  # fmt: skip
+TABLE = b'n,c,d,m,y\n1.5,"a, b",13/01/2024,"1,234.5",yes\n2,b,14/01/2024,7,no\n,a,,8,no\n-4,,02/03/2024,9,yes\n'
+LIBSVM = b"+1 1:0.5 3:-1 # note\n-1 2:1e-3 qid:4\n+1\n-1 1:2 2:3 3:4\n"
+
+
+def mutated(content: bytes, dice: random.Random) -> bytes:
+    for _ in range(dice.choice([1, 1, 2, 3, 8])):
+        at, other = (dice.randrange(len(content) + 1) for _ in range(2))
+        insert = dice.choice(
+            [dice.choice(TOKENS)] * 4 + [b"", dice.randbytes(1), content[other : other + 20]]
+        )
+        content = content[:at] + insert + content[at + dice.choice([0, 0, 1, len(insert), 5]) :]
+    return content
+
+
+def train_and_score(file: Path, clean: Path) -> None:
+    options = Options(target="y" if file.suffix == ".csv" else None)
+    for data, new in ((clean, file), (file, file)):
+        try:
+            fitted = fit_dataset(load_training(data, None, options), options, plain_loop)
+            assert fitted.predict_proba(new).isfinite().all()
+            fitted.evaluate(new)
+        except torchlogit.TorchlogitError:
+            continue
+
+
+def load_config(file: Path, clean: Path) -> None:
+    run = Run.of(config_file.load(file))
+    assert Run.of(config_file.parse(config_file.dump(run), "saved")).threshold == run.threshold
+
+
+def load_model(file: Path, clean: Path) -> None:
+    assert torchlogit.load(file).weight.equal(torchlogit.load(clean).weight)
+
+
+TARGETS: dict[str, tuple[str, list[bytes], Callable[[Path, Path], None]]] = {
+    "table": (".csv", [TABLE, TABLE.replace(b",", b";").replace(b".", b",")], train_and_score),
+    "libsvm": (".libsvm", [LIBSVM], train_and_score),
+    "config": (
+        ".yaml",
+        [f.read_bytes() for f in sorted(ROOT.glob("configs/*"))]
+        + [config_file.dump(Run()).encode()],
+        load_config,
+    ),
+    "model": (
+        ".safetensors",
+        [f.read_bytes() for f in sorted(ROOT.glob("tests/fixtures/*/*.safetensors"))],
+        load_model,
+    ),
+}
+
+
+def fuzz(name: str, seeds: range, seconds: float) -> tuple[int, dict[str, bytes]]:
+    """How many inputs were tried, and one for each kind of crash."""
+    suffix, samples, use = TARGETS[name]
+    crashes, deadline, tried = {}, time.monotonic() + seconds, 0
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        file, clean = Path(folder, f"damaged{suffix}"), Path(folder, f"clean{suffix}")
+        while tried < len(seeds) and time.monotonic() < deadline:
+            dice, tried = random.Random(seeds[tried]), tried + 1
+            clean.write_bytes(sample := dice.choice(samples))
+            file.write_bytes(content := mutated(sample, dice))
+            try:
+                use(file, clean)
+            except torchlogit.TorchlogitError:
+                continue
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a panic in polars is not an Exception
+                crashes.setdefault(repr(error)[:100], content)
+    return tried, crashes
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    tried, crashes = fuzz(arguments.target, range(arguments.seed, 2**40), arguments.seconds)
+    for error, content in crashes.items():
+        print(error, content[:400], sep="\n    ")
+    print(f"{tried:,} inputs, {len(crashes)} kinds of crash")
+    raise SystemExit(bool(crashes))

@@ -1,0 +1,60 @@
+"""Save a model of each kind under tests/fixtures, once for each new format version."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+import torchlogit
+from torchlogit.model_file import FORMAT_VERSION
+
+random = np.random.default_rng(0)
+x = random.standard_normal((120, 3)).round(2)
+y = (x + random.gumbel(size=x.shape)).argmax(1)
+table = pl.DataFrame(
+    {
+        "size": np.where(np.arange(120) % 9 == 1, np.nan, x[:, 0]),
+        "colour": random.choice(["red", "green", ""], 120),
+        "day": [f"{day}/03/2024" for day in random.integers(1, 29, 120)],
+        "note": [" ".join(random.choice(["good", "bad", "late"], 2)) for _ in range(120)],
+        "kind": np.array(["a", "b", "c"])[y],
+        "first": np.where(y == 0, "yes", "no"),
+        "large": x[:, 1] > 0,
+    }
+).fill_nan(None)
+common = {"features": ["size", "colour", "day"], "text": ["note"]}
+KINDS = {
+    "binary": (
+        table,
+        None,
+        {"target": "first", "threshold": "f1", "weight_decay": "auto", **common},
+    ),
+    "unpenalised": (
+        table,
+        None,
+        {"target": "first", "features": ["size", "colour"], "weight_decay": 0},
+    ),
+    "multilabel": (table, None, {"target": ["first", "large"], "threshold": [0.3, 0.6], **common}),
+    "nested": (table, None, {"target": "kind", "multiclass": [["a", "c"], "b"], **common}),
+    "softmax": (x, y, {"weight_decay": 0, "cluster": np.arange(120) % 10, "class_weight": {1: 3}}),
+    "ovr": (x.astype(np.float32), y, {"multiclass": "ovr", "solver": "adam"}),
+    "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
+}
+
+folder = Path(__file__).parents[1] / f"tests/fixtures/format-{FORMAT_VERSION}"
+folder.mkdir(parents=True)  # fails if it exists: a released version's files never change
+for name, (data, labels, options) in KINDS.items():
+    fitted = torchlogit.fit(data, labels, **options)
+    fitted.save(folder / f"{name}.safetensors")
+    rows = table[:6] if data is table else x[:6]
+    expected = {
+        "data": rows.to_dict(as_series=False) if data is table else rows.tolist(),
+        "probabilities": fitted.predict_proba(rows).flatten().tolist(),
+        "predictions": fitted.predict(rows).tolist(),
+        "se": fitted.summary()["se"].to_list(),
+        "features": fitted.feature_names,
+        "threshold": fitted.threshold,
+    }
+    (folder / f"{name}.json").write_text(json.dumps(expected) + "\n")

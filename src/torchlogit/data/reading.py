@@ -1,0 +1,71 @@
+"""How the training data was read, kept so that new data is read the same way."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from torchlogit.config import Options, Read
+from torchlogit.data.dataset import Dataset
+from torchlogit.data.encoding import Encoder
+from torchlogit.data.loading import load_scoring
+from torchlogit.data.matrix import Matrix
+from torchlogit.data.sources import open_source
+from torchlogit.errors import DataError
+from torchlogit.team import SOLO, Team
+
+if TYPE_CHECKING:
+    from torchlogit.data.table import Table
+
+
+@dataclass(frozen=True)
+class Reading:
+    target: list[str]
+    weight_column: str | None
+    read: Read
+    relabel: dict[Any, Any] | None
+
+    @classmethod
+    def of(cls, data: Dataset, options: Options) -> "Reading":
+        column = options.sample_weight if isinstance(options.sample_weight, str) else None
+        # Whether to stream depends on the file at hand, so it is not passed on.
+        return cls(data.target, column, options.read.updated({"stream": None}), options.relabel)
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Reading":
+        relabel = dict(state["relabel"]) or None
+        return cls(state["target"], state["weight_column"], Read.of(state["read"]), relabel)
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self) | {"relabel": list((self.relabel or {}).items())}  # JSON keys are text
+
+    def unlabelled(
+        self, data: Any, encoder: Encoder, read: Mapping[str, Any] | None
+    ) -> "Matrix | Table":
+        unneeded = [*self.target, *filter(None, [self.weight_column])]
+        return open_source(data, self.read.updated(read), encoder.wanted(), unneeded)
+
+    def labelled(
+        self,
+        data: Any,
+        y: Any,
+        encoder: Encoder,
+        classes: list[Any],
+        multilabel: bool,
+        team: Team = SOLO,
+        **changes: Any,
+    ) -> Dataset:
+        """`changes` override `target`, `sample_weight`, `relabel` or `read`."""
+        given = {"target": self.target or None, "relabel": self.relabel}
+        given |= {key: value for key, value in changes.items() if value is not None}
+        options = Options.of({**given, "read": self.read.updated(changes.get("read"))})
+        loaded = load_scoring(data, y, options, encoder, classes, self.weight_column, team)
+        if loaded.multilabel != multilabel:
+            raise DataError(
+                f"Of the model and the labels of {loaded.name}, only one is multi-label."
+            )
+        return loaded
+
+    def like(self, training: Dataset, data: Any, y: Any = None, **changes: Any) -> Dataset:
+        """Validation or test data, read before there is a model."""
+        known = (training.blank_encoder(), training.classes, training.multilabel)
+        return self.labelled(data, y, *known, training.source.team, **changes)
