@@ -19,11 +19,18 @@ from torchlogit.fitting import fit_dataset
 from torchlogit.training.loop import plain_loop
 
 ROOT = Path(__file__).parents[1]
-TOKENS = b"""
-    , ; | " "" ' : # - + . e % $ ( [ ] { } & * ! ? ~ \\ 0 007 1e999 1e-999 99999999999999999999 nan inf
-    NA null true 1,234 1.234,5 31/02/2024 2024-01-01T25:61 y qid: \xff \xef\xbb\xbf \xd9\xa3 \xc2\xb2 ^.*$
-""".split() + [b"\n", b"\r", b"\t", b" ", b"\0", b"\n\n", b": "]  # fmt: skip
-TABLE = b'n,c,d,m,y\n1.5,"a, b",13/01/2024,"1,234.5",yes\n2,b,14/01/2024,7,no\n,a,,8,no\n-4,,02/03/2024,9,yes\n'
+WORDS = b"""
+    , ; | " "" ' : # - + . e % $ ( [ ] { } & * ! ? ~ \\ 0 007 1e999 1e-999 99999999999999999999
+    nan inf NA null true 1,234 1.234,5 31/02/2024 2024-01-01T25:61 y qid: ^.*$
+    \xff \xef\xbb\xbf \xd9\xa3 \xc2\xb2
+"""
+TOKENS = [*WORDS.split(), b"\n", b"\r", b"\t", b" ", b"\0", b"\n\n", b": "]
+TABLE = b"""n,c,d,m,y
+1.5,"a, b",13/01/2024,"1,234.5",yes
+2,b,14/01/2024,7,no
+,a,,8,no
+-4,,02/03/2024,9,yes
+"""
 LIBSVM = b"+1 1:0.5 3:-1 # note\n-1 2:1e-3 qid:4\n+1\n-1 1:2 2:3 3:4\n"
 
 

@@ -147,9 +147,8 @@ def main() -> int:
     device = arguments.device
     if device != "cpu" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here; try --device cpu --scale 0.02")
-    print(
-        f"torch {torch.__version__} on {'cpu' if device == 'cpu' else torch.cuda.get_device_name(device)}"
-    )
+    hardware = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    print(f"torch {torch.__version__} on {hardware}")
     checks = [race(name, make(), device) for name, make in workloads(arguments.scale).items()]
     checks += other_checks(dense(max(20_000, int(100_000 * arguments.scale)), 50, 4, 1e-3), device)
     return 0 if all(checks) else 1

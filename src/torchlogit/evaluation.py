@@ -27,7 +27,6 @@ def logit_pieces(
     """Row ids and their float64 logits, computed where the data is."""
     weight = encoder.extend(weight)
     for ids, x in encoder.pieces(source, active, scoring=True):
-        x = x.moved(Tensor.cpu) if x.values.device.type == "mps" else x
         device = x.values.device
         yield ids, x.cast(torch.float64).times(weight.to(device)) + bias.to(device)
 
@@ -171,7 +170,8 @@ class Scored:
         elif self.kind == "multilabel":
             results["threshold"] = self.rule.thresholds
         results |= self.numbers()
-        results["confusion_matrix"] = self.confusion.counts.tolist()
+        if self.confusion.counts.numel() <= 10**6:
+            results["confusion_matrix"] = self.confusion.counts.tolist()
         if self.kind == "binary":
             results |= {cell: getattr(self.confusion, cell) for cell in ("tp", "fp", "fn", "tn")}
         else:

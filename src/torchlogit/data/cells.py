@@ -18,7 +18,7 @@ def whole_number(text: str) -> int | None:
 
 
 def fold(text: str, case_sensitive: bool = False) -> str:
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    text = unicodedata.normalize("NFC" if case_sensitive else "NFKC", " ".join(text.split()))
     return text if case_sensitive else text.casefold()
 
 

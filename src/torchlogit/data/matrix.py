@@ -40,6 +40,8 @@ def as_matrix(x: Any, name: str = "x") -> Matrix:
         x = _scipy_from_torch(x.detach(), name)
     elif not isinstance(x, Tensor) and not (scipy and scipy.issparse(x)):
         x = share_memory(_numeric_array(x, name))
+    elif isinstance(x, Tensor) and x.is_mps:  # which has no float64
+        x = x.cpu()
     _check_shape(tuple(x.shape), name)
     if "complex" in str(x.dtype):
         raise DataError(f"{name} holds complex numbers. Complex data is not supported.")

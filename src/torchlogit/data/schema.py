@@ -124,6 +124,7 @@ def _infer(block: Block, name: str, read: Read, mark: str | None, named: bool) -
     cells = spelling.as_text(block, name)
     head = cells.head(1000)
     coded = head.str.contains(r"^\s*0[0-9]+\s*$").any()  # "007" is not the number 7
+    coded = coded and not head.str.contains(r"\d[.,]\d").any()
     plain = mark != "," and not coded and spelling.plain_numbers(head) is not None
     if plain and (numbers := spelling.plain_numbers(cells)) is not None:
         return _number_field(name, numbers, spelling.PLAIN, named)

@@ -8,6 +8,7 @@ from torchlogit.data.dataset import Dataset
 from torchlogit.errors import DataError, count, quote
 
 _LEFT_OUT = 255
+_STREAMS = {"folds": 0, "holdout": 7, "validation": 10}  # so that one seed gives unrelated splits
 
 
 def hold_out(data: Dataset, fraction: float, seed: int, option: str) -> tuple[Dataset, Dataset]:
@@ -18,7 +19,7 @@ def hold_out(data: Dataset, fraction: float, seed: int, option: str) -> tuple[Da
         held = min(size - 1, max(held, round(fraction * size) > 0))
         return np.repeat(np.array([1, 0], np.uint8), [held, size - held])
 
-    held = _deal(data, parts, np.random.default_rng([seed, len(option)])) == 1
+    held = _deal(data, parts, np.random.default_rng([seed, _STREAMS[option]])) == 1
     if not held.any():
         raise DataError(
             f"{data.name} has too few rows or groups to set {fraction:.0%} aside. "
@@ -45,7 +46,7 @@ def folds(data: Dataset, number: int, seed: int) -> list[tuple[Dataset, Dataset]
         cycle = np.roll(np.arange(number, dtype=np.uint8), -before)
         return np.tile(cycle, size // number + 1)[:size]
 
-    dealt = _deal(data, parts, np.random.default_rng([seed, 0]))
+    dealt = _deal(data, parts, np.random.default_rng([seed, _STREAMS["folds"]]))
     pairs = [(data.subset(dealt != fold), data.subset(dealt == fold)) for fold in range(number)]
     for rest, held in pairs:
         if not held.size:

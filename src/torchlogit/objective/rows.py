@@ -146,15 +146,14 @@ class Rows:
     def dense(self) -> bool:
         return self.entries > 0.5 * self.count * self.width
 
-    def settled(self) -> "Rows":
-        """The same rows, converted once rather than on every pass, where that is little memory."""
-        share = 1.0 if self.columns is None or not self.chunks else self._column_share()
-        if sum(chunk.x.values.numel() for chunk in self.chunks) * share > _SETTLED_ENTRIES:
+    def settled(self, share: float = 1.0) -> "Rows":
+        """The same rows, converted once rather than on every pass, where that is little memory.
+
+        `share` of the stored columns are in use. All ranks decide alike.
+        """
+        if self.entries * share > _SETTLED_ENTRIES * self.team.size:
             return self
         return replace(self, chunks=list(self), columns=None, shift=None)
-
-    def _column_share(self) -> float:
-        return self.width / self.chunks[0].x.shape[1]
 
 
 def _prefetched(chunks: list[Chunk], device: torch.device) -> Iterator[Chunk]:

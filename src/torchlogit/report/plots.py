@@ -118,7 +118,7 @@ def precision_recall(
         ax.step(recall, precision, color=colour, label=label)
         _mark(ax, scored, place, ("recall", "precision"), colour)
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-    return _legend(ax, "lower left")
+    return _legend(ax)
 
 
 def calibration(classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None) -> Axes:

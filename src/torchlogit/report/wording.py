@@ -99,15 +99,15 @@ def alarms(scored: Scored, results: dict[str, Any]) -> list[str]:
     if results.get("scored_on") == "training":
         found.append("These are the rows the model was trained on, so the metrics are optimistic.")
     p = scored.probabilities.reshape(len(scored.logits), -1)
-    given = (p, scored.targets, scored.weights)
-    chance = (mean_of(lambda p, _: p * (1 - p), given) / len(p)).sqrt()
-    bias, rate = each["prediction_bias"], mean_of(lambda p, _: p, given) - each["prediction_bias"]
-    large = bias.abs() > (3.5 * chance).maximum((0.1 * rate.minimum(1 - rate)).clamp(max=0.02))
-    if (large := large & (bias.abs() * len(p) > 5)).any():
+    mean = mean_of(lambda p, _: p, (p, scored.targets, scored.weights))
+    bias, rate = each["prediction_bias"], mean - each["prediction_bias"]
+    chance = ((rate * (1 - rate)).maximum(mean * (1 - mean)) / len(p)).sqrt()
+    matters = (0.1 * rate.minimum(1 - rate)).clamp(max=0.02)
+    if (large := bias.abs() > ((3 + math.log10(len(bias))) * chance).maximum(matters)).any():
         worst = int((bias.abs() * large).argmax())
         found.append(
             f"Large prediction bias: the mean probability of {quote(labels[worst])} is "
-            f"{rate[worst] + bias[worst]:.3f}, but its rate here is {rate[worst]:.3f}. These "
+            f"{mean[worst]:.3f}, but its rate here is {rate[worst]:.3f}. These "
             "rows may differ from the training rows."
         )
     if (never := each["precision"].isnan()).any():
