@@ -161,6 +161,7 @@ def test_predict_never_damages_a_file(cli):
     assert cli("predict", "run", "bad.csv", "--out", "old.csv")[0] == 2
     assert cli("predict", "run", "bad.csv")[:2] == (2, "")
     assert Path("old.csv").read_text() == "old"
+    assert "writes CSV" in cli("predict", "run", "rows.csv", "--out", "run/config.yaml")[2]
 
 
 def test_kept_cells_and_labels_that_would_run_as_formulas_are_written_as_text(cli):

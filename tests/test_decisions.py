@@ -92,6 +92,14 @@ def test_decision_options_are_checked(labels, options, message):
         torchlogit.fit(x, np.array(list(labels))[y], **options)
 
 
+def test_choosing_again_also_needs_to_know_the_positive_class():
+    x, y = problem()
+    y = np.array(["alive", "dead"])[y]
+    assert 0 < torchlogit.fit(x, y, positive="dead").choose_threshold("f1", x, y) < 1
+    with pytest.raises(ConfigError, match="needs positive"):
+        torchlogit.fit(x, y).choose_threshold("f1", x, y)
+
+
 def test_class_weights_multiply_the_probabilities_before_the_argmax():
     x, y = problem(classes=3)
     plain, weighted = torchlogit.fit(x, y), torchlogit.fit(x, y, class_weight={2: 5})

@@ -44,6 +44,16 @@ def test_the_estimator_gives_scikit_learns_converged_answer(classes, options):
     )
 
 
+@pytest.mark.parametrize(
+    ("penalty", "same"), [("l1", {"l1_ratio": 1}), ("l2", {}), (None, {"C": np.inf})]
+)
+def test_the_older_penalty_argument_still_works(penalty, same):
+    old, new = (
+        LogisticClassifier(**given).fit(*problem()) for given in ({"penalty": penalty}, same)
+    )
+    assert np.array_equal(old.coef_, new.coef_)
+
+
 def test_a_grid_search_over_a_pipeline_scores_as_scikit_learns():
     def scores(estimator):
         grid = {f"{type(estimator).__name__.lower()}__C": [0.01, 1]}

@@ -58,6 +58,15 @@ def test_the_modules_weighted_loss_does_not_depend_on_the_batch_size(size):
     assert module.model.linear.bias.item() == approx(0, abs=0.06)
 
 
+@pytest.mark.parametrize(
+    "batch",
+    [(X, F.one_hot(Y)), (X[:, :2], Y), (X, Y + 1), (X, Y, -torch.ones(300)), {"x": X, "y": Y}],
+)
+def test_the_module_refuses_a_malformed_batch(batch):
+    with pytest.raises(torchlogit.DataError, match="must"):
+        torchlogit.LogisticModule(6, 3).training_step(batch)
+
+
 def test_early_stopping_and_checkpoints_work_under_a_users_trainer():
     module, stopper = torchlogit.LogisticModule(6, 3, lr=0.3), torchlogit.EarlyStopping(2)
     host = trainer(max_epochs=100, callbacks=[stopper])

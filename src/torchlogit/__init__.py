@@ -14,7 +14,7 @@ from torchlogit.errors import (
 )
 
 if TYPE_CHECKING:
-    from torchlogit import metrics
+    from torchlogit import metrics, plots
     from torchlogit.classifier import Classifier, load
     from torchlogit.differentiable import differentiable_fit
     from torchlogit.export import export_onnx
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from torchlogit.model import LogisticRegression
     from torchlogit.probing.callback import LinearProbe
     from torchlogit.probing.features import probe
-    from torchlogit.report import plots
     from torchlogit.report.page import write_report
     from torchlogit.training.callbacks import EarlyStopping
     from torchlogit.training.module import LogisticModule
@@ -42,12 +41,7 @@ _HOMES = {
     "probe": "probing.features",
     "write_report": "report.page",
 }
-_MODULES = {
-    "metrics": "metrics",
-    "plots": "report.plots",
-    "sklearn": "sklearn",
-    "torchmetrics": "training.metrics",
-}
+_MODULES = ("metrics", "plots", "sklearn", "torchmetrics")
 
 __all__ = [
     "Classifier",
@@ -75,7 +69,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return import_module(f"torchlogit.{_MODULES[name]}")
+        return import_module(f"torchlogit.{name}")
     if name in _HOMES:
         return getattr(import_module(f"torchlogit.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'torchlogit' has no attribute {name!r}")

@@ -15,6 +15,9 @@ from typing import Any
 from torchlogit import limits
 
 Check = Callable[[Any], Any]
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
 
 
 def number(low: float, high: float = math.inf, *, strict: bool = False) -> Check:
@@ -84,10 +87,15 @@ def mapping(each: Check) -> Check:
 
 
 def boolean(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if str(value).lower() not in BOOLEANS:
         raise ValueError("true or false")
-    return word in ("true", "yes", "on", "1")
+    return BOOLEANS[str(value).lower()]
+
+
+def path(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a file name")
+    return value
 
 
 def label(value: Any) -> Any:
@@ -173,5 +181,10 @@ def fraction_or_data(value: Any) -> Any:
     return value
 
 
-threshold = either(number(0, 1), choice("f1"), goal, several(number(0, 1)))
+def threshold(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return goal(value)
+    return either(number(0, 1), several(number(0, 1)), choice("f1"), goal)(value)
+
+
 penalty = either(number(0), choice("auto"), several(number(0, strict=True)))

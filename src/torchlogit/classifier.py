@@ -20,7 +20,7 @@ from torchlogit.evaluation import Scored, logit_pieces, score
 from torchlogit.model import LogisticRegression
 from torchlogit.runtime import own_modes
 from torchlogit.structure import Structure
-from torchlogit.thresholds import Rule, chosen_rule, fixed_rule, is_goal
+from torchlogit.thresholds import Rule, chosen_rule, fixed_rule, is_goal, require_positive
 
 if TYPE_CHECKING:
     import polars as pl
@@ -96,7 +96,7 @@ class Classifier:
 
     @cached_property
     def module(self) -> LogisticRegression:
-        """From encoded features to logits. A copy: training it leaves this classifier as it is."""
+        """From encoded features to logits. Copied once, so training it changes nothing here."""
         shape, multiclass = (self.encoder.width, len(self.classes)), self.structure.multiclass
         with own_modes():
             module = LogisticRegression(
@@ -138,6 +138,7 @@ class Classifier:
     def choose_threshold(self, goal: Any, data: Any, y: Any = None, **how: Any) -> Any:
         """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
         goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
+        require_positive(self.structure, self.classes, named=self.reading.positive_named)
         s = self.scored(data, y, **how)
         self.rule = chosen_rule(self.structure, goal, self.classes, s.logits, s.targets, s.weights)
         return self.threshold
@@ -186,7 +187,7 @@ class Classifier:
         tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
         model = {name: getattr(self, name) for name in _PLAIN} | {"rule": asdict(self.rule)}
         model |= {"encoder": self.encoder.state(), "reading": self.reading.state()}
-        model_file.write(path, tensors, model)
+        model_file.write(checked("path", checks.path, path), tensors, model)
 
     def open(self, data: Any, read: Mapping[str, Any] | None = None) -> Any:
         """`data` as a source of rows for `logit_pieces`."""
@@ -241,7 +242,7 @@ class Classifier:
 def load(path: files.PathLike) -> Classifier:
     """Open a model file, or the run folder that holds one."""
     with own_modes():
-        tensors, model = model_file.read(path)
+        tensors, model = model_file.read(checked("path", checks.path, path))
     try:
         errors = {name.partition(".")[2]: t for name, t in tensors.items() if name not in _TENSORS}
         rule = model["rule"] | {"structure": Structure(**model["rule"]["structure"])}

@@ -29,12 +29,17 @@ def write_predictions(
         raise ConfigError(f"--keep {listing(clashes)} would appear twice in the output.")
 
     blocks = iter(source.blocks() if keep else ())
-    kept = pl.DataFrame(schema=dict.fromkeys(keep, pl.String))
+    kept = pl.DataFrame(schema={str(place): pl.String for place in range(len(keep))})
     heading: pl.DataFrame | None = pl.DataFrame([_inert(pl.Series(header)).to_list()], orient="row")
     for logits in classifier.logit_pieces(source):
         while keep and kept.height < len(logits):
             block = next(blocks)
-            kept = pl.concat([kept, pl.DataFrame([as_text(block, name) for name in keep])])
+            kept = pl.concat(
+                [
+                    kept,
+                    pl.DataFrame({str(at): as_text(block, name) for at, name in enumerate(keep)}),
+                ]
+            )
         columns = [*map(_inert, kept.head(len(logits))), *_scores(classifier, logits, labels)]
         kept = kept.slice(len(logits))
         rows = pl.DataFrame({str(place): column for place, column in enumerate(columns)})

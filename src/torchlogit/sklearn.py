@@ -8,7 +8,7 @@ import torch
 
 from torchlogit import checks
 from torchlogit.config import checked
-from torchlogit.errors import DataError, MissingExtraError
+from torchlogit.errors import ConfigError, DataError, MissingExtraError
 from torchlogit.fitting import fit
 from torchlogit.structure import Structure
 
@@ -25,8 +25,8 @@ except ImportError as error:
 class LogisticClassifier(ClassifierMixin, BaseEstimator):
     """`C`, `l1_ratio` and `class_weight` mean what they do in scikit-learn.
 
-    `max_iter`, `tol`, `solver`, `random_state` and `n_jobs` are accepted so that existing calls
-    run, and have no effect: the fit always goes to the optimum, which none of them changes.
+    So does the older `penalty`. `max_iter`, `tol`, `solver`, `random_state`, `n_jobs`, `verbose`
+    and `warm_start` are accepted so that existing calls run. The optimum depends on none of them.
     The fitted `torchlogit.Classifier` is `classifier_`; its labels are indices into `classes_`.
     """
 
@@ -35,6 +35,8 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         C: float = 1.0,
         *,
         l1_ratio: float = 0.0,
+        penalty: str | None = "elasticnet",
+        fit_intercept: bool = True,
         class_weight: Any = None,
         standardize: bool = False,
         device: str = "auto",
@@ -43,9 +45,13 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         solver: str | None = None,
         random_state: Any = None,
         n_jobs: int | None = None,
+        verbose: int = 0,
+        warm_start: bool = False,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
+        self.penalty = penalty
+        self.fit_intercept = fit_intercept
         self.class_weight = class_weight
         self.standardize = standardize
         self.device = device
@@ -54,6 +60,8 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         self.solver = solver
         self.random_state = random_state
         self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LogisticClassifier":
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
@@ -63,16 +71,13 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         total = len(y) if weights is None else weights.sum()
         if not total > 0:
             raise DataError("sample_weight must have at least one weight that is not zero.")
-        inverse = (
-            0.0 if math.inf == self.C else 1 / checked("C", checks.number(0, strict=True), self.C)
-        )
-        share = checked("l1_ratio", checks.number(0, 1), self.l1_ratio or 0)
+        l2, l1 = self._strengths()
         self.classifier_ = fit(
             X,
             codes,
             sample_weight=weights,
-            weight_decay=(1 - share) * inverse / total,
-            l1=share * inverse / total,
+            weight_decay=l2 / total,
+            l1=l1 / total,
             standardize=self.standardize,
             device=self.device,
         )
@@ -102,6 +107,18 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _strengths(self) -> tuple[float, float]:
+        """Of L2 and L1, against the summed loss."""
+        if not self.fit_intercept:
+            raise ConfigError("fit_intercept=False is not supported: there is always an intercept.")
+        if self.penalty is None or math.inf == self.C:
+            return 0.0, 0.0
+        shares = {"l2": 0, "l1": 1, "elasticnet": self.l1_ratio or 0}
+        share = shares[checked("penalty", checks.choice(*shares), self.penalty)]
+        share = checked("l1_ratio", checks.number(0, 1), share)
+        inverse = 1 / checked("C", checks.number(0, strict=True), self.C)
+        return (1 - share) * inverse, share * inverse
 
     def _weights(self, y: np.ndarray, codes: np.ndarray, given: Any) -> np.ndarray | None:
         if given is None and self.class_weight is None:

@@ -68,12 +68,16 @@ def planned_rule(structure: Structure, data: Dataset, options: Options) -> Rule:
     check_threshold(options.threshold, structure)
     if not is_goal(options.threshold):
         return fixed_rule(structure, options.threshold, _class_weights(options.class_weight, data))
-    unnamed = structure.kind == "binary" and options.positive is None
-    if unnamed and natural_positive(data.classes) is None:
-        raise ConfigError(f"A threshold goal needs positive: one of {listing(data.classes)}.")
+    require_positive(structure, data.classes, named=options.positive is not None)
     if options.class_weight:
         warn("class_weight has no effect here: the threshold goal alone sets the decisions.")
     return fixed_rule(structure, 0.5)
+
+
+def require_positive(structure: Structure, classes: list[Any], *, named: bool) -> None:
+    """A goal for whichever label happens to sort last could be the opposite of what was meant."""
+    if structure.kind == "binary" and not named and natural_positive(classes) is None:
+        raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 
 def _class_weights(given: Any, data: Dataset) -> Tensor | None:

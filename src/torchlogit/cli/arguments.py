@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable
 from dataclasses import Field, fields
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from torchlogit import __version__, checks, config_file
@@ -26,6 +27,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.exit()
     for flag in {word.partition("=")[0] for word in argv if word.startswith("--trainer.")}:
         flags["train"].add_argument(flag, dest=f"option:{flag[2:]}", action="append")
+    # A bare switch must not take the word after it, which may be the data, for its value.
+    switches = [
+        f"--{k}" for k, f in (_RUN | _READ).items() if f.metadata["check"] is checks.boolean
+    ]
+    argv = [
+        f"{word}=true" if word in switches and after.lower() not in checks.BOOLEANS else word
+        for word, after in pairwise([*argv, ""])
+    ]
     parsed, unknown = parser.parse_known_args(argv)
     if unknown:
         known = flags[parsed.command].get_default("known")
@@ -142,7 +151,6 @@ def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) ->
         f"--{key}",
         dest=f"option:{key}",
         action="append",
-        metavar="BOOL" if switch else "VALUE",
+        metavar="[BOOL]" if switch else "VALUE",
         help=help + f" (default: {field.default})" * shown,
-        **{"nargs": "?", "const": "true"} if switch else {},  # type: ignore[arg-type]
     )

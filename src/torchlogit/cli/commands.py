@@ -10,9 +10,13 @@ from torchlogit import config_file, files
 from torchlogit.config import Run
 from torchlogit.errors import ConfigError
 
+_NOT_CSV = (".safetensors", ".yaml", ".json", ".html", ".parquet", ".onnx", ".gz", ".xlsx")
+
 
 def train(args: Namespace, notes: list[str]) -> None:
     given = args.options | ({"data": args.data} if args.data else {})
+    if "holdout" in given:  # the flag overrides a config's test file too
+        given.setdefault("test", None)
     values = config_file.merged(config_file.load(args.config) if args.config else {}, given)
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
 
@@ -34,6 +38,8 @@ def predict(args: Namespace, notes: list[str]) -> None:
     from torchlogit.classifier import load
     from torchlogit.predictions import write_predictions
 
+    if Path(args.out or "").suffix.lower() in _NOT_CSV:
+        raise ConfigError(f"predict writes CSV, so --out cannot be {args.out}.")
     classifier = load(args.model)
     classifier.threshold = args.options.get("threshold")
     source = classifier.open(args.data, args.options.get("read"))
@@ -99,6 +105,8 @@ def export(args: Namespace, notes: list[str]) -> None:
 
 def _output(path: str, args: Namespace) -> str:
     """`path`, unless writing there would destroy one of the command's own inputs."""
+    if Path(path).suffix == ".safetensors" and Path(path).exists() and "model" in args:
+        raise ConfigError(f"{path} is a model. Write to another file.")
     inputs = [Path(vars(args)[key]) for key in ("data", "model") if key in args]
     for given in (*inputs, *(each / "model.safetensors" for each in inputs)):
         if given.is_file() and Path(path).is_file() and given.samefile(path):

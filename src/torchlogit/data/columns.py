@@ -92,7 +92,6 @@ class Category:
     @staticmethod
     def tally(cells: pl.Series, weights: np.ndarray) -> Counter[Any]:
         values, codes = distinct(cells)
-        check_levels(cells.name, len(values))
         return Counter(dict(zip(values, np.bincount(codes, weights).tolist(), strict=True)))
 
     @classmethod
@@ -100,7 +99,7 @@ class Category:
         spellings: dict[str | None, Counter[str]] = {}
         for cell, weight in tally.items():
             level = key(cell, settings.case_sensitive)
-            spellings.setdefault(level, Counter())[(level and cell.strip()) or ""] += weight
+            spellings.setdefault(level, Counter())[(cell or "").strip()] += weight
         if merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
             warn(f"Column {quote(name)}: merged spellings such as {listing(merged[0])}.")
         order = sorted(spellings, key=_level_order)

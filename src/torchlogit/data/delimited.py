@@ -71,7 +71,7 @@ def read_delimited(
                 yield _without_empty_rows(_parse(block, text, line, layout))
 
     streamed = size > STREAM_BYTES if read.stream is None else read.stream
-    return Table(str(path), layout.names, load, read, streamed, team)
+    return Table(str(path), layout.names, load, read, streamed, team, typed=False)
 
 
 def _find_layout(path: Path, read: Read, wanted: Sequence[str], optional: Sequence[str]) -> Layout:
@@ -215,7 +215,7 @@ def _parse_any(text: str, first: int, layout: Layout, source: str) -> tuple[list
 
 def _without_empty_rows(block: Block) -> Block:
     empty = pl.Series([True]).new_from_index(0, block.frame.height)
-    for cells in block.frame.iter_columns():
+    for cells in map(block.cells, block.frame.columns):
         empty &= cells.str.strip_chars().fill_null("") == ""
         if not empty.any():
             return block

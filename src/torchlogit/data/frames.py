@@ -1,6 +1,6 @@
 """Parquet files and data frames as tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torchlogit.team import Team
 _BLOCK_CELLS = 2**21
 
 
-def read_frame(data: Any, read: Read, team: Team) -> Table:
+def read_frame(data: Any, read: Read, team: Team, labels: Sequence[str] = ()) -> Table:
     name = "the data frame"
     if isinstance(data, pl.LazyFrame):
         data = data.collect()
@@ -23,7 +23,7 @@ def read_frame(data: Any, read: Read, team: Team) -> Table:
         columns = [str(column) for column in data.columns]
         Table(name, columns, lambda: iter(()), read)  # refuses duplicates, as polars cannot
         data = pl.DataFrame(
-            [_from_pandas(data.iloc[:, at]).alias(c) for at, c in enumerate(columns)]
+            [_from_pandas(data.iloc[:, at], c in labels).alias(c) for at, c in enumerate(columns)]
         )
 
     def load() -> Iterator[Block]:
@@ -90,17 +90,20 @@ def _readable(file: Path) -> Iterator[None]:
         raise DataError(f"{file} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def _from_pandas(column: Any) -> pl.Series:
+def _from_pandas(column: Any, keep_type: bool) -> pl.Series:
     """By way of NumPy, because polars' own conversion needs pyarrow."""
+    if column.dtype.name.startswith("period"):
+        column = column.dt.to_timestamp()
     kind = getattr(column.dtype, "kind", "O")
-    if kind == "M":
-        return pl.Series(column.to_numpy("datetime64[us]"))
+    if kind in "Mm":
+        return pl.Series(column.to_numpy(f"{kind}8[us]"))
     if kind in "biuf" and not column.hasnans:
         return pl.Series(column.to_numpy())
     if kind in "iuf":
         return pl.Series(column.to_numpy("float64", na_value=float("nan")))
     cells = column.astype(object).where(column.notna(), None).tolist()
+    category = column.dtype.name == "category" and not keep_type
+    if not category and {type(cell) for cell in cells} - {type(None)} in ({bool}, {int}, {float}):
+        return pl.Series(cells, strict=False)
     text = pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
-    if column.dtype.name == "category":
-        return text.cast(pl.Enum(text.drop_nulls().unique().sort()))
-    return text
+    return text.cast(pl.Enum(text.drop_nulls().unique().sort())) if category else text

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchlogit import limits
-from torchlogit.data.cells import key, whole_number
+from torchlogit.data.cells import fold, key, whole_number
 from torchlogit.errors import DataError, listing, quote, warn
 
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
@@ -58,15 +58,15 @@ def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarr
     return totals
 
 
-def from_text(column: Coded, where: str, case_sensitive: bool) -> Coded:
-    """Labels as a file spells them: trimmed, merged across case, and numbers where they all are."""
+def from_text(column: Coded, where: str, case_sensitive: bool, typed: bool) -> Coded:
+    """Trimmed and merged across case. Unless the source is `typed`, numbers where they all are."""
     keys = [key(value, case_sensitive) for value in column.values]
     spellings: dict[str | None, Counter[str]] = {}
     for value, each, rows in zip(column.values, keys, column.counts(), strict=True):
         if each is not None:
             spellings.setdefault(each, Counter())[value.strip()] += rows
     names: dict[Any, Any] = {each: commonest(seen) for each, seen in spellings.items()}
-    if all(whole_number(each) is not None for each in names):
+    if not typed and all(whole_number(each) is not None for each in names):
         names = {each: int(each) for each in names}
     elif merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
         warn(f"{where}: merged labels that differ only in case, such as {listing(merged[0])}.")
@@ -80,11 +80,15 @@ def commonest(spellings: Counter[str]) -> str:
 def renamed(column: Coded, relabel: dict[Any, Any] | None, case_sensitive: bool) -> Coded:
     if not relabel:
         return column
-    changes = {key(old, case_sensitive): new for old, new in relabel.items()}
-    values = [changes.get(key(value, case_sensitive), value) for value in column.values]
+
+    def spelling(value: Any) -> str:  # which, unlike a key, tells "?" from "NA"
+        return key(value, case_sensitive) or fold(str(value), case_sensitive)
+
+    changes = {spelling(old): new for old, new in relabel.items()}
     # A new name given as text joins a label of the same spelling and type, if there is one.
-    kept = {key(v, case_sensitive): v for v in column.values}
-    return column.recoded([kept.get(key(value, case_sensitive), value) for value in values])
+    kept = {spelling(value): value for value in column.values if value is not None}
+    renames = {old: kept.get(spelling(new), new) for old, new in changes.items()}
+    return column.recoded([v if v is None else renames.get(spelling(v), v) for v in column.values])
 
 
 def choose_classes(counts: dict[Any, float], positive: Any, where: str, table: bool) -> list[Any]:

@@ -19,7 +19,7 @@ def find_leaks(
             labels = targets[ids[::step]]
             for name in list(seen):
                 cells = pl.DataFrame(
-                    {"cell": block.frame[name].gather_every(step), "label": labels}
+                    {"cell": block.cells(name).gather_every(step), "label": labels}
                 )
                 seen[name] = [_summary([*seen[name], cells], kinds[name])]
                 if not _separates(seen[name][0], kinds[name]):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from torchlogit.data.matrix import as_vector
 from torchlogit.errors import DataError, warn
@@ -36,6 +36,18 @@ def random_state_kept(*loaders: Any) -> Iterator[None]:
             generator.set_state(state)
 
 
+def require_order(data: Any, what: str) -> None:
+    """Refuse a loader whose rows cannot be paired with `what` by position."""
+    mapped = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+    if mapped and not isinstance(
+        getattr(data.batch_sampler, "sampler", data.sampler), SequentialSampler
+    ):
+        raise DataError(
+            f"The DataLoader shuffles or samples its rows, so they cannot be paired with {what}. "
+            "Use one with shuffle=False."
+        )
+
+
 def pair(batch: Any) -> tuple[Any, Any]:
     """A batch as (x, y); y is None for a batch of features alone."""
     if isinstance(batch, Tensor):
@@ -55,6 +67,10 @@ def gather_batches(
     """All of x as (rows, features), and all of y."""
     if isinstance(loader, Dataset):
         loader = DataLoader(loader, batch_size=1024)
+    if not isinstance(loader, Iterable) or (
+        isinstance(loader, tuple) and hasattr(loader[0], "shape")
+    ):
+        raise DataError("A loader must be a DataLoader, a Dataset or a list of (x, y) batches.")
     if getattr(loader, "drop_last", False):
         warn("The DataLoader has drop_last=True, so the rows of a last, short batch are left out.")
     xs: list[Tensor] = []

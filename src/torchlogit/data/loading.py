@@ -1,6 +1,5 @@
 """Putting a source together with its labels, weights and groups."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +7,12 @@ import numpy as np
 
 from torchlogit import examples
 from torchlogit.config import Options
-from torchlogit.data import labels
+from torchlogit.data import labels, vectors
 from torchlogit.data.dataset import Dataset
 from torchlogit.data.encoding import Encoder
 from torchlogit.data.labels import Coded
-from torchlogit.data.matrix import Matrix, as_vector
-from torchlogit.data.sources import load_array, locate, open_source
+from torchlogit.data.matrix import Matrix
+from torchlogit.data.sources import open_source
 from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
 from torchlogit.team import SOLO, Team
 
@@ -79,9 +78,12 @@ def load_training(data: Any, y: Any, options: Options, team: Team = SOLO) -> Dat
     fields = schema.infer(source, options, [name for name in opened.taken if name not in named])
     table = schema.typed(source, fields)
     dataset = replace(opened.dataset(table, classes), fields=fields)
-    if not dataset.multilabel and (
-        found := leaks.find_leaks(table, fields, dataset.targets, dataset.active)
-    ):
+    found = (
+        []
+        if dataset.multilabel
+        else leaks.find_leaks(table, fields, dataset.targets, dataset.active)
+    )
+    if found:
         warn(
             f"{source.name}: {listing(found)} alone predicts the target perfectly, a possible "
             "leak. If it is not known at prediction time, list it in ignore."
@@ -103,11 +105,19 @@ def load_scoring(
     `weight_column` weighted the training rows, and weights these too if they have it.
     """
     opened = _open(data, y, options, encoder.wanted(), team, weight_column)
-    if len(opened.labels) not in (1, len(classes)):
-        raise DataError(
-            f"y has {len(opened.labels)} columns, but the model has {len(classes)} labels."
-        )
+    if len(opened.labels) > 1:
+        opened = replace(opened, labels=_in_model_order(opened.labels, classes))
     return opened.dataset(encoder.prepare(opened.source), classes)
+
+
+def _in_model_order(columns: dict[Any, Coded], classes: list[Any]) -> dict[Any, Coded]:
+    """Multi-label columns match by name where both sides have names, else by position."""
+    if len(columns) != len(classes):
+        raise DataError(f"y has {len(columns)} columns, but the model has {len(classes)} labels.")
+    if not all(isinstance(name, str) for name in (*columns, *classes)):
+        return columns
+    places = {name: labels.find(name, classes, "target") for name in columns}
+    return dict(sorted(columns.items(), key=lambda column: places[column[0]]))
 
 
 def _open(
@@ -124,6 +134,10 @@ def _open(
     source = open_source(data, options.read, [*(target if y is None else []), *wanted], team=team)
     given = {role: value for role in _PER_ROW if (value := getattr(options, role)) is not None}
     named = {role: value for role, value in given.items() if isinstance(value, str)}
+    beside = {
+        role: v for role, v in (given | {"y": y}).items() if role not in named and v is not None
+    }
+    vectors.check_pairing(data, beside)
 
     columns: dict[Any, Coded] = {}
     values: dict[str, Any] = {}
@@ -136,75 +150,26 @@ def _open(
 
         if weight_column and "sample_weight" not in given and source.has(weight_column):
             named["sample_weight"] = weight_column
-        target = source.find(target, "the target") if y is None else []
+        taken = source.find(
+            [name for name in target if y is None or source.has(name)], "the target"
+        )
+        target = taken if y is None else []
         named = {role: source.find([name], f"named in {role}")[0] for role, name in named.items()}
-        columns, values = read_roles(source, target, named)
-        taken = [*target, *named.values(), *_own_names(y, source.columns)]
+        columns, values = read_roles(source, target, named, options.relabel)
+        taken = [*taken, *named.values(), *vectors.own_columns(data, beside)]
     if source.rows == 0:
         raise DataError(f"{source.name} has no rows.")
     if not columns:
-        columns = _label_columns(y, source)
-    for role in sorted(given.keys() - named.keys()):
-        vector = _per_row(given[role], role, source)
-        values[role] = _weights(vector) if role == "sample_weight" else Coded.of(vector)
+        columns = {
+            name: labels.renamed(coded, options.relabel, True)
+            for name, coded in vectors.label_columns(y, source).items()
+        }
+    values |= {role: vectors.per_row(v, role, source) for role, v in beside.items() if role != "y"}
 
-    columns = {
-        n: labels.renamed(c, options.relabel, options.read.case_sensitive)
-        for n, c in columns.items()
-    }
     weights = values.get("sample_weight")
     active = _usable_rows(columns, weights, source.name, from_table=bool(target))
     groups, clusters = (_group_codes(values.get(role), role, active) for role in _PER_ROW[1:])
     return _Opened(source, columns, target, taken, weights, groups, clusters, active)
-
-
-def _own_names(y: Any, columns: list[str]) -> list[str]:
-    """With fit(frame, frame["label"]), the label's column must not become a feature."""
-    names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
-    return [name for name in names if isinstance(name, str) and name in columns]
-
-
-def _label_columns(y: Any, source: "Matrix | Table") -> dict[Any, Coded]:
-    if y is None:
-        if isinstance(source, Matrix):
-            raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
-        raise ConfigError(
-            f"Name the label column with target. {source.name} has {listing(source.columns, 40)}."
-        )
-    array = load_array(locate(y)) if isinstance(y, str | os.PathLike) else as_vector(y, "y")
-    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
-        raise DataError(f"y must be (rows,) or (rows, labels), but its shape is {array.shape}.")
-    _check_length(array, "y", source)
-    matrix = array.reshape(len(array), -1)
-    labels.check_distinct(matrix.shape[1], "y")
-    names = [str(name) for name in y.columns] if hasattr(y, "columns") else range(matrix.shape[1])
-    return {name: Coded.of(column) for name, column in zip(names, matrix.T, strict=True)}
-
-
-def _per_row(values: Any, name: str, source: "Matrix | Table") -> np.ndarray:
-    array = as_vector(values, name)
-    if array.ndim != 1:
-        raise DataError(f"{name} must have one value for each row, but its shape is {array.shape}.")
-    _check_length(array, name, source)
-    return array
-
-
-def _check_length(array: np.ndarray, name: str, source: "Matrix | Table") -> None:
-    if len(array) != source.rows:
-        raise DataError(
-            f"{source.name} has {count(source.rows, 'row')}, but {name} has {len(array):,}."
-        )
-
-
-def _weights(vector: np.ndarray) -> np.ndarray:
-    try:
-        weights = vector.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"sample_weight must hold numbers: {error}.") from None
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        row = int(bad.argmax())
-        raise DataError(f"sample_weight is {weights[row]} at row {row}; weights must be 0 or more.")
-    return weights
 
 
 def _usable_rows(

@@ -169,7 +169,7 @@ class MatrixEncoder:
 
 def _numeric_array(x: Any, name: str) -> np.ndarray:
     try:
-        array = np.asarray(x)
+        array = np.asarray(x.astype(float).filled(np.nan) if np.ma.is_masked(x) else x)
         shareable = (array.dtype.kind in "bifc" and array.itemsize <= 8) or array.dtype == np.uint8
         return array if shareable or array.dtype.kind == "c" else array.astype(np.float64)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torchlogit.config import Options, Read
 from torchlogit.data.dataset import Dataset
 from torchlogit.data.encoding import Encoder
+from torchlogit.data.loaders import require_order
 from torchlogit.data.loading import load_scoring
 from torchlogit.data.matrix import Matrix
 from torchlogit.data.sources import open_source
@@ -23,17 +24,22 @@ class Reading:
     weight_column: str | None
     read: Read
     relabel: dict[Any, Any] | None
+    positive_named: bool
 
     @classmethod
     def of(cls, data: Dataset, options: Options) -> "Reading":
         column = options.sample_weight if isinstance(options.sample_weight, str) else None
         # Whether to stream depends on the file at hand, so it is not passed on.
-        return cls(data.target, column, options.read.updated({"stream": None}), options.relabel)
+        read = options.read.updated({"stream": None})
+        return cls(data.target, column, read, options.relabel, options.positive is not None)
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Reading":
-        relabel = dict(state["relabel"]) or None
-        return cls(state["target"], state["weight_column"], Read.of(state["read"]), relabel)
+        typed: dict[str, Any] = {
+            "read": Read.of(state["read"]),
+            "relabel": dict(state["relabel"]) or None,
+        }
+        return cls(**state | typed)
 
     def state(self) -> dict[str, Any]:
         return asdict(self) | {"relabel": list((self.relabel or {}).items())}  # JSON keys are text
@@ -41,6 +47,7 @@ class Reading:
     def unlabelled(
         self, data: Any, encoder: Encoder, read: Mapping[str, Any] | None
     ) -> "Matrix | Table":
+        require_order(data, "their predictions")
         unneeded = [*self.target, *filter(None, [self.weight_column])]
         return open_source(data, self.read.updated(read), encoder.wanted(), unneeded)
 

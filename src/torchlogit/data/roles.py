@@ -13,7 +13,7 @@ from torchlogit.errors import DataError, quote
 
 
 def read_roles(
-    table: Table, target: list[str], named: dict[str, str]
+    table: Table, target: list[str], named: dict[str, str], relabel: dict[Any, Any] | None
 ) -> tuple[dict[Any, Coded], dict[str, Any]]:
     """In one pass: the labels by column, and the vector for each role in `named`."""
 
@@ -32,10 +32,10 @@ def read_roles(
     parts = iter(zip(*table.collect(extract), strict=True))
     columns: dict[Any, Coded] = {}
     for column, blocks in zip(target, parts, strict=False):
-        coded = Coded.joined(blocks)
+        coded = labels.renamed(Coded.joined(blocks), relabel, table.read.case_sensitive)
         if any(isinstance(value, str) for value in coded.values):
             text = coded.recoded([value if value is None else str(value) for value in coded.values])
-            coded = labels.from_text(text, where(column), table.read.case_sensitive)
+            coded = labels.from_text(text, where(column), table.read.case_sensitive, table.typed)
         columns[column] = coded
     values: dict[str, Any] = {}
     for role, blocks in zip(named, parts, strict=False):
@@ -48,7 +48,7 @@ def read_roles(
 
 
 def _coded(block: Block, column: str) -> Coded:
-    cells = block.frame[column]
+    cells = block.cells(column)
     typed = cells.dtype.is_integer() or cells.dtype.is_float() or cells.dtype == pl.Boolean
     return Coded.joined([Coded(*distinct(cells if typed else spelling.as_text(block, column)))])
 

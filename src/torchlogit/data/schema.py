@@ -101,7 +101,7 @@ def _evidence(table: Table) -> Block | None:
 
 def _decimal_mark(block: Block, names: Sequence[str], read: Read) -> str | None:
     """The mark that the file's unambiguous columns agree on, if it has any commas in numbers."""
-    heads = [cells.head(1000) for name in names if (cells := block.frame[name]).dtype == pl.String]
+    heads = [cells.head(1000) for name in names if (cells := block.cells(name)).dtype == pl.String]
     if read.decimal or not any(cells.str.contains(r"\d,\d").any() for cells in heads):
         return read.decimal
     samples = (spelling.present(cells).drop_nulls() for cells in heads)
@@ -111,7 +111,7 @@ def _decimal_mark(block: Block, names: Sequence[str], read: Read) -> str | None:
 
 
 def _infer(block: Block, name: str, read: Read, mark: str | None, named: bool) -> Field:
-    cells = block.frame[name]
+    cells = block.cells(name)
     if cells.dtype in (pl.Date, pl.Datetime):
         return Field(name, "date")
     if cells.dtype in (pl.Boolean, pl.Categorical, pl.Enum):

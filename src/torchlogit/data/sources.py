@@ -35,7 +35,7 @@ def open_source(
     ):
         from torchlogit.data.frames import read_frame
 
-        source = read_frame(data, read, team)
+        source = read_frame(data, read, team, wanted)
     elif isinstance(data, torch_data.Dataset | torch_data.DataLoader):
         from torchlogit.data.loaders import gather_batches
 

@@ -116,16 +116,16 @@ def settle(
         return preferred
 
     def first_cell(faulty: pl.Series) -> tuple[str, int]:
-        rows = present(block.frame[column]).is_in(values.filter(faulty).implode()).fill_null(False)
+        rows = present(block.cells(column)).is_in(values.filter(faulty).implode()).fill_null(False)
         row = int(np.argmax(rows.to_numpy()))
         return (
-            f"{block.place(row, column)}: {quote(block.frame[column].cast(pl.String)[row])}",
+            f"{block.place(row, column)}: {quote(block.cells(column).cast(pl.String)[row])}",
             int(rows.sum()),
         )
 
     if not fitting:
         cell, odd = first_cell(min(readings.values(), key=pl.Series.null_count).is_null())
-        others = present(block.frame[column]).count() - odd
+        others = present(block.cells(column)).count() - odd
         raise DataError(
             f"{cell} is not a {'date' if dates else 'number'}"
             + f", though {others:,} other values are" * (others > 0)
@@ -145,7 +145,7 @@ def settle(
 
 def parse(block: Block, column: str, kind: str, spelling: str | None, read: Read) -> pl.Series:
     """A number or date column as floats, with null for missing."""
-    cells = block.frame[column]
+    cells = block.cells(column)
     if kind == "date" and cells.dtype in (pl.Date, pl.Datetime):
         return cells.dt.epoch("ms") / (1000 * _DAY)
     if kind == "number" and cells.dtype == pl.Duration:
@@ -173,7 +173,7 @@ def parse(block: Block, column: str, kind: str, spelling: str | None, read: Read
 
 
 def as_text(block: Block, column: str) -> pl.Series:
-    cells = block.frame[column]
+    cells = block.cells(column)
     if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary, pl.Duration):
         raise DataError(
             f"{block.source}, column {quote(column)} holds {cells.dtype.base_type()} values. "

@@ -24,6 +24,10 @@ class Block:
     numbers: Sequence[int] | np.ndarray  # what the user would call each row
     unit: str = "line"
 
+    def cells(self, column: str) -> pl.Series:
+        """Under a harmless name: polars would take one such as "^a$" for a pattern."""
+        return self.frame.get_column(column).alias("cells")
+
     def place(self, row: int, column: str) -> str:
         return f"{self.source}, {self.unit} {self.numbers[row]}, column {quote(column)}"
 
@@ -36,6 +40,7 @@ class Table:
     read: Read
     streamed: bool = False
     team: Team = SOLO
+    typed: bool = True  # whether the source has types of its own, unlike a text file
     rows: int = -1  # known after `collect`
     starts: dict[int, int] = field(default_factory=dict)
     _kept: list[Block] | None = None
@@ -107,7 +112,8 @@ class Table:
             raise DataError(
                 f"{self.name} has no column {listing(absent)} ({role}). "
                 + (suggest(absent[0], others) if others else "")
-                + " If the file has no header, give read.names." * (self.name != "the data frame")
+                + " For several columns, write a list: '[a, b]'." * ("," in absent[0])
+                + " If the file has no header, give read.names." * (not self.typed)
             )
         if respelt := [(n, c) for n, c in found.items() if c and fold(n, True) != fold(c, True)]:
             name, column = respelt[0]

@@ -50,7 +50,7 @@ class TableEncoder:
             counts = np.ones(len(ids)) if weights is None else weights[ids] * scale
             total += counts.sum()
             for field, tally in zip(used, tallies, strict=True):
-                tally.update(KINDS[field.kind].tally(block.frame[field.name], counts))
+                tally.update(KINDS[field.kind].tally(block.cells(field.name), counts))
                 if field.kind == "category":
                     check_levels(field.name, len(tally))
         ranks = table.team.gather((total, tallies))
@@ -174,7 +174,7 @@ class TableEncoder:
     def _entries(self, frame: pl.DataFrame, unseen: Counter[int]) -> Iterator[Entries]:
         flagged = []
         for at, column in enumerate(self.columns):
-            for rows, features, values, odd in column.encode(frame[column.name]):
+            for rows, features, values, odd in column.encode(frame[column.name].alias("cells")):
                 yield Entries(rows, features + self.offsets[at], values)
                 if len(odd):
                     unseen[at] += len(odd)
@@ -191,6 +191,8 @@ class TableEncoder:
                 f"The model was trained on a table, so it needs a file or data frame with the "
                 f"columns {listing(names)}."
             )
+        if len(names) > 1:
+            warn(f"{source.name} has no column names, so they were taken to be {listing(names)}.")
         values = source.x.dense().double().cpu().numpy()
         return read_frame(pl.DataFrame(values, names, orient="row"), Read(), source.team)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.errors import DataError, listing, printable, quote
 from torchlogit.metrics.inputs import (
+    as_array,
     as_tensor,
     as_weights,
     averaged,
@@ -197,7 +198,8 @@ def _indices(
     predicted: Any, actual: Any, classes: Classes, positive: Any
 ) -> tuple[Tensor, Tensor, list[Any]]:
     """Both as indices into the labels, which for multi-label are the columns."""
-    given = list(range(classes)) if isinstance(classes, int) else classes and list(classes)
+    given = None if classes is None else np.asarray(classes).tolist()
+    given = list(range(given)) if isinstance(given, int) else given
     predicted, actual, words = _numbered(predicted, actual)
     predicted = as_tensor(predicted, "predicted")
     actual = as_tensor(actual, "actual", predicted)
@@ -248,7 +250,9 @@ def _order(found: list[Any], given: list[Any] | None, positive: Any) -> list[Any
 
 def _numbered(predicted: Any, actual: Any) -> tuple[Any, Any, list[str]]:
     """Text labels as numbers, with the text of each."""
-    arrays = [v if isinstance(v, Tensor) else np.asarray(v) for v in (predicted, actual)]
+    arrays = [
+        v if isinstance(v, Tensor) else as_array(v, "A metric's input") for v in (predicted, actual)
+    ]
     texts = [
         v.astype(str).ravel()
         for v in arrays

@@ -13,10 +13,17 @@ from torchlogit.objective.design import share_memory
 Rows = tuple[Tensor, Tensor, Tensor | None]  # scores, actual and weights
 
 
+def as_array(values: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{name} is not one array. Join batches with torch.cat.") from error
+
+
 def as_tensor(values: Any, name: str, like: Tensor | None = None) -> Tensor:
     """Numbers with no NaN. A single column becomes a vector."""
     if not isinstance(values, Tensor):
-        array = np.asarray(values)
+        array = as_array(values, name)
         if array.dtype.kind not in "biuf":
             raise DataError(f"{name} must hold numbers; give labels as 0/1 or as class indices.")
         values = share_memory(array.astype(np.int64) if array.dtype.kind == "u" else array)

@@ -129,7 +129,10 @@ class Objective:
         """The objective of some columns and the bias, with the others held at zero."""
         rows, with_bias = self.rows, F.pad(columns, (0, 1), value=self.rows.width)
         shift = None if rows.shift is None else rows.shift[columns]
-        penalty, some = self.penalty, replace(rows, columns=columns, width=len(columns), shift=shift)
+        penalty, some = (
+            self.penalty,
+            replace(rows, columns=columns, width=len(columns), shift=shift),
+        )
         return replace(
             self,
             rows=some.settled(some.width / rows.width),

@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 from torchlogit import checks
 from torchlogit.classifier import Classifier
 from torchlogit.config import checked
-from torchlogit.probing.features import probe
+from torchlogit.probing.features import probe, probe_options
 
 
 class LinearProbe(Callback):
@@ -31,6 +31,10 @@ class LinearProbe(Callback):
         self.loaders, self.features, self.prefix = (train_loader, val_loader), features, prefix
         self.every_n_epochs = checked("every_n_epochs", checks.integer(1), every_n_epochs)
         self.keywords = keywords
+        # A misspelling should fail now, and not after an epoch of the host's training.
+        probe_options(
+            {k: v for k, v in keywords.items() if k not in ("layer", "unpack", "test_loader")}
+        )
         self.classifier: Classifier | None = None
         self._probed_at: int | None = None
 

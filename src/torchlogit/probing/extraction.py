@@ -35,10 +35,12 @@ def extract(
             if layer is not None and not tapped:
                 raise ConfigError(f"The layer {quote(layer)} did not run in the forward pass.")
             output = tapped[-1] if tapped else output
-            if y is None or not isinstance(output, Tensor | np.ndarray):
+            if y is None:
+                raise DataError("A probe needs batches of (x, y). For others, pass unpack.")
+            if not isinstance(output, Tensor | np.ndarray):
                 raise DataError(
-                    "A probe needs labels, and features as one tensor, but the backbone gave a "
-                    f"{type(output).__name__}. Wrap it in a function, name a layer, or pass unpack."
+                    "A probe needs features as one tensor, but the backbone gave a "
+                    f"{type(output).__name__}. Wrap it in a function, or name a layer."
                 )
             return output, y
 
@@ -76,6 +78,8 @@ def _tapped(module: nn.Module, layer: str | None) -> Iterator[list[Any]]:
         yield outputs
         return
     layers = dict(module.named_modules())
+    if len(layers) == 1 or isinstance(module, torch.jit.ScriptModule):
+        raise ConfigError("layer needs an unscripted module, as the backbone or as its owner.")
     if layer not in layers:
         raise ConfigError(
             f"There is no layer {quote(layer)}. {suggest(layer, filter(None, layers))}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchlogit.classifier import Classifier
 from torchlogit.config import Options, is_searched
-from torchlogit.data.loaders import pair
+from torchlogit.data.loaders import pair, require_order
 from torchlogit.data.loading import load_training
 from torchlogit.errors import ConfigError
 from torchlogit.fitting import fit_dataset
@@ -34,10 +34,10 @@ def probe(
     The result's `metrics` are on `test_loader` if given, else on `val_loader`; then
     `metrics["optimistic"]` says whether those same rows chose the penalty.
     """
-    chosen = {} if keywords.get("l1") or keywords.get("firth") else {"weight_decay": "auto"}
-    options = Options.of({**chosen, **keywords})
-    if options.trainer or options.patience or options.validation is not None:
-        raise ConfigError("A probe takes no trainer, validation or early_stopping.")
+    options = probe_options(keywords)
+    for role in ("sample_weight", "groups", "cluster"):
+        if getattr(options, role) is not None:
+            require_order(train_loader, role)
     loaders = (train_loader, val_loader, *([] if test_loader is None else [test_loader]))
     train, val, *test = (extract(backbone, loader, layer, unpack, owner) for loader in loaders)
 
@@ -64,3 +64,11 @@ def probe(
             **classifier.evaluate(*test[0]),
         }
     return classifier
+
+
+def probe_options(keywords: dict[str, Any]) -> Options:
+    swept = {} if keywords.get("l1") or keywords.get("firth") else {"weight_decay": "auto"}
+    options = Options.of({**swept, "early_stopping": 0, **keywords})
+    if options.trainer or options.patience or options.validation is not None:
+        raise ConfigError("A probe takes no trainer, validation or early_stopping.")
+    return options

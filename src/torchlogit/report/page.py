@@ -12,13 +12,13 @@ import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from torchlogit import files
+from torchlogit import files, plots
 from torchlogit.classifier import Classifier
 from torchlogit.data.dataset import Dataset
 from torchlogit.errors import printable
 from torchlogit.evaluation import Scored
 from torchlogit.metrics.ranking import by_class
-from torchlogit.report import plots, wording
+from torchlogit.report import wording
 
 _MOST_ROWS = 200
 _STYLE: dict[Any, Any] = {

@@ -1,1 +1,1 @@
-"""Everything that touches Lightning or torchmetrics."""
+"""Training under Lightning."""

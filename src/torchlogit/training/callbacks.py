@@ -15,7 +15,7 @@ from torchlogit import checks, files
 from torchlogit.config import checked
 from torchlogit.errors import ConfigError, TorchlogitError
 from torchlogit.team import Team
-from torchlogit.training.module import SolverModule
+from torchlogit.training.module import LogisticModule, SolverModule
 
 
 class EarlyStopping(Callback):
@@ -33,6 +33,10 @@ class EarlyStopping(Callback):
     @property
     def stopped(self) -> bool:
         return self.waited >= self.patience
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not isinstance(pl_module, LogisticModule):
+            raise ConfigError("This EarlyStopping is for a LogisticModule. Use Lightning's own.")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if pl_module.val_loss is None:

@@ -1,5 +1,6 @@
 """The Lightning modules."""
 
+import math
 from typing import Any
 
 import torch
@@ -103,14 +104,26 @@ class LogisticModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._close("test")
 
+    def _unpacked(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
+            raise DataError("Each batch must be (x, y) or (x, y, weight).")
+        (x, y, *rest), structure = batch, self.model.structure
+        multilabel, width = structure.kind == "multilabel", self.model.linear.in_features
+        shape = (len(x), structure.outputs) if multilabel else (len(x),)
+        if x.shape[1:] != (width,) or y.numel() != math.prod(shape):
+            raise DataError(
+                f"A batch must have x of shape {(len(x), width)} and y of shape {shape}, "
+                f"not {tuple(x.shape)} and {tuple(y.shape)}."
+            )
+        check_indices(y, 2 if multilabel else structure.classes, "y")
+        if rest and (rest[0].numel() != len(x) or not (rest[0] >= 0).all()):
+            raise DataError("A batch's weights must be one number, 0 or more, for each row.")
+        return x, y.reshape(shape), rest[0].flatten() if rest else None
+
     def _summed_loss(self, batch: Any, stage: str) -> Tensor:
-        x, y, *weights = batch
-        if y.numel() not in (len(x), len(x) * self.model.structure.outputs):
-            raise DataError(f"A batch has {len(x)} rows, but labels of shape {tuple(y.shape)}.")
-        multilabel = self.model.structure.kind == "multilabel"
-        check_indices(y, 2 if multilabel else self.model.structure.classes, "y")
-        losses = self.likelihood.loss(self(x), y if multilabel else y.flatten())
-        weight = weights[0].flatten().to(losses) if weights else torch.ones_like(losses)
+        x, y, weights = self._unpacked(batch)
+        losses = self.likelihood.loss(self(x), y)
+        weight = torch.ones_like(losses) if weights is None else weights.to(losses)
         loss = (losses * weight).sum()
         sums = torch.stack([loss.detach(), weight.sum(), loss.new_tensor(len(x))])
         self._sums[stage] = self._sums.get(stage, 0) + (sums if sums.is_mps else sums.double())

@@ -3,6 +3,7 @@
 Each keeps what it is given and calls its function once, so the result cannot depend on batching.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from torchlogit import metrics
+from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.metrics.inputs import as_tensor, as_weights
 
 
@@ -26,6 +28,9 @@ class _Kept(Metric):
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__()
+        known = list(inspect.signature(type(self).function).parameters)[2:]
+        if unknown := [key for key in keywords if key not in known]:
+            raise ConfigError(f"Unknown option {quote(unknown[0])}. {suggest(unknown[0], known)}")
         self.keywords = keywords
         for name in ("predicted", "actual", "weights"):
             self.add_state(name, [], dist_reduce_fx="cat")
