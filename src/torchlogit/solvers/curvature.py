@@ -106,6 +106,7 @@ class Survey(NamedTuple):
     between: Tensor  # mean curvature between outputs
     centre: Tensor  # of the standardised features, with rows weighted by their curvature
     spread: Tensor  # their variance, likewise
+    centres: Tensor  # the same mean under each output's own curvature, (outputs, features)
 
 
 Collect = Callable[[Chunk, Tensor, Chunk, Tensor], None]
@@ -117,14 +118,14 @@ def survey(
     """One pass. `collect` gets each chunk with its rows' curvature, then its sample with theirs."""
     rows, likelihood = objective.rows, objective.likelihood
     shared, own = rows.zeros(likelihood.outputs, likelihood.outputs), rows.zeros(likelihood.outputs)
-    sums, squares = rows.zeros(rows.width), rows.zeros(rows.width)
+    sums, squares = rows.zeros(likelihood.outputs, rows.width), rows.zeros(rows.width)
     for chunk, logits in objective.logits(theta):
         losses, residual = likelihood.loss_and_residual(logits, chunk.targets)
         variances = variance(residual)
         own += chunk.weighted(variances).sum(0)
         totals = variances.sum(1)
         curvature = chunk.weighted(totals)
-        sums += chunk.x.transposed_times(curvature[:, None])[0]
+        sums += chunk.x.transposed_times(chunk.weighted(variances))
         squares += chunk.x.square_sums(curvature)
         sample, kept = chunk.important(losses, rate)
         if likelihood.coupled and len(sample):
@@ -134,9 +135,12 @@ def survey(
             collect(chunk, curvature, sample, sample.weighted(totals[kept]))
     shared, own, sums, squares = rows.team.sum(shared, own, sums, squares)
     between = torch.diag(own.maximum(shared.sum(1))) - shared
-    mean, square, gain = sums / own.sum(), squares / own.sum(), objective.gain
+    mean, square, gain = sums.sum(0) / own.sum(), squares / own.sum(), objective.gain
     spread = (square - mean * mean).maximum(square * torch.finfo(rows.dtype).eps * 10)
-    return Survey(between / rows.total, (mean - objective.centre) * gain, spread * gain * gain)
+    centres = (sums / own[:, None] - objective.centre) * gain
+    return Survey(
+        between / rows.total, (mean - objective.centre) * gain, spread * gain * gain, centres
+    )
 
 
 class _Head:
@@ -222,4 +226,4 @@ def _factored(objective: Objective, found: Survey, features: _Head | _Sketch) ->
         between = between + level / len(between)
     levels, rotation = torch.linalg.eigh(between)
     levels = levels.clamp(min=1e-12 * level)[:, None]
-    return Factored(found.centre, rotation, levels, features.finish(found, levels))
+    return Factored(found.centres, rotation, levels, features.finish(found, levels))

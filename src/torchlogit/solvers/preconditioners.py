@@ -96,7 +96,7 @@ class LowRank:
 class Factored:
     """(curvature between outputs) kron (covariance of features) + penalty. Exact for one output."""
 
-    centre: Tensor  # of the features, weighted by curvature: it decouples the bias
+    centre: Tensor  # of the features under each output's curvature, which decouples its bias
     rotation: Tensor  # eigenvectors between outputs
     levels: Tensor  # their eigenvalues, (outputs, 1)
     features: HeadAndDiagonal | LowRank
@@ -106,12 +106,10 @@ class Factored:
         return self.features.faithful
 
     def solve(self, gradient: Tensor) -> Tensor:
-        rotated = self.rotation.T @ gradient
-        weight = self.features.solve(
-            torch.addcmul(rotated[:, :-1], rotated[:, -1:], self.centre, value=-1)
-        )
-        bias = rotated[:, -1:] / self.levels - weight @ self.centre[:, None]
-        return self.rotation @ torch.cat([weight, bias], 1)
+        pull = torch.addcmul(gradient[:, :-1], gradient[:, -1:], self.centre, value=-1)
+        weight = self.rotation @ self.features.solve(self.rotation.T @ pull)
+        bias = self.rotation @ (self.rotation.T @ gradient[:, -1:] / self.levels)
+        return torch.cat([weight, bias - (weight * self.centre).sum(1, keepdim=True)], 1)
 
 
 Preconditioner = Blocks | Factored

@@ -19,7 +19,7 @@ class ImplicitModel:
     """The Hessian as a product that costs a pass over the data."""
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        between, centre, spread = curvature.survey(objective, theta, math.inf)
+        between, centre, spread, _ = curvature.survey(objective, theta, math.inf)
         squares = torch.cat([spread + centre * centre, centre.new_ones(1)])
         self.diagonal = between.diagonal()[:, None] * squares + objective.penalty.l2 + 1e-30
         self._product, self._damping = objective.hessian_product(theta), damping * self.diagonal
