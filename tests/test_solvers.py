@@ -96,6 +96,19 @@ def test_wide_and_nearly_separable_fits_reach_the_optimum(rows, width, classes, 
     assert newton_gap(x, y, plain_fit(x, y, weight_decay=decay)) < 1e-6
 
 
+@pytest.mark.parametrize("rows", [300, 250_000])
+@pytest.mark.parametrize(("size", "every"), [(1e5, 10**6), (1e8, 10**6), (1e11, 10**6), (1e7, 100)])
+def test_extreme_rows_that_are_easy_to_fit_do_not_hide_their_columns_signal(rows, size, every):
+    x, y = problem(rows, 9, signal=2)
+    extreme = np.arange(rows) % every == 7
+    weights = np.where(extreme, 0, 1)
+    expected = plain_fit(x, y, weight_decay=1e-4 / weights.mean(), sample_weight=weights)
+    column = int(expected.weight.abs().argmax())
+    x[extreme, column], y[extreme] = size, expected.weight[0, column] > 0
+    fitted = plain_fit(x.astype(np.float32), y, weight_decay=1e-4)
+    torch.testing.assert_close(fitted.weight, expected.weight, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_large_sparse_fits_equal_scikit_learns(classes):
     random = np.random.default_rng(0)

@@ -64,7 +64,7 @@ def fit_dataset(data: Dataset, options: Options, train: Callable[..., Trained]) 
     if options.maximum_likelihood and trained.optimal and not options.firth:
         check_separation(solver.objective, solver.theta, names)
     optimum = solver.theta if trained.optimal else None
-    inference = infer(solver.objective, optimum, problem.moments.mean, data, structure, options)
+    inference = infer(solver.objective, optimum, problem.origin, data, structure, options)
 
     if thresholds.is_goal(options.threshold):
         if held:

@@ -17,7 +17,7 @@ from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.objective import kernels
 from torchlogit.objective.firth import FirthObjective
 from torchlogit.objective.likelihood import Likelihood, likelihood_of
-from torchlogit.objective.moments import Moments, measure
+from torchlogit.objective.moments import Moments, measure, outliers
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.objective.rows import Rows
@@ -35,6 +35,7 @@ class Problem:
     encoder: Encoder
     rows: Rows  # as stored: not shifted
     moments: Moments
+    origin: Tensor  # the point, in the user's units, at which theta's bias is the logit
     base: Objective  # with no penalty
     stretch: Tensor  # a penalised coefficient is stretch * theta
     bias: Tensor  # the best without features
@@ -57,8 +58,16 @@ class Problem:
 
         moments = measure(rows)
         _check_finite(rows, moments, data.name, encoder)
+        # Centred on a mean that outliers have dragged away, a column would mimic the bias.
+        extreme, medians = outliers(rows, moments)
+        origin, exact = moments.mean.index_copy(0, extreme, medians), exact or len(extreme) > 0
         # For one output, casting float64 rows on every pass would cost more than it saves.
-        narrow = narrow and moments.in_float32_range and (not wide or structure.outputs > 1)
+        narrow = (
+            narrow
+            and not exact
+            and moments.in_float32_range
+            and (not wide or structure.outputs > 1)
+        )
         working, shift = _conditioned(rows, moments, torch.float32 if narrow else torch.float64)
 
         likelihood, zeros = likelihood_of(structure, device), rows.zeros(rows.width + 1)
@@ -70,11 +79,12 @@ class Problem:
             encoder=encoder,
             rows=rows,
             moments=moments,
+            origin=origin,
             base=kind(
                 working,
                 likelihood,
                 Penalty(zeros, zeros, False),
-                moments.mean - shift,
+                origin - shift,
                 moments.gain,
             ),
             stretch=torch.where(scaled, 1, moments.gain),
@@ -100,7 +110,7 @@ class Problem:
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units."""
         weight = theta[:, :-1] * self.base.gain
-        bias = theta[:, -1] - weight @ self.moments.mean
+        bias = theta[:, -1] - weight @ self.origin
         return weight, bias - bias.mean() if self.base.likelihood.coupled else bias
 
 

@@ -29,7 +29,7 @@ class Inference:
 def infer(
     objective: Objective,
     theta: Tensor | None,
-    mean: Tensor,
+    origin: Tensor,
     data: Dataset,
     structure: Structure,
     options: Options,
@@ -47,7 +47,7 @@ def infer(
     elif not wanted:
         reason = "this fit skipped them to save time. Fit with inference=True."
     else:
-        errors, parameters = _errors(objective, theta, mean, data.clusters)
+        errors, parameters = _errors(objective, theta, origin, data.clusters)
         fitted = -objective.evaluate(theta).loss * objective.rows.total
         statistics = _statistics(fitted, data.class_totals(), parameters, options.firth)
         fractional = data.weights is not None and np.any(data.weights % 1)
@@ -57,7 +57,7 @@ def infer(
 
 
 def _errors(
-    objective: Objective, theta: Tensor, mean: Tensor, clusters: np.ndarray | None
+    objective: Objective, theta: Tensor, origin: Tensor, clusters: np.ndarray | None
 ) -> tuple[dict[str, Tensor], int]:
     """And the number of free parameters. Softmax is measured against its first class."""
     total, (outputs, width) = objective.rows.total, objective.shape
@@ -66,7 +66,7 @@ def _errors(
     index = free.flatten().nonzero()[:, 0]
 
     to_user = torch.diag(F.pad(objective.gain, (0, 1), value=1))
-    to_user[-1, :-1] = -mean * objective.gain
+    to_user[-1, :-1] = -origin * objective.gain
     to_user = torch.block_diag(*[to_user] * outputs)[:, index]
     information = total * objective.hessian(theta)[0][index][:, index]
     bread = torch.linalg.solve_ex(information, to_user.T).result.T

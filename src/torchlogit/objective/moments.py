@@ -40,6 +40,29 @@ def measure(rows: Rows) -> Moments:
     return Moments(mean, variance.clamp(min=0).sqrt())
 
 
+def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
+    """The columns whose deviation is far more than their ordinary rows have, and their medians.
+
+    An extreme row that is nearly fitted has almost no loss but most of its column's curvature, so
+    it makes the distance to the optimum look small when it is not.
+    """
+    columns = moments.deviation.topk(min(rows.width, 1024)).indices.sort().values
+    chunks = rows.chunks[:: 1 + len(rows.chunks) // 8]
+    parts = []
+    for chunk in chunks:
+        places = torch.linspace(
+            0, len(chunk) - 1, min(len(chunk), 256 // len(chunks)), device="cpu"
+        ).long()
+        some = chunk.x.take(places.to(chunk.targets.device))
+        parts.append(some.columns(columns.to(chunk.targets.device)).dense().double().cpu())
+    x = torch.cat([part for rank in rows.team.gather(parts) for part in rank])
+    medians = x.median(0).values
+    distances = (x - medians).abs()
+    ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values
+    found = moments.deviation[columns] > 10 * ordinary.to(rows.device)
+    return columns[found], medians.to(rows.device)[found]
+
+
 def _averages(rows: Rows) -> tuple[Tensor, Tensor]:
     sums, squares = rows.zeros(rows.width), rows.zeros(rows.width)
     for chunk in rows:

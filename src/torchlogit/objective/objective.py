@@ -32,7 +32,7 @@ class Objective:
     rows: Rows
     likelihood: Likelihood
     penalty: Penalty
-    centre: Tensor  # the mean of `rows` as they are iterated
+    centre: Tensor  # of `rows` as they are iterated: their mean, or for some columns the median
     gain: Tensor  # 1 / deviation, or 0 for a column whose coefficient is held at 0
 
     @property

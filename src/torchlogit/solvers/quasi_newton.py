@@ -16,6 +16,7 @@ from torchlogit.solvers import curvature, preconditioners, stopping
 from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
 
 _FIRST_BUDGET = 3.0  # passes
+_FLOAT32_EPOCHS = 25  # with a faithful preconditioner, more means that rounding is in the way
 _SAMPLE_ENTRIES = 10**7
 _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 
@@ -97,9 +98,10 @@ class QuasiNewton(Solver):
             change = trial.value - point.value
             if change <= 1e-4 * size * slope and change < 0:
                 return trial
-            if change <= noise(self.objective) * point.loss:
+            if change <= (rounding := noise(self.objective) * point.loss):
+                # Still going downhill proves a gain, by convexity. Past the bottom it does not.
                 levelled = dot(trial.gradient, self.direction).item() / slope
-                if -0.8 <= levelled < 1 - 1e-6:
+                if 0 <= levelled < 1 - 1e-6 or (-0.8 <= levelled < 0 and change <= rounding / 100):
                     return trial
             lowest = -slope * size / (2 * (change - slope * size)) if change > 0 else 0.5
             size *= min(0.5, max(0.1, lowest)) if math.isfinite(change) else 1e-3
@@ -136,6 +138,9 @@ class QuasiNewton(Solver):
         return self.built["value"] - point.value > 0.03 * point.loss
 
     def _rebuild(self, point: Point, *, forget: bool) -> Point:
+        faithful = self.preconditioner is not None and self.preconditioner.faithful
+        if faithful and len(self.decrements) > _FLOAT32_EPOCHS and self.widen():
+            point, forget = self._evaluate(point.theta), True
         chosen = self._plan()
         self.preconditioner = None  # free its memory first
         try:
@@ -193,7 +198,7 @@ class QuasiNewton(Solver):
             plain = dot(point.gradient, self.preconditioner.solve(point.gradient)).item() / 2
             close = 5 * plain <= gap * scale
         proved = max(bound, 5 * decrement) <= gap * scale
-        self.reached |= close or proved or relative[-1] <= 1e-26
+        self.reached = close or proved or relative[-1] <= 1e-26
         polished = not self.accuracy.polish or stopping.is_polished(relative, faithful)
         self.converged = (self.reached and polished) or point.value == point.loss <= _SEPARATED
 

@@ -32,6 +32,7 @@ def looks_close(
 
 def is_polished(decrements: Sequence[float], faithful: bool) -> bool:
     """Whether float64 has no more to give."""
-    window = 3 if faithful else 25
+    # Above rounding, a decrement that stops falling may be about to rise, as an outlier lets go.
+    window = 25 if not faithful else 3 if decrements[-1] <= 1e-18 else 12
     stuck = min(decrements[-window:]) > 0.5 * min(decrements[:-window], default=math.inf)
     return stuck or decrements[-1] <= 1e-23
