@@ -1,6 +1,6 @@
 """Time torchlogit against its peers. docs/benchmarks.md has the rules and the current figures.
 
-python scripts/benchmark.py                    # everything; about half an hour on two cores
+python scripts/benchmark.py                    # everything; about an hour on two cores
 python scripts/benchmark.py tall wide probe    # some
 """
 
@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of: {' '.join(names)}")
     parser.add_argument("--data", type=Path, help="folder with adult_train.csv and sms_spam.tsv")
     parser.add_argument("--chart", type=Path, help="draw distance from the optimum against time")
+    parser.add_argument("--longest", type=float, default=200, help="seconds for one run of a peer")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"unknown benchmark: {' '.join(unknown)}")
@@ -39,9 +40,11 @@ def main() -> None:
         if name in others:
             result = others[name]()
         elif name in SYNTHETIC:
-            result = races[name] = race(SYNTHETIC[name]())
+            result = races[name] = race(SYNTHETIC[name](), arguments.longest)
+        elif arguments.data:
+            result = race(real_data.ALL[name](arguments.data), arguments.longest)
         else:
-            result = race(real_data.ALL[name](arguments.data)) if arguments.data else "needs --data"
+            result = "needs --data"
         print(f"{name}: {result}", flush=True)
     if arguments.chart:
         chart.draw(races, arguments.chart)

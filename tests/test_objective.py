@@ -13,6 +13,7 @@ from torchlogit import metrics
 from torchlogit.config import Options
 from torchlogit.data.loading import load_training
 from torchlogit.objective import kernels
+from torchlogit.objective.moments import outliers
 from torchlogit.problem import Problem
 from torchlogit.solvers import curvature, make_solver
 from torchlogit.structure import Structure
@@ -75,6 +76,14 @@ def test_the_firth_gradient_equals_autograd():
         return -(weights @ torch.where(y == 1, p, 1 - p).log() + prior) / weights.sum()
 
     torch.testing.assert_close(objective.evaluate(theta).gradient, torch.func.grad(value)(theta))
+
+
+def test_only_columns_with_rows_far_out_count_as_having_outliers():
+    x, y = problem(2000, 3)
+    x[5, 1] = 1e6
+    x[:, 2] = np.where(np.arange(2000) % 4, 0.14 + x[:, 2] / 500, 0)  # like a very common word
+    made = Problem.of(load_training(x, y, Options()), STRUCTURES[0], Options(), CPU)
+    assert outliers(made.rows, made.moments)[0].tolist() == [1]
 
 
 @each_storage

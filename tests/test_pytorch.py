@@ -86,6 +86,16 @@ def test_fit_runs_a_users_lightning_callbacks():
     )
 
 
+def test_weights_that_a_users_callback_restored_get_no_p_values():
+    x, y = problem(400, 20)
+    given = {
+        "validation": (x[150:], y[150:]),
+        "trainer": {"callbacks": [torchlogit.EarlyStopping(99)]},
+    }
+    with pytest.warns(torchlogit.TorchlogitWarning, match="before it reached the optimum"):
+        assert not plain_fit(x[:150], y[:150], **given).standard_errors
+
+
 class Host(lightning.LightningModule):
     def __init__(self):
         super().__init__()

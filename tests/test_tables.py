@@ -149,6 +149,7 @@ def with_line(number, line):
         ),
         (CLEAN.replace("Oslo", "Tromsø").encode("cp1252"), "not utf-8 text. Set read.encoding"),
         (CLEAN.encode("utf-16-le"), "read.encoding"),
+        ("1,no\n2,no\n3,bought\n4,no\n5,bought\n", "line 3 looks like the header.*read.names"),
         (HEADER, "no rows"),
         ("", "is empty"),
     ],

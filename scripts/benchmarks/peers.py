@@ -60,7 +60,7 @@ def attempts(
         ours.recv()  # it is warm
         for tolerance in TOLERANCES:
             ours.send(tolerance)
-            if not ours.poll(patience + 8):  # short runs are repeated for a few seconds
+            if not ours.poll(patience + 4):  # short runs are repeated for three seconds
                 return
             seconds, weight, bias = ours.recv()
             yield tolerance, seconds, workload.objective(weight, bias)

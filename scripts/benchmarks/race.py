@@ -13,7 +13,6 @@ from benchmarks.timing import best_time
 from benchmarks.workloads import Workload
 
 GAP = 1e-6
-LONGEST = 200.0  # seconds that a peer may take
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Race:
         if gap > GAP:
             return f"{ours}, which DOES NOT COUNT"
         if not self.finishers():
-            return f"{ours}; no peer got there within {LONGEST:.0f} s"
+            return f"{ours}; no peer got there in the time allowed"
         seconds, name, tolerance = self.finishers()[0]
         theirs = f"{name} {seconds:.3f} s at tol {tolerance:.0e}"
         return f"{ours}; {theirs}; ratio {seconds / self.seconds:.1f}"
@@ -60,7 +59,8 @@ def fit(workload: Workload, **options: Any) -> Any:
     return torchlogit.fit(workload.x, workload.y, **options)
 
 
-def race(workload: Workload) -> Race:
+def race(workload: Workload, longest: float) -> Race:
+    """A peer's run is stopped after `longest` seconds, or once it is sure to lose to another."""
     fit(workload)  # warms imports and kernels
     seconds, fitted = best_time(lambda: fit(workload))
     fit(workload, trainer={"callbacks": [trace := Trace()]})
@@ -72,7 +72,7 @@ def race(workload: Workload) -> Race:
         {},
     )
     for name in peers.entrants(workload):
-        patience = result.finishers()[0][0] if result.finishers() else LONGEST
+        patience = result.finishers()[0][0] if result.finishers() else longest
         with closing(peers.attempts(name, workload, patience)) as attempts:
             for run in attempts:
                 result.runs.setdefault(name, []).append(run)

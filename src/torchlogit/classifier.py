@@ -200,9 +200,9 @@ class Classifier:
 
     def scored(self, data: Any, y: Any = None, *, threshold: Any = None, **how: Any) -> Scored:
         """Logits beside their labels: what metrics, plots and reports are made from."""
-        if isinstance(data, Scored):
-            return data
         rule = self._rule(threshold)
+        if isinstance(data, Scored):
+            return data if threshold is None else replace(data, rule=rule)
         with own_modes():
             data = self.labelled(data, y, **how)
             return Scored(rule, self.classes, *score(self.encoder, self.weight, self.bias, data))

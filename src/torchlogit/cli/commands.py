@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchlogit import config_file, files
 from torchlogit.config import Run
-from torchlogit.errors import ConfigError
+from torchlogit.errors import ConfigError, quote
 
 _NOT_CSV = (".safetensors", ".yaml", ".json", ".html", ".parquet", ".onnx", ".gz", ".xlsx")
 
@@ -49,6 +49,9 @@ def predict(args: Namespace, notes: list[str]) -> None:
         else nullcontext(sys.stdout.buffer) as file
     ):
         write_predictions(classifier, source, file, args.keep or ())
+    if classifier.positive is not None:
+        positive = f"{quote(classifier.positive)}, above {classifier.threshold:.4g}"
+        print(f"The positive class is {positive}.", file=sys.stderr)
 
 
 def evaluate(args: Namespace, notes: list[str]) -> None:

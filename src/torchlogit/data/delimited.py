@@ -33,6 +33,10 @@ class Layout:
     names: list[str]
     skip: int  # lines above the first row
 
+    @property
+    def filled(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
+
     def reader(self, lines: Any, *, strict: bool = True) -> Any:
         quoting: Any = {"quotechar": self.quote} if self.quote else {"quoting": csv.QUOTE_NONE}
         padded = self.separator != " "
@@ -84,18 +88,27 @@ def _find_layout(path: Path, read: Read, wanted: Sequence[str], optional: Sequen
         records = _records(layout, lines)
         widths = [len(cells) for _, cells in records]
         for place, (line, cells) in enumerate(records):
+            candidate = replace(layout, names=cells, skip=line)
             hits = len(keys & {fold(cell, read.case_sensitive) for cell in cells})
-            filled = sum(bool(cell.strip()) for cell in cells)
             below = widths[place : place + 10]
             regular = 2 * below.count(len(cells)) > len(below)
-            rank = (hits, regular, min(filled, 2), -line, len(cells))
-            candidates.append((rank, replace(layout, names=cells, skip=line)))
+            rank = (hits, regular, min(candidate.filled, 2), -line, len(cells))
+            candidates.append((rank, candidate))
     if not candidates:
         raise DataError(f"{path} is empty.")
     (hits, *_), layout = max(candidates, key=lambda candidate: candidate[0])
     # With read.names, a row is a header only if it has every wanted name and comes first.
     named = keys and hits == len(keys) and layout.skip == min(c.skip for _, c in candidates)
     if read.names is None or named:
+        above = [
+            c for _, c in candidates if c.separator == layout.separator and c.skip < layout.skip
+        ]
+        if full := [c.skip for c in above if c.filled >= max(2, layout.filled)]:
+            raise DataError(
+                f"{path}: line {layout.skip} looks like the header, but line {full[0]} above it "
+                "looks like a row. Remove what is above the header or, if there is none, give "
+                "read.names."
+            )
         names = [name.strip() or f"(column {at})" for at, name in enumerate(layout.names, 1)]
         return replace(layout, names=names)
     absent = {fold(name) for name in optional}

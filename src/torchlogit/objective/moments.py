@@ -58,8 +58,13 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
     x = torch.cat([part for rank in rows.team.gather(parts) for part in rank])
     medians = x.median(0).values
     distances = (x - medians).abs()
-    ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values
-    found = moments.deviation[columns] > 10 * ordinary.to(rows.device)
+    ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values.to(rows.device)
+    found = moments.deviation[columns] > 10 * ordinary
+    if found.any():  # many rows a little way out do no harm; it takes some a long way out
+        low, high = _extremes(
+            replace(rows, columns=columns[found], width=int(found.sum()), dtype=torch.float64)
+        )
+        found[found.clone()] = high - low > 1000 * ordinary[found]
     return columns[found], medians.to(rows.device)[found]
 
 

@@ -36,11 +36,12 @@ class ProximalNewton(Solver):
         stuck = trial is None or previous / 2 <= self.decrement <= gap / 100
         violation = self._violation(self.point)
         close = self.decrement <= gap / 10 and violation <= 100 * gap
+        rounded = stuck and self.decrement <= 1e-14  # as when l1 is no larger than the rounding
         if close and not self.accuracy.polish:
             self.converged = True
         elif (stuck or len(self.losses) > _FLOAT32_EPOCHS) and self.widen():
             self.point, self.decrement = self.objective.evaluate(self.point.theta), math.inf
-        elif (close and (stuck or violation <= 1e-10)) or (stuck and self.decrement <= 1e-14):
+        elif (close and (stuck or violation <= 1e-10)) or rounded:
             self.converged = True
         elif trial is None:
             raise stalled()
@@ -75,8 +76,8 @@ class ProximalNewton(Solver):
     def _model(self, objective: Objective, theta: Tensor) -> Model:
         rows, (outputs, width) = objective.rows, objective.shape
         size = outputs * width if objective.likelihood.coupled else width
-        # An explicit Hessian is worth about a hundred products.
         floor = 1e-12 if rows.dtype == torch.float64 else 1e-6
+        # An explicit Hessian is worth about a hundred products.
         if size <= 2500 and 1.5 * rows.count * outputs * width * size <= 100 * pass_cost(objective):
             return ExplicitModel(objective, theta, floor)
         return ImplicitModel(objective, theta, max(floor, min(1e-4, self.decrement / 100)))

@@ -77,7 +77,9 @@ class Loop:
             solver.finish(options.epochs)
         weight, bias = (parameter.detach().cpu() for parameter in model.parameters())
         best = stopper.best_epoch if stopper else None
-        return Trained(weight, bias, module.history, best, solver.converged and not stopper)
+        # A user's callback may have put other weights in the model.
+        untouched = weight.equal(problem.coefficients(solver.theta)[0].cpu())
+        return Trained(weight, bias, module.history, best, solver.converged and untouched)
 
 
 def plain_loop(
@@ -122,12 +124,11 @@ def _run(module: SolverModule, epochs: int, callbacks: list[Any], given: dict[st
     rows = module.problem.rows
     # A private root, or under SLURM the Trainer would resume from any checkpoint lying about.
     with contained(), tempfile.TemporaryDirectory() as root:
-        saves = any(isinstance(each, Checkpoint) for each in callbacks) or given.get(
-            "enable_checkpointing"
-        )
+        saves = any(isinstance(each, Checkpoint) for each in callbacks)
+        saves = saves or bool(given.get("enable_checkpointing"))
         arguments = {
             "logger": False,
-            "enable_checkpointing": bool(saves),
+            "enable_checkpointing": saves,
             "enable_progress_bar": any(isinstance(each, ProgressBar) for each in callbacks),
             "enable_model_summary": False,
             "inference_mode": False,
