@@ -12,7 +12,7 @@ from torchlogit.data.table import STREAM_BYTES, Block, Table
 from torchlogit.errors import DataError, listing
 from torchlogit.team import Team
 
-_BLOCK_CELLS = 2**20
+_BLOCK_CELLS = 2**21
 
 
 def read_frame(data: Any, read: Read, team: Team, labels: Sequence[str] = ()) -> Table:
@@ -27,7 +27,7 @@ def read_frame(data: Any, read: Read, team: Team, labels: Sequence[str] = ()) ->
         )
 
     def load() -> Iterator[Block]:
-        share, step = team.share(data.height), max(1000, 16 * _BLOCK_CELLS // max(1, data.width))
+        share, step = team.share(data.height), max(1000, 8 * _BLOCK_CELLS // max(1, data.width))
         for start in range(share.start, share.stop, step):
             rows = range(start, min(start + step, share.stop))
             yield Block(data.slice(start, len(rows)), start, name, rows, "row")
