@@ -47,9 +47,8 @@ def fit_dataset(data: Dataset, options: Options, train: Callable[..., Trained]) 
     data, held = _split(data, reading, options)
     rule = thresholds.planned_rule(structure, data, options)
     problem = Problem.of(data, structure, options, device)
-    names = problem.encoder.names if options.maximum_likelihood else []
     if options.maximum_likelihood:
-        problem = problem.holding(redundant_columns(problem.base, names))
+        problem = problem.holding(redundant_columns(problem.base, problem.encoder.names))
 
     own = selection.Fold.of(problem, held) if held else None
     folds = cache(partial(selection.make_folds, data, structure, options, device))
@@ -62,7 +61,7 @@ def fit_dataset(data: Dataset, options: Options, train: Callable[..., Trained]) 
     if not (trained.optimal or options.minibatch or options.patience):
         warn("The trainer stopped this fit before it reached the optimum.")
     if options.maximum_likelihood and trained.optimal and not options.firth:
-        check_separation(solver.objective, solver.theta, names)
+        check_separation(solver.objective, solver.theta, problem.encoder.names)
     optimum = solver.theta if trained.optimal else None
     inference = infer(solver.objective, optimum, problem.origin, data, structure, options)
 

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 def label_columns(y: Any, source: "Matrix | Table") -> dict[Any, Coded]:
     """By name if `y` is a data frame, else by position."""
-    if y is None and isinstance(source, Matrix):
-        raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
-    if y is None and not isinstance(source, Matrix):
+    if y is None:
+        if isinstance(source, Matrix):
+            raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
         columns = listing(source.columns, 40)
         raise ConfigError(f"Name the label column with target. {source.name} has {columns}.")
     if isinstance(y, str) and not y.lower().endswith(".npy"):
