@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torchlogit
-from torchlogit import config_file
-from torchlogit.config import Options, Run
 from torchlogit.data.loading import load_training
-from torchlogit.fitting import fit_dataset
+from torchlogit.fitting.single import fit_labelled
+from torchlogit.options import config_file
+from torchlogit.options.groups import Options, Run
 from torchlogit.training.loop import plain_loop
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +48,7 @@ def train_and_score(file: Path, clean: Path) -> None:
     options = Options(target="y" if file.suffix == ".csv" else None)
     for data, new in ((clean, file), (file, file)):
         try:
-            fitted = fit_dataset(load_training(data, None, options), options, plain_loop)
+            fitted = fit_labelled(load_training(data, None, options), options, plain_loop)
             assert fitted.predict_proba(new).isfinite().all()
             fitted.evaluate(new)
         except torchlogit.TorchlogitError:

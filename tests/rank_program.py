@@ -14,9 +14,9 @@ from support import mixed_table, problem
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchlogit
-from torchlogit.config import Options
 from torchlogit.data.loading import load_scoring
-from torchlogit.training.cluster import assemble
+from torchlogit.options.groups import Options
+from torchlogit.training.launch import assemble
 
 warnings.simplefilter("ignore")
 DDP = {"devices": 3, "strategy": "ddp", "accelerator": "cpu"}
@@ -52,7 +52,7 @@ def padded_metrics():
     fitted = torchlogit.fit(x, y)
     fitted.weight, fitted.bias = torch.ones(1, 1).double(), torch.zeros(1).double()
     data = load_scoring(
-        x, y, Options(), fitted.encoder, [0, 1], team=assemble(Options(trainer=DDP))
+        x, y, Options(), fitted.encoder, [0, 1], ranks=assemble(Options(trainer=DDP))
     )
     return [fitted.evaluate(data)[name] for name in ("rows", "accuracy", "auroc", "log_loss")]
 

@@ -11,9 +11,9 @@ from support import coefficients, plain_fit
 
 import torchlogit
 from torchlogit import TorchlogitWarning, metrics
-from torchlogit.config import Options
 from torchlogit.data.loading import load_training
-from torchlogit.problem import Problem
+from torchlogit.fitting.problem import Problem
+from torchlogit.options.groups import Options
 
 LN3, LN9 = math.log(3), math.log(9)
 

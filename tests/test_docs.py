@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import ROOT
 
-from torchlogit.config import Read, Run
+from torchlogit.options.groups import ReadOptions, Run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -35,7 +35,7 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, cli, tmp_path):
 def test_every_option_is_documented():
     text = (ROOT / "docs/configs.md").read_text(encoding="utf-8")
     assert [
-        each.name for each in (*fields(Run), *fields(Read)) if f"`{each.name}`" not in text
+        each.name for each in (*fields(Run), *fields(ReadOptions)) if f"`{each.name}`" not in text
     ] == []
 
 

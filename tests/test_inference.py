@@ -13,10 +13,10 @@ from support import mixed_table, plain_fit, problem
 
 import torchlogit
 from torchlogit import SeparationError, TorchlogitWarning
-from torchlogit.config import Options
 from torchlogit.data import splits
 from torchlogit.data.loading import load_training
 from torchlogit.inference import covariance
+from torchlogit.options.groups import Options
 
 X, Y = problem(400, 3)
 X = X * [1, 1000, 0.01] + [0, 5000, 1]

@@ -12,7 +12,8 @@ from pytest import approx
 from support import mixed_table, problem
 
 import torchlogit
-from torchlogit import ModelFileError, model_file
+from torchlogit import ModelFileError
+from torchlogit.classifier import model_file
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -36,7 +37,7 @@ def test_a_model_comes_back_whole(saved):
         "l1",
         "history",
         "path",
-        "reading",
+        "data_spec",
     ):
         assert getattr(loaded, name) == getattr(saved, name)
     loaded.save("again.safetensors")

@@ -10,13 +10,13 @@ from support import problem
 
 import torchlogit
 from torchlogit import metrics
-from torchlogit.config import Options
 from torchlogit.data.loading import load_training
-from torchlogit.objective import kernels
+from torchlogit.fitting.problem import Problem
+from torchlogit.matrix import kernels
+from torchlogit.model.structure import Structure
 from torchlogit.objective.moments import outliers
-from torchlogit.problem import Problem
+from torchlogit.options.groups import Options
 from torchlogit.solvers import curvature, make_solver
-from torchlogit.structure import Structure
 
 CPU = torch.device("cpu")
 STRUCTURES = [

@@ -16,9 +16,9 @@ from pytest import approx
 from support import ROOT, mixed_table, problem
 
 import torchlogit
-from torchlogit.config import Options
 from torchlogit.data.loading import load_training
-from torchlogit.fitting import fit_dataset
+from torchlogit.fitting.single import fit_labelled
+from torchlogit.options.groups import Options
 from torchlogit.training.callbacks import Checkpoints
 from torchlogit.training.loop import Loop
 
@@ -173,11 +173,11 @@ def test_every_solver_continues_exactly_from_its_checkpoint(shape, options, monk
         if len(steps) == 3:
             raise KeyboardInterrupt
 
-    whole = fit_dataset(data, options, Loop())
+    whole = fit_labelled(data, options, Loop())
     monkeypatch.setattr(Checkpoints, "on_train_epoch_end", save_then_fail)
     with pytest.raises(KeyboardInterrupt):
-        fit_dataset(data, options, Loop(checkpoint=Path("state")))
-    resumed = fit_dataset(data, options, Loop(checkpoint=Path("state")))
+        fit_labelled(data, options, Loop(checkpoint=Path("state")))
+    resumed = fit_labelled(data, options, Loop(checkpoint=Path("state")))
     assert torch.equal(resumed.weight, whole.weight) and resumed.history == whole.history
     assert steps == list(range(1, len(whole.history) + 1))  # no epoch was done twice
 
@@ -207,7 +207,7 @@ def test_a_full_disk_damages_no_earlier_run(start, cli):
 
 
 def test_runs_started_together_get_a_folder_each(start):
-    claim = "from torchlogit.runs.folder import claimed\nfor _ in range(30):\n"
+    claim = "from torchlogit.cli.run_folder import claimed\nfor _ in range(30):\n"
     claim += "    with claimed(None, 'same', overwrite=False, resume=False) as f: print(f.path)"
     processes = [start("-c", claim) for _ in range(2)]
     assert len({line for process in processes for line in finished(process)[0].split()}) == 60

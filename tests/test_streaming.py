@@ -11,8 +11,9 @@ from pytest import approx
 from support import mixed_table, problem
 
 import torchlogit
-from torchlogit.data import delimited, frames, matrix
+from torchlogit.features import array_encoder
 from torchlogit.solvers import minibatch
+from torchlogit.sources import delimited, frames
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 20_000)
-    monkeypatch.setattr(matrix, "_CPU_ENTRIES", 2000)
+    monkeypatch.setattr(array_encoder, "_CPU_ENTRIES", 2000)
     monkeypatch.setattr(minibatch, "_BUFFER_ENTRIES", 4000)
     monkeypatch.setattr(minibatch, "_PIECE_ENTRIES", 40)
     for module in (delimited, frames):

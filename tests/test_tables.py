@@ -21,9 +21,9 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import DataError, TorchlogitWarning
-from torchlogit.config import Read
-from torchlogit.data import delimited
-from torchlogit.data.sources import open_source
+from torchlogit.options.groups import ReadOptions
+from torchlogit.sources import delimited
+from torchlogit.sources.opening import open_source
 
 TABLE = mixed_table(80)
 CLEAN = TABLE.write_csv()
@@ -120,7 +120,7 @@ def test_cells_come_back_as_the_csv_module_wrote_them_however_the_file_is_cut(
     text = io.StringIO()
     csv.writer(text).writerows([("key", "b", "c"), *rows])
     Path("rows.csv").write_bytes(text.getvalue().encode())
-    blocks = open_source("rows.csv", Read(), ["key"]).blocks()
+    blocks = open_source("rows.csv", ReadOptions(), ["key"]).blocks()
     assert [row for block in blocks for row in block.frame.fill_null("").rows()] == rows
 
 
@@ -274,7 +274,7 @@ def test_many_levels_use_sparse_rows_and_give_the_dense_answer():
     )
     fitted = torchlogit.fit(table, target="bought", categorical=["shop"], standardize=False)
     assert (
-        next(fitted.encoder.pieces(fitted.encoder.prepare(fitted.open(table)), None)).x.values.ndim
+        next(fitted.encoder.encode(fitted.encoder.prepare(fitted.open(table)), None)).x.values.ndim
         == 1
     )
     dense = torchlogit.fit(fitted.encode(table), table["bought"], standardize=False)

@@ -23,9 +23,9 @@ import torchlogit
 from benchmarks.race import fit
 from benchmarks.timing import best_time
 from benchmarks.workloads import dense
-from torchlogit.config import Options
 from torchlogit.data.loading import load_training
-from torchlogit.training.guest import quiet
+from torchlogit.options.groups import Options
+from torchlogit.training.containment import quiet
 
 
 def versus(ours: float, peer: str, theirs: float) -> str:

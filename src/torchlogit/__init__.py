@@ -6,20 +6,27 @@ from typing import TYPE_CHECKING, Any
 from torchlogit.errors import (
     ConfigError,
     ConvergenceError,
+    ConvergenceWarning,
     DataError,
+    DataWarning,
+    InferenceWarning,
+    LeakWarning,
+    MetricWarning,
     ModelFileError,
+    OptionWarning,
     SeparationError,
     TorchlogitError,
     TorchlogitWarning,
+    UnseenValueWarning,
 )
 
 if TYPE_CHECKING:
     from torchlogit import metrics, plots
-    from torchlogit.classifier import Classifier, load
-    from torchlogit.differentiable import differentiable_fit
-    from torchlogit.export import export_onnx
-    from torchlogit.fitting import fit
-    from torchlogit.model import LogisticRegression
+    from torchlogit.classifier.classifier import Classifier, load
+    from torchlogit.classifier.export import export_onnx
+    from torchlogit.fitting.differentiable import differentiable_fit
+    from torchlogit.fitting.single import fit
+    from torchlogit.model.regression import LogisticRegression
     from torchlogit.probing.callback import LinearProbe
     from torchlogit.probing.features import probe
     from torchlogit.report.page import write_report
@@ -29,15 +36,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Classifier": "classifier",
+    "Classifier": "classifier.classifier",
     "EarlyStopping": "training.callbacks",
     "LinearProbe": "probing.callback",
     "LogisticModule": "training.module",
-    "LogisticRegression": "model",
-    "differentiable_fit": "differentiable",
-    "export_onnx": "export",
-    "fit": "fitting",
-    "load": "classifier",
+    "LogisticRegression": "model.regression",
+    "differentiable_fit": "fitting.differentiable",
+    "export_onnx": "classifier.export",
+    "fit": "fitting.single",
+    "load": "classifier.classifier",
     "probe": "probing.features",
     "write_report": "report.page",
 }
@@ -47,15 +54,22 @@ __all__ = [
     "Classifier",
     "ConfigError",
     "ConvergenceError",
+    "ConvergenceWarning",
     "DataError",
+    "DataWarning",
     "EarlyStopping",
+    "InferenceWarning",
+    "LeakWarning",
     "LinearProbe",
     "LogisticModule",
     "LogisticRegression",
+    "MetricWarning",
     "ModelFileError",
+    "OptionWarning",
     "SeparationError",
     "TorchlogitError",
     "TorchlogitWarning",
+    "UnseenValueWarning",
     "differentiable_fit",
     "export_onnx",
     "fit",

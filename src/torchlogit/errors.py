@@ -41,12 +41,40 @@ class TorchlogitWarning(UserWarning):
     """Something was decided on the user's behalf, or deserves a look."""
 
 
-def warn(message: str) -> None:
+class DataWarning(TorchlogitWarning):
+    """Rows or columns were left out, merged or read in a way that deserves a look."""
+
+
+class LeakWarning(TorchlogitWarning):
+    """A column predicts the target so well that it may not be known at prediction time."""
+
+
+class UnseenValueWarning(TorchlogitWarning):
+    """Rows being scored hold something that the training rows did not."""
+
+
+class OptionWarning(TorchlogitWarning):
+    """An option could not have its usual effect."""
+
+
+class ConvergenceWarning(TorchlogitWarning):
+    """A Trainer stopped a fit short of the optimum."""
+
+
+class InferenceWarning(TorchlogitWarning):
+    """A coefficient cannot be estimated, or standard errors are absent or need care."""
+
+
+class MetricWarning(TorchlogitWarning):
+    """A metric is undefined, or a threshold rests on few rows."""
+
+
+def warn(category: type[TorchlogitWarning], message: str) -> None:
     """Warn at the line of the user's code that called us."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchlogit", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TorchlogitWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def printable(value: object, limit: int = 80) -> str:

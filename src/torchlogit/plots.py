@@ -16,9 +16,9 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from torchlogit import metrics
-from torchlogit.classifier import Classifier
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import ConfigError, printable
-from torchlogit.evaluation import Scored
 from torchlogit.metrics.inputs import outcomes
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a94a0"
@@ -202,7 +202,7 @@ def decision_boundary(
         classifier.labelled(data, y),
     )
     points, targets = [np.zeros((0, 2))], [np.zeros(0, int)]
-    for ids, x in classifier.encoder.pieces(data.source, data.active, scoring=True):
+    for ids, x in classifier.encoder.encode(data.source, data.active, scoring=True):
         some = np.random.default_rng(0).permutation(len(ids))[: 1 + 1000 * len(ids) // data.size]
         points.append(classifier.encoder.fold(x.dense().double().cpu())[some].numpy())
         targets.append(data.targets[torch.as_tensor(ids).cpu().numpy()[some]])

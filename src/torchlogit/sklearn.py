@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchlogit import checks
-from torchlogit.config import checked
 from torchlogit.errors import ConfigError, DataError, MissingExtraError
-from torchlogit.fitting import fit
-from torchlogit.structure import Structure
+from torchlogit.fitting.single import fit
+from torchlogit.model.structure import Structure
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin

@@ -23,14 +23,14 @@ def run() -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    notes: list[str] = []
+    notes: list[Warning] = []
     show_other = warnings.showwarning
 
-    def show(message: Any, category: type[Warning], *rest: Any) -> None:
+    def show(message: Warning, category: type[Warning], *rest: Any) -> None:
         if not issubclass(category, TorchlogitWarning):
             show_other(message, category, *rest)
-        elif str(message) not in notes:
-            notes.append(str(message))
+        elif str(message) not in map(str, notes):
+            notes.append(message)
             _say("note", message)
 
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

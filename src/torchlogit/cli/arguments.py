@@ -6,12 +6,13 @@ from dataclasses import Field, fields
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from torchlogit import __version__, checks, config_file
-from torchlogit.config import Read, Run
+from torchlogit import __version__
 from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.options import checks, config_file
+from torchlogit.options.groups import ReadOptions, Run
 
 _RUN = {each.name: each for each in fields(Run)}
-_READ = {f"read.{each.name}": each for each in fields(Read)}
+_READ = {f"read.{each.name}": each for each in fields(ReadOptions)}
 
 
 class _Parser(argparse.ArgumentParser):

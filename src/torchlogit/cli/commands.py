@@ -6,23 +6,23 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from torchlogit import config_file, files
-from torchlogit.config import Run
 from torchlogit.errors import ConfigError, quote
+from torchlogit.options import config_file
+from torchlogit.options.groups import Run
+from torchlogit.runtime import files
 
 _NOT_CSV = (".safetensors", ".yaml", ".json", ".html", ".parquet", ".onnx", ".gz", ".xlsx")
 
 
-def train(args: Namespace, notes: list[str]) -> None:
+def train(args: Namespace, notes: list[Warning]) -> None:
     given = args.options | ({"data": args.data} if args.data else {})
     if "holdout" in given:  # the flag overrides a config's test file too
         given.setdefault("test", None)
     values = config_file.merged(config_file.load(args.config) if args.config else {}, given)
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
 
-    from torchlogit import runs
-    from torchlogit.cli import display
-    from torchlogit.training.progress import Progress
+    from torchlogit.cli import display, runs
+    from torchlogit.cli.progress import Progress
 
     run = run or runs.resumed(args.resume, values)
     progress = Progress(run.epochs if run.minibatch else None, on_start=display.columns)
@@ -34,9 +34,9 @@ def train(args: Namespace, notes: list[str]) -> None:
         )
 
 
-def predict(args: Namespace, notes: list[str]) -> None:
-    from torchlogit.classifier import load
-    from torchlogit.predictions import write_predictions
+def predict(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
+    from torchlogit.cli.predictions import write_predictions
 
     if Path(args.out or "").suffix.lower() in _NOT_CSV:
         raise ConfigError(f"predict writes CSV, so --out cannot be {args.out}.")
@@ -54,9 +54,9 @@ def predict(args: Namespace, notes: list[str]) -> None:
         print(f"The positive class is {positive}.", file=sys.stderr)
 
 
-def evaluate(args: Namespace, notes: list[str]) -> None:
-    from torchlogit.classifier import load
-    from torchlogit.evaluation import without_nan
+def evaluate(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
+    from torchlogit.classifier.evaluation import without_nan
 
     classifier = load(args.model)
     classifier.threshold = args.options.pop("threshold", None)
@@ -75,8 +75,8 @@ def evaluate(args: Namespace, notes: list[str]) -> None:
         display.results(results, scored)
 
 
-def threshold(args: Namespace, notes: list[str]) -> None:
-    from torchlogit.classifier import load
+def threshold(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
 
     classifier = load(args.model)
     chosen = classifier.choose_threshold(
@@ -86,10 +86,10 @@ def threshold(args: Namespace, notes: list[str]) -> None:
     print(json.dumps({"positive": classifier.positive, "threshold": chosen}))
 
 
-def summary(args: Namespace, notes: list[str]) -> None:
-    from torchlogit.classifier import load
+def summary(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
     from torchlogit.cli import display
-    from torchlogit.predictions import write_table
+    from torchlogit.cli.predictions import write_table
 
     classifier = load(args.model)
     table = classifier.summary(args.errors, args.level)
@@ -99,9 +99,9 @@ def summary(args: Namespace, notes: list[str]) -> None:
         display.summary(classifier, table, args.errors, float(args.level))
 
 
-def export(args: Namespace, notes: list[str]) -> None:
-    from torchlogit.classifier import load
-    from torchlogit.export import export_onnx
+def export(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
+    from torchlogit.classifier.export import export_onnx
 
     export_onnx(load(args.model), _output(args.file, args))
 

@@ -8,10 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from torchlogit.classifier import Classifier
-from torchlogit.data.encoding import Encoder
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import printable, quote
-from torchlogit.evaluation import Scored
+from torchlogit.features.encoder import Encoder
 from torchlogit.report import wording
 
 _MOST_ROWS = 200

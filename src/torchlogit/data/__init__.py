@@ -1,1 +1,1 @@
-"""From files, frames and arrays to encoded rows. Only tables import polars."""
+"""A source with its labels, weights, offsets and groups."""

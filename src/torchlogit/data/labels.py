@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchlogit import limits
-from torchlogit.data.cells import fold, key, whole_number
-from torchlogit.errors import DataError, listing, quote, warn
+from torchlogit.errors import DataError, DataWarning, listing, quote, warn
+from torchlogit.sources.cells import commonest, find, fold, key, places_of, whole_number
 
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
 _STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
@@ -69,12 +69,11 @@ def from_text(column: Coded, where: str, case_sensitive: bool, typed: bool) -> C
     if not typed and all(whole_number(each) is not None for each in names):
         names = {each: int(each) for each in names}
     elif merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
-        warn(f"{where}: merged labels that differ only in case, such as {listing(merged[0])}.")
+        warn(
+            DataWarning,
+            f"{where}: merged labels that differ only in case, such as {listing(merged[0])}.",
+        )
     return column.recoded([names.get(each) for each in keys])
-
-
-def commonest(spellings: Counter[str]) -> str:
-    return min(spellings, key=lambda spelling: (-spellings[spelling], spelling))
 
 
 def renamed(column: Coded, relabel: dict[Any, Any] | None, case_sensitive: bool) -> Coded:
@@ -117,19 +116,12 @@ def natural_positive(classes: Sequence[Any]) -> int | None:
     return next((i for i in (0, 1) if keys[1 - i] in _YES.get(keys[i] or "", ())), None)
 
 
-def find(label: Any, classes: Sequence[Any], option: str) -> int:
-    place = _places([label], classes).get(label)
-    if place is None:
-        raise DataError(f"{option} names {quote(label)}, but the labels are {listing(classes)}.")
-    return place
-
-
 def match(
     column: Coded, classes: Sequence[Any], active: np.ndarray | None, where: str
 ) -> np.ndarray:
     """Class indices for labels that a model already knows."""
     seen = [v for v, rows in zip(column.values, column.counts(active), strict=True) if rows]
-    places = _places(seen, classes)
+    places = places_of(seen, classes)
     if unknown := [label for label in seen if label not in places]:
         raise DataError(
             f"{where} has the labels {listing(sorted(seen, key=str))}, but the model knows "
@@ -156,15 +148,6 @@ def check_distinct(distinct: int, where: str) -> None:
             f"{where} has more than {limits.CLASSES:,} different values, the limit for classes. "
             "If it is continuous, cut it into classes first."
         )
-
-
-def _places(labels: Sequence[Any], classes: Sequence[Any]) -> dict[Any, int]:
-    exact = {label: place for place, label in enumerate(classes)}
-    spelt = {key(label, True): place for place, label in enumerate(classes)}
-    folded = {key(label): place for place, label in enumerate(classes)}
-    folded = folded if len(folded) == len(classes) else {}
-    found = {v: exact.get(v, spelt.get(key(v, True), folded.get(key(v)))) for v in labels}
-    return {label: place for label, place in found.items() if place is not None}
 
 
 def _refuse_continuous(counts: dict[Any, float], where: str, table: bool) -> None:

@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from torchlogit.data.schema import Field
-from torchlogit.data.table import Table
+from torchlogit.features.schema import Field
+from torchlogit.sources.table import Table
 
 
 def find_leaks(
@@ -26,11 +26,11 @@ def find_leaks(
                     del seen[name]
         if not seen:
             break
-    ranks = table.team.gather(seen)
+    gathered = table.ranks.gather(seen)
     rows = len(targets) if active is None else active.sum()
     leaks = []
-    for name in (name for name in kinds if all(name in rank for rank in ranks)):
-        summary = _summary([part for rank in ranks for part in rank[name]], kinds[name])
+    for name in (name for name in kinds if all(name in rank for rank in gathered)):
+        summary = _summary([part for rank in gathered for part in rank[name]], kinds[name])
         # With about a level for each row, any column would pass.
         telling = summary["label"].n_unique() > 1 and 5 * len(summary) <= rows
         leaks += [name] * bool(telling and _separates(summary, kinds[name]))

@@ -6,25 +6,35 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchlogit import examples
-from torchlogit.config import Options
 from torchlogit.data import labels, vectors
-from torchlogit.data.dataset import Dataset
-from torchlogit.data.encoding import Encoder
+from torchlogit.data.labelled import LabelledData
 from torchlogit.data.labels import Coded
-from torchlogit.data.matrix import Matrix
-from torchlogit.data.sources import open_source
-from torchlogit.errors import ConfigError, DataError, count, listing, quote, warn
-from torchlogit.team import SOLO, Team
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    LeakWarning,
+    count,
+    listing,
+    quote,
+    warn,
+)
+from torchlogit.features.encoder import Encoder
+from torchlogit.options.groups import Options
+from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
+from torchlogit.sources.arrays import Array
+from torchlogit.sources.cells import find
+from torchlogit.sources.opening import open_source
 
 if TYPE_CHECKING:
-    from torchlogit.data.table import Table
+    from torchlogit.sources.table import Table
 
 _PER_ROW = ("sample_weight", "groups", "cluster")
 
 
 @dataclass(frozen=True)
 class _Opened:
-    source: "Matrix | Table"
+    source: "Array | Table"
     labels: dict[Any, Coded]  # by column name, or by position
     target: list[str]
     taken: list[str]  # table columns that are not features
@@ -38,7 +48,7 @@ class _Opened:
             return f"{self.source.name}, column {quote(column)}"
         return "y" if len(self.labels) == 1 else f"y, column {quote(column)}"
 
-    def dataset(self, source: "Matrix | Table", classes: list[Any]) -> Dataset:
+    def dataset(self, source: "Array | Table", classes: list[Any]) -> LabelledData:
         if len(self.labels) > 1:
             columns = [labels.outcomes(coded, self.where(n)) for n, coded in self.labels.items()]
             targets = np.stack(columns, 1)
@@ -46,16 +56,16 @@ class _Opened:
             ((name, coded),) = self.labels.items()
             targets = labels.match(coded, classes, self.active, self.where(name))
         extras = (self.weights, self.groups, self.clusters, self.active)
-        return Dataset(
+        return LabelledData(
             source, classes, targets, self.target, *extras, copy_subsets=self.active is not None
         )
 
 
-def load_training(data: Any, y: Any, options: Options, team: Team = SOLO) -> Dataset:
+def load_training(data: Any, y: Any, options: Options, ranks: Ranks = ONE_PROCESS) -> LabelledData:
     """Data whose classes and column types are still to be found."""
     if y is None and options.target is None and examples.is_example(data):
         options = replace(options, target=examples.target(data))
-    opened = _open(data, y, options, [], team)
+    opened = _open(data, y, options, [], ranks)
     source, classes = opened.source, list(opened.labels)
     if len(classes) == 1:
         coded = opened.labels[classes[0]]
@@ -65,13 +75,14 @@ def load_training(data: Any, y: Any, options: Options, team: Team = SOLO) -> Dat
     elif options.positive is not None:
         raise ConfigError("positive is for two classes; in a multi-label target it is always 1.")
 
-    if isinstance(source, Matrix):
+    if isinstance(source, Array):
         roles = ("features", "ignore", "categorical", "text", "reference")
         if given := [role for role in roles if getattr(options, role)]:
             raise ConfigError(f"{given[0]} names table columns, but {source.name} is a matrix.")
         return opened.dataset(source, classes)
 
-    from torchlogit.data import leaks, schema
+    from torchlogit.data import leaks
+    from torchlogit.features import schema
 
     # A cluster or group such as a school can also be a feature, if the user says so.
     named = {*(options.features or ()), *(options.categorical or ())} - {*opened.target}
@@ -85,8 +96,9 @@ def load_training(data: Any, y: Any, options: Options, team: Team = SOLO) -> Dat
     )
     if found:
         warn(
+            LeakWarning,
             f"{source.name}: {listing(found)} alone predicts the target perfectly, a possible "
-            "leak. If it is not known at prediction time, list it in ignore."
+            "leak. If it is not known at prediction time, list it in ignore.",
         )
     return dataset
 
@@ -98,13 +110,13 @@ def load_scoring(
     encoder: Encoder,
     classes: list[Any],
     weight_column: str | None = None,
-    team: Team = SOLO,
-) -> Dataset:
+    ranks: Ranks = ONE_PROCESS,
+) -> LabelledData:
     """Labelled data for a model that already has its encoder and classes.
 
     `weight_column` weighted the training rows, and weights these too if they have it.
     """
-    opened = _open(data, y, options, encoder.wanted(), team, weight_column)
+    opened = _open(data, y, options, encoder.wanted(), ranks, weight_column)
     if len(opened.labels) > 1:
         opened = replace(opened, labels=_in_model_order(opened.labels, classes))
     return opened.dataset(encoder.prepare(opened.source), classes)
@@ -116,7 +128,7 @@ def _in_model_order(columns: dict[Any, Coded], classes: list[Any]) -> dict[Any, 
         raise DataError(f"y has {len(columns)} columns, but the model has {len(classes)} labels.")
     if not all(isinstance(name, str) for name in (*columns, *classes)):
         return columns
-    places = {name: labels.find(name, classes, "target") for name in columns}
+    places = {name: find(name, classes, "target") for name in columns}
     return dict(sorted(columns.items(), key=lambda column: places[column[0]]))
 
 
@@ -125,13 +137,13 @@ def _open(
     y: Any,
     options: Options,
     wanted: list[str],
-    team: Team,
+    ranks: Ranks,
     weight_column: str | None = None,
 ) -> _Opened:
     target = [options.target] if isinstance(options.target, str) else options.target or []
     if y is None and len(target) == 1 and target[0].lower().endswith(".npy"):
         y, target = target[0], []
-    source = open_source(data, options.read, [*(target if y is None else []), *wanted], team=team)
+    source = open_source(data, options.read, [*(target if y is None else []), *wanted], ranks=ranks)
     given = {role: value for role in _PER_ROW if (value := getattr(options, role)) is not None}
     named = {role: value for role, value in given.items() if isinstance(value, str)}
     beside = {
@@ -141,7 +153,7 @@ def _open(
 
     columns: dict[Any, Coded] = {}
     values: dict[str, Any] = {}
-    if isinstance(source, Matrix):
+    if isinstance(source, Array):
         if named:
             raise ConfigError(f"{next(iter(named))} names a column, but {source.name} is a matrix.")
         y, target, taken = source.labels if y is None else y, [], []
@@ -180,7 +192,7 @@ def _usable_rows(
     if gaps and (unlabelled := np.logical_or.reduce(gaps) & (masks[0] if masks else True)).any():
         if not from_table:
             raise DataError(f"y is missing, NaN or infinite at row {unlabelled.argmax()} (from 0).")
-        warn(f"{name}: left out {count(int(unlabelled.sum()), 'row')} with no label.")
+        warn(DataWarning, f"{name}: left out {count(int(unlabelled.sum()), 'row')} with no label.")
         masks.append(~unlabelled)
     active = np.logical_and.reduce(masks) if masks else None
     if active is not None and not active.any():

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from torchlogit.data import labels, spelling
-from torchlogit.data.cells import key
+from torchlogit.data import labels
 from torchlogit.data.labels import Coded
-from torchlogit.data.table import Block, Table, distinct
 from torchlogit.errors import DataError, quote
+from torchlogit.features import spelling
+from torchlogit.sources.cells import key
+from torchlogit.sources.table import Block, Table, distinct
 
 
 def read_roles(

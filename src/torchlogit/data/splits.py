@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchlogit.data.dataset import Dataset
+from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import DataError, count, quote
 
 _LEFT_OUT = 255
 _STREAMS = {"folds": 0, "holdout": 7, "validation": 10}  # so that one seed gives unrelated splits
 
 
-def hold_out(data: Dataset, fraction: float, seed: int, option: str) -> tuple[Dataset, Dataset]:
+def hold_out(
+    data: LabelledData, fraction: float, seed: int, option: str
+) -> tuple[LabelledData, LabelledData]:
     """The rest, and about `fraction` of each class. A class of one row stays with the rest."""
 
     def parts(before: int, size: int) -> np.ndarray:
@@ -30,7 +32,7 @@ def hold_out(data: Dataset, fraction: float, seed: int, option: str) -> tuple[Da
     return rest, data.subset(held)
 
 
-def folds(data: Dataset, number: int, seed: int) -> list[tuple[Dataset, Dataset]]:
+def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData, LabelledData]]:
     """For each fold, the rows to train on and the rows to score."""
     totals = data.class_totals(weighted=False)
     rarest = totals.min(0) if data.multilabel else totals
@@ -55,7 +57,7 @@ def folds(data: Dataset, number: int, seed: int) -> list[tuple[Dataset, Dataset]
     return pairs
 
 
-def require_every_class(data: Dataset, place: str) -> None:
+def require_every_class(data: LabelledData, place: str) -> None:
     totals = data.class_totals()
     rarest = totals.min(0) if data.multilabel else totals
     if not rarest.all():
@@ -65,7 +67,7 @@ def require_every_class(data: Dataset, place: str) -> None:
 
 
 def _deal(
-    data: Dataset, parts: Callable[[int, int], np.ndarray], random: np.random.Generator
+    data: LabelledData, parts: Callable[[int, int], np.ndarray], random: np.random.Generator
 ) -> np.ndarray:
     """A part number for each row: `parts(dealt so far, size)`, shuffled within each stratum."""
     strata, last = _strata(data)
@@ -81,7 +83,7 @@ def _deal(
     return dealt if data.groups is None else dealt[data.groups]
 
 
-def _strata(data: Dataset) -> tuple[np.ndarray, int]:
+def _strata(data: LabelledData) -> tuple[np.ndarray, int]:
     """Each row's class, or rarest label, ranked from the rarest; and the value of inactive rows."""
     totals, last = data.class_totals(weighted=False), len(data.classes) + 1
     order = np.argsort(totals[1] if data.multilabel else totals, kind="stable")

@@ -7,19 +7,19 @@ import numpy as np
 
 from torchlogit.data import labels
 from torchlogit.data.labels import Coded
-from torchlogit.data.loaders import require_order
-from torchlogit.data.matrix import Matrix, as_vector
-from torchlogit.data.sources import load_array, locate
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
+from torchlogit.sources.arrays import Array, as_vector
+from torchlogit.sources.batches import require_order
+from torchlogit.sources.opening import load_array, locate
 
 if TYPE_CHECKING:
-    from torchlogit.data.table import Table
+    from torchlogit.sources.table import Table
 
 
-def label_columns(y: Any, source: "Matrix | Table") -> dict[Any, Coded]:
+def label_columns(y: Any, source: "Array | Table") -> dict[Any, Coded]:
     """By name if `y` is a data frame, else by position."""
     if y is None:
-        if isinstance(source, Matrix):
+        if isinstance(source, Array):
             raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
         columns = listing(source.columns, 40)
         raise ConfigError(f"Name the label column with target. {source.name} has {columns}.")
@@ -35,7 +35,7 @@ def label_columns(y: Any, source: "Matrix | Table") -> dict[Any, Coded]:
     return {name: Coded.of(column) for name, column in zip(names, matrix.T, strict=True)}
 
 
-def per_row(values: Any, role: str, source: "Matrix | Table") -> np.ndarray | Coded:
+def per_row(values: Any, role: str, source: "Array | Table") -> np.ndarray | Coded:
     vector = as_vector(values, role)
     if vector.ndim != 1:
         raise DataError(f"{role} must have one value for each row, not shape {vector.shape}.")
@@ -83,7 +83,7 @@ def own_columns(data: Any, vectors: dict[str, Any]) -> list[str]:
     ]
 
 
-def _check_length(array: np.ndarray, name: str, source: "Matrix | Table") -> None:
+def _check_length(array: np.ndarray, name: str, source: "Array | Table") -> None:
     if len(array) != source.rows:
         rows = count(source.rows, "row")
         raise DataError(f"{source.name} has {rows}, but {name} has {len(array):,}.")

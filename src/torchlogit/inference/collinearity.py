@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchlogit.errors import count, listing, quote, warn
-from torchlogit.objective import kernels
+from torchlogit.errors import InferenceWarning, count, listing, quote, warn
+from torchlogit.matrix import kernels
 from torchlogit.objective.objective import Objective
 
 
@@ -12,7 +12,10 @@ def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
     """The columns that earlier ones determine. Warns of them, and of constant ones."""
     rows, constant = objective.rows, (objective.gain == 0).nonzero()[:, 0].tolist()
     if constant:
-        warn(f"{listing(names[c] for c in constant)}: constant, so the coefficient is held at 0.")
+        warn(
+            InferenceWarning,
+            f"{listing(names[c] for c in constant)}: constant, so the coefficient is held at 0.",
+        )
     # If a sample has full rank then so has the whole, which need not be looked at.
     for chance in sorted({min(1.0, max(5000, 10 * rows.width) / rows.count), 1.0}):
         relations = _relations(_correlations(objective, chance))
@@ -24,8 +27,9 @@ def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
     ]
     if notes:
         warn(
+            InferenceWarning,
             f"Collinear columns: {'; '.join(notes)}. With no penalty their effects cannot be told "
-            f"apart, so {count(len(relations), 'coefficient')} (the later) is held at 0."
+            f"apart, so {count(len(relations), 'coefficient')} (the later) is held at 0.",
         )
     return torch.tensor(list(relations), dtype=torch.int64, device=rows.device)
 
@@ -39,7 +43,7 @@ def _correlations(objective: Objective, chance: float) -> Tensor:
         roots = chunk.row_weights().sqrt()[:, None]
         for part, x in objective.standardised_blocks(chunk, rows.width):
             total += kernels.gram(torch.cat([roots[part], x * roots[part]], 1))
-    total = rows.team.sum(total)[0] / rows.total
+    total = rows.ranks.sum(total)[0] / rows.total
     total.diagonal()[1:].masked_fill_(objective.gain == 0, 1)
     return total
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlogit.config import Options
-from torchlogit.data.dataset import Dataset
+from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import DataError
-from torchlogit.objective import kernels
+from torchlogit.matrix import kernels
+from torchlogit.model.structure import Structure
 from torchlogit.objective.objective import Objective
-from torchlogit.structure import Structure
+from torchlogit.options.groups import Options
 
 _CHEAP = 3e9  # rows x coefficients squared: about a third of a second
 
@@ -30,7 +30,7 @@ def infer(
     objective: Objective,
     theta: Tensor | None,
     origin: Tensor,
-    data: Dataset,
+    data: LabelledData,
     structure: Structure,
     options: Options,
 ) -> Inference:
@@ -99,7 +99,7 @@ def _meats(
                 group = torch.from_numpy(clusters[ids[part]]).to(rows.device, torch.int64)
                 sums.index_add_(0, group, scores * weights[part])
                 members.index_add_(0, group, weights[part, 0])
-    robust, sums, members = rows.team.sum(robust, sums, members)
+    robust, sums, members = rows.ranks.sum(robust, sums, members)
     if clusters is None:
         return {"robust": robust}
     if (groups := int(members.count_nonzero())) < 2:

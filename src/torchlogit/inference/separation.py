@@ -87,7 +87,7 @@ def _margins(objective: Objective, direction: Tensor) -> Tensor:
 
 
 def _separates(objective: Objective, direction: Tensor) -> bool:
-    extremes = objective.rows.team.gather(
+    extremes = objective.rows.ranks.gather(
         [float(m) for m in _margins(objective, direction).aminmax()]
     )
     low, high = np.min(extremes), np.max(extremes)
@@ -101,7 +101,7 @@ def _by_linear_program(objective: Objective, basis: Tensor) -> Tensor | None:
     basis = basis[: max(1, _LARGEST_PROGRAM // (objective.rows.count * objective.shape[0]))]
     margins = torch.stack([_margins(objective, direction) for direction in basis], 1)
     moved = margins[margins.abs().amax(1) > 10 * _SLACK].cpu().numpy()
-    matrix = np.concatenate(objective.rows.team.gather(moved))
+    matrix = np.concatenate(objective.rows.ranks.gather(moved))
     if not len(matrix):
         return None
     solution = linprog(-matrix.sum(0), A_ub=-matrix, b_ub=np.zeros(len(matrix)), bounds=(-1, 1))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.errors import ConfigError, DataError, listing, warn
-from torchlogit.objective.design import share_memory
+from torchlogit.errors import ConfigError, DataError, MetricWarning, listing, warn
+from torchlogit.matrix.dense import share_memory
 
 Rows = tuple[Tensor, Tensor, Tensor | None]  # scores, actual and weights
 
@@ -128,5 +128,8 @@ def averaged(
     defined = ~values.isnan()
     if defined.any() and (skipped := ~defined & (weights > 0)).any():
         names = listing(label for label, out in zip(labels, skipped.tolist(), strict=True) if out)
-        warn(f"{name} is undefined for class {names}; the mean is over the other classes.")
+        warn(
+            MetricWarning,
+            f"{name} is undefined for class {names}; the mean is over the other classes.",
+        )
     return float((values * weights)[defined].sum() / weights[defined].sum())

@@ -27,6 +27,6 @@ class FirthObjective(Objective):
                 x = F.pad(x, (0, 1), value=1.0)
                 whitened = torch.linalg.solve_triangular(factor, x.T, upper=False)
                 pull += (slope[rows].T * whitened.square().sum(0)) @ x
-        (pull,) = self.rows.team.sum(pull)
+        (pull,) = self.rows.ranks.sum(pull)
         value = point.value - factor.diagonal().log().sum().item() / total
         return Point(theta, point.loss, value, point.gradient + pull / total**2)

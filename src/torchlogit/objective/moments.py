@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchlogit.objective.rows import Rows
+from torchlogit.matrix.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
         ).long()
         some = chunk.x.take(places.to(chunk.targets.device))
         parts.append(some.columns(columns.to(chunk.targets.device)).dense().double().cpu())
-    x = torch.cat([part for rank in rows.team.gather(parts) for part in rank])
+    x = torch.cat([part for rank in rows.ranks.gather(parts) for part in rank])
     medians = x.median(0).values
     distances = (x - medians).abs()
     ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values.to(rows.device)
@@ -74,7 +74,7 @@ def _averages(rows: Rows) -> tuple[Tensor, Tensor]:
         weights = chunk.row_weights()
         sums += chunk.x.transposed_times(weights[:, None])[0]
         squares += chunk.x.square_sums(weights)
-    sums, squares = rows.team.sum(sums, squares)
+    sums, squares = rows.ranks.sum(sums, squares)
     return sums / rows.total, squares / rows.total
 
 
@@ -86,5 +86,5 @@ def _extremes(rows: Rows) -> tuple[Tensor, Tensor]:
             if len(present):
                 x = chunk.x.take(present).dense()
                 low, high = low.minimum(x.amin(0)), high.maximum(x.amax(0))
-    ranks = torch.stack(rows.team.gather(torch.stack([low, high]).cpu())).to(rows.device)
-    return ranks[:, 0].amin(0), ranks[:, 1].amax(0)
+    gathered = torch.stack(rows.ranks.gather(torch.stack([low, high]).cpu())).to(rows.device)
+    return gathered[:, 0].amin(0), gathered[:, 1].amax(0)

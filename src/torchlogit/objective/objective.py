@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlogit.objective.likelihood import Likelihood
+from torchlogit.matrix.rows import Chunk, Rows, join
+from torchlogit.model.likelihood import Likelihood
 from torchlogit.objective.penalty import Penalty
-from torchlogit.objective.rows import Chunk, Rows, join
 
 _BLOCK_ENTRIES = 2**22
 
@@ -46,7 +46,7 @@ class Objective:
             losses, residual = self.likelihood.loss_and_residual(logits, chunk.targets)
             loss += chunk.weighted(losses).sum(dtype=torch.float64)
             _pull_back(pulled, chunk, residual)
-        loss, pulled = self.rows.team.sum(loss, pulled)
+        loss, pulled = self.rows.ranks.sum(loss, pulled)
         loss = loss / self.rows.total  # Sum, then divide: ranks hold different numbers of rows.
         gradient = self._standardised(pulled).addcmul_(self.penalty.l2, theta)
         mean, value = torch.stack([loss, loss + self.penalty.value(theta)]).tolist()
@@ -70,7 +70,7 @@ class Objective:
             pulled = self.rows.zeros(*self.shape)
             for (chunk, change), curvature in zip(self.logits(direction), kept, strict=True):
                 _pull_back(pulled, chunk, curvature(change))
-            (pulled,) = self.rows.team.sum(pulled)
+            (pulled,) = self.rows.ranks.sum(pulled)
             return self._standardised(pulled).addcmul_(self.penalty.l2, direction)
 
         return product
@@ -93,7 +93,7 @@ class Objective:
             for rows, x in self.standardised_blocks(chunk, size):
                 parts = (logits[rows], chunk.targets[rows], weights[rows])
                 total += self.likelihood.hessian(F.pad(x, (0, 1), value=1.0), *parts)
-        return self.rows.team.sum(total)[0].div_(self.rows.total)
+        return self.rows.ranks.sum(total)[0].div_(self.rows.total)
 
     def standardised_blocks(
         self, chunk: Chunk, size: int, columns: Tensor | None = None
@@ -118,7 +118,7 @@ class Objective:
         total = self.rows.zeros()
         for chunk in self.rows.on_device():
             total += losses(chunk).sum()
-        rate = size / self.rows.team.sum(total)[0].item()
+        rate = size / self.rows.ranks.sum(total)[0].item()
         salt = 1 + self.rows.count % 97  # a sample of a sample must not repeat the draws
         parts = (chunk.sample(losses(chunk) * rate, salt)[0] for chunk in self.rows.on_device())
         groups = iter(lambda: list(islice(parts, max(1, self.rows.count // size))), [])

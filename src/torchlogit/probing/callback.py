@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from torchlogit import checks
-from torchlogit.classifier import Classifier
-from torchlogit.config import checked
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
 from torchlogit.probing.features import probe, probe_options
 
 

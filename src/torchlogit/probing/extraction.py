@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from torchlogit.data.loaders import gather_batches
 from torchlogit.errors import ConfigError, DataError, quote, suggest
-from torchlogit.team import Team
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources.batches import gather_batches
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 
@@ -54,8 +54,8 @@ def _from_all_ranks(x: Tensor, y: np.ndarray, sampler: Any) -> tuple[Tensor, np.
     if not isinstance(sampler, DistributedSampler) or not torch.distributed.is_initialized():
         return x, y
     real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    team = Team(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    xs, ys = zip(*team.gather((x[:real].cpu(), y[:real])), strict=True)
+    ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    xs, ys = zip(*ranks.gather((x[:real].cpu(), y[:real])), strict=True)
     return torch.cat(xs).to(x.device), np.concatenate(ys)
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchlogit.classifier import Classifier
-from torchlogit.config import Options, is_searched
-from torchlogit.data.loaders import pair, require_order
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.thresholds import is_goal
 from torchlogit.data.loading import load_training
 from torchlogit.errors import ConfigError
-from torchlogit.fitting import fit_dataset
+from torchlogit.fitting.single import fit_labelled
+from torchlogit.options.groups import Options, is_searched
 from torchlogit.probing.extraction import Unpack, extract
-from torchlogit.runtime import own_modes
-from torchlogit.thresholds import is_goal
+from torchlogit.runtime.devices import own_modes
+from torchlogit.sources.batches import pair, require_order
 from torchlogit.training.loop import plain_loop
 
 
@@ -43,7 +43,7 @@ def probe(
 
     options = Options.of({**options.values(), "validation": val})
     with own_modes():
-        classifier = fit_dataset(load_training(*train, options), options, plain_loop)
+        classifier = fit_labelled(load_training(*train, options), options, plain_loop)
     tuned = (
         is_searched(options.weight_decay) or is_searched(options.l1) or is_goal(options.threshold)
     )

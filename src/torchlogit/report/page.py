@@ -12,13 +12,14 @@ import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from torchlogit import files, plots
-from torchlogit.classifier import Classifier
-from torchlogit.data.dataset import Dataset
-from torchlogit.errors import printable
-from torchlogit.evaluation import Scored
+from torchlogit import plots
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.evaluation import Scored
+from torchlogit.data.labelled import LabelledData
+from torchlogit.errors import LeakWarning, printable
 from torchlogit.metrics.ranking import by_class
 from torchlogit.report import wording
+from torchlogit.runtime import files
 
 _MOST_ROWS = 200
 _STYLE: dict[Any, Any] = {
@@ -38,10 +39,10 @@ def write_report(classifier: Classifier, data: Any, y: Any = None, *, path: file
 
 def render(
     classifier: Classifier,
-    data: Dataset,
+    data: LabelledData,
     scored: Scored,
     results: dict[str, Any],
-    notes: Sequence[str] = (),
+    notes: Sequence[Warning] = (),
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchlogit.report", ""), autoescape=True
@@ -50,13 +51,13 @@ def render(
     binary, each = scored.kind == "binary", {k: v.tolist() for k, v in scored.per_class.items()}
     order = range(len(each["f1"]))
     order = order if len(order) <= 20 else scored.per_class["f1"].nan_to_num(-1).argsort().tolist()  # type: ignore[assignment]
-    leaks = [note for note in notes if "possible leak" in note]
+    leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
     return environment.get_template("report.html").render(
         classifier=classifier,
         source=data.name.replace("\\", "/").rpartition("/")[2],
         headline=wording.headline(results),
         alarms=leaks + wording.alarms(scored, results),
-        notes=[note for note in notes if note not in leaks][:_MOST_ROWS],
+        notes=[str(note) for note in notes if not isinstance(note, LeakWarning)][:_MOST_ROWS],
         results=results,
         metrics=wording.metric_table(results),
         names=wording.NAMES,
@@ -77,7 +78,7 @@ def render(
 
 
 def _figures(
-    classifier: Classifier, data: Dataset, scored: Scored
+    classifier: Classifier, data: LabelledData, scored: Scored
 ) -> list[tuple[str, Callable[..., Any]]]:
     hardest = ", the 10 hardest classes" if len(scored.classes) > 10 else ""
     figures: list[tuple[str, Callable[..., Any], tuple[Any, ...], Any]] = [

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import count, listing, quote
-from torchlogit.evaluation import Scored
 from torchlogit.metrics.inputs import mean_of
 
 NAMES = {

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchlogit.config import Options
 from torchlogit.objective.objective import Objective
+from torchlogit.options.groups import Options
 from torchlogit.solvers.base import Accuracy, Solver
 from torchlogit.solvers.minibatch import Minibatch
 from torchlogit.solvers.proximal import ProximalNewton

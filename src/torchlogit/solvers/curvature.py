@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.objective import kernels
-from torchlogit.objective.likelihood import squarable_softmax, variance
+from torchlogit.matrix import kernels
+from torchlogit.matrix.rows import Chunk
+from torchlogit.model.likelihood import squarable_softmax, variance
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.objective.rows import Chunk
 from torchlogit.solvers.preconditioners import (
     Blocks,
     Factored,
@@ -133,7 +133,7 @@ def survey(
             shared += kernels.gram(p.mul_(sample.row_weights().sqrt()[:, None])).fill_diagonal_(0)
         if collect:
             collect(chunk, curvature, sample, sample.weighted(totals[kept]))
-    shared, own, sums, squares = rows.team.sum(shared, own, sums, squares)
+    shared, own, sums, squares = rows.ranks.sum(shared, own, sums, squares)
     between = torch.diag(own.maximum(shared.sum(1))) - shared
     mean, square, gain = sums.sum(0) / own.sum(), squares / own.sum(), objective.gain
     spread = (square - mean * mean).maximum(square * torch.finfo(rows.dtype).eps * 10)
@@ -167,7 +167,7 @@ class _Head:
 
     def finish(self, found: Survey, levels: Tensor) -> HeadAndDiagonal:
         self._flush()
-        gram, sums, total = self.rows.team.sum(self.gram, self.sums, self.total)
+        gram, sums, total = self.rows.ranks.sum(self.gram, self.sums, self.total)
         mean, spread = sums / total, found.spread[self.columns]
         covariance = gram.div_(total).addr_(mean, mean, alpha=-1).nan_to_num_(0, 0, 0)
         # A sample can miss a rare indicator; the exact variance cannot.
@@ -211,7 +211,7 @@ class _Sketch:
 
     def finish(self, found: Survey, levels: Tensor) -> LowRank:
         objective = self.objective
-        products, sums, total = self.rows.team.sum(self.products, self.sums, self.total)
+        products, sums, total = self.rows.ranks.sum(self.products, self.sums, self.total)
         products = products.addr_(sums, objective.centre, alpha=-1).mul_(objective.gain)
         products = products.addr_(sums, found.centre, alpha=-1).div_(total)
         sizes, axes = torch.linalg.eigh(products @ self.probes.T)

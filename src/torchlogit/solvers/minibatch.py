@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.config import Options
 from torchlogit.errors import ConvergenceError
+from torchlogit.matrix.rows import Chunk, Rows, join
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.objective.rows import Chunk, Rows, join
+from torchlogit.options.groups import Options
 from torchlogit.solvers.base import Solver
 from torchlogit.solvers.quadratic import largest_eigenvalue
 
@@ -35,7 +35,7 @@ class Minibatch(Solver):
         super().__init__(objective, start)
         rows = objective.rows
         present = sum(int((chunk.row_weights() > 0).sum()) for chunk in rows.chunks)
-        present = sum(rows.team.gather(present))
+        present = sum(rows.ranks.gather(present))
         batch = min(present, options.batch_size or min(1024, max(32, present // 32)))
         self.buffers = min(math.ceil(rows.entries / _BUFFER_ENTRIES) or 1, present // batch)
         self.steps = math.ceil(present / batch / self.buffers)  # in each buffer
@@ -98,7 +98,7 @@ class Minibatch(Solver):
                     logits = logits + parameter @ to_bias
                     loss = batch.weighted(objective.likelihood.loss(logits, batch.targets)).sum()
                 (gradient,) = torch.autograd.grad(loss, parameter)
-            parameter.grad = rows.team.sum(gradient)[0].mul(share).addcmul_(l2, parameter)
+            parameter.grad = rows.ranks.sum(gradient)[0].mul(share).addcmul_(l2, parameter)
             if objective.penalty.has_l1:
                 parameter.grad.addcmul_(l1, parameter.sign())
             self.inner.step()
@@ -107,7 +107,7 @@ class Minibatch(Solver):
         """The same number on every rank; None where a rank has no rows for a step."""
         # From the seed and the epoch alone, so a resumed run shuffles as an unbroken one would.
         random = np.random.default_rng(
-            [self.options.seed, self.epoch, self.objective.rows.team.rank]
+            [self.options.seed, self.epoch, self.objective.rows.ranks.rank]
         )
         for buffer in _buffers(self.objective.rows, self.buffers, random):
             if buffer is None:
@@ -157,7 +157,7 @@ def _scale(objective: Objective, batch: int) -> Tensor:
     peaks = rows.zeros(rows.width)
     for chunk in rows:
         peaks = peaks.maximum(chunk.x.peaks())
-    peaks = torch.stack(rows.team.gather(peaks.cpu())).amax(0).to(rows.device)
+    peaks = torch.stack(rows.ranks.gather(peaks.cpu())).amax(0).to(rows.device)
     peaks = (peaks - objective.centre.abs()).abs() * objective.gain
     steepness = 1 + peaks.square() / batch + 4 * objective.penalty.l2[:-1]
     return torch.cat([steepness.rsqrt(), peaks.new_ones(1)])

@@ -11,10 +11,11 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from torchlogit import checks, files
-from torchlogit.config import checked
 from torchlogit.errors import ConfigError, TorchlogitError
-from torchlogit.team import Team
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
+from torchlogit.runtime import files
+from torchlogit.runtime.ranks import Ranks
 from torchlogit.training.module import LogisticModule, SolverModule
 
 
@@ -68,14 +69,14 @@ class EarlyStopping(Callback):
 class Checkpoints(Callback):
     """Keeps all that a fit needs to continue in one file, replaced atomically."""
 
-    def __init__(self, path: Path, stopper: EarlyStopping | None, team: Team) -> None:
-        self.path, self.stopper, self.team = path, stopper, team
+    def __init__(self, path: Path, stopper: EarlyStopping | None, ranks: Ranks) -> None:
+        self.path, self.stopper, self.ranks = path, stopper, ranks
         self.due = 0.0
 
     def resume(self, module: SolverModule) -> None:
         """Continue from the file, if there is one. Only rank 0 needs to see it."""
-        mine = self.path.read_bytes() if self.team.rank == 0 and self.path.exists() else None
-        if (content := self.team.gather(mine)[0]) is None:
+        mine = self.path.read_bytes() if self.ranks.rank == 0 and self.path.exists() else None
+        if (content := self.ranks.gather(mine)[0]) is None:
             return
         try:
             state = torch.load(
@@ -93,7 +94,7 @@ class Checkpoints(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         started = time.monotonic()
-        if self.team.rank == 0 and started >= self.due:
+        if self.ranks.rank == 0 and started >= self.due:
             state = {"solver": pl_module.minimiser.state_dict(), "history": pl_module.history}
             content = io.BytesIO()
             torch.save(state | {"stopper": self.stopper and self.stopper.state_dict()}, content)

@@ -15,15 +15,15 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from torchlogit import checks
-from torchlogit.config import Options, checked
 from torchlogit.errors import ConfigError, quote, suggest
-from torchlogit.model import LogisticRegression
-from torchlogit.problem import Problem, Validation
+from torchlogit.fitting.problem import Problem, Validation
+from torchlogit.model.regression import LogisticRegression
+from torchlogit.options import checks
+from torchlogit.options.groups import Options, checked
 from torchlogit.solvers import Solver
 from torchlogit.training.callbacks import Checkpoints, EarlyStopping
-from torchlogit.training.cluster import placement
-from torchlogit.training.guest import contained
+from torchlogit.training.containment import contained
+from torchlogit.training.launch import placement
 from torchlogit.training.module import SolverModule
 
 _ARGUMENTS = list(inspect.signature(Trainer.__init__).parameters)[1:]
@@ -65,7 +65,7 @@ class Loop:
         stopper = EarlyStopping(options.patience) if options.patience else None
         callbacks = [*filter(None, [stopper]), *self.callbacks]
         if self.checkpoint:
-            callbacks.append(checkpoints := Checkpoints(self.checkpoint, stopper, rows.team))
+            callbacks.append(checkpoints := Checkpoints(self.checkpoint, stopper, rows.ranks))
             checkpoints.resume(module)
 
         if not solver.converged and not (stopper and stopper.stopped):
@@ -136,7 +136,7 @@ def _run(module: SolverModule, epochs: int, callbacks: list[Any], given: dict[st
             "log_every_n_steps": 1,
             "limit_val_batches": 0,
             "default_root_dir": None if saves or given.get("logger") else root,
-            **placement(rows.team, rows.device),
+            **placement(rows.ranks, rows.device),
         }
         try:
             trainer = Trainer(**arguments | given, max_epochs=epochs, callbacks=callbacks)

@@ -7,13 +7,13 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from torchlogit import checks
-from torchlogit.config import checked
 from torchlogit.errors import ConvergenceError, DataError
+from torchlogit.fitting.problem import Problem, Validation
 from torchlogit.metrics.inputs import check_indices
-from torchlogit.model import LogisticRegression
-from torchlogit.objective.likelihood import likelihood_of
-from torchlogit.problem import Problem, Validation
+from torchlogit.model.likelihood import likelihood_of
+from torchlogit.model.regression import LogisticRegression
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
 from torchlogit.solvers import Solver
 
 

@@ -1,0 +1,1 @@
+"""What users hold: the fitted model, its file, its decisions and its scores."""

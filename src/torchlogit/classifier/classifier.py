@@ -1,0 +1,272 @@
+"""The fitted model that users hold."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.classifier import model_file
+from torchlogit.classifier.evaluation import Scored, logit_chunks, score
+from torchlogit.classifier.thresholds import (
+    Rule,
+    chosen_rule,
+    fixed_rule,
+    is_goal,
+    require_positive,
+)
+from torchlogit.data.labelled import LabelledData
+from torchlogit.data.spec import DataSpec
+from torchlogit.errors import ConfigError, InferenceWarning, count, listing, quote, warn
+from torchlogit.features import encoder
+from torchlogit.features.encoder import Encoded, Encoder
+from torchlogit.model.regression import LogisticRegression
+from torchlogit.model.structure import Structure
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
+from torchlogit.runtime import files
+from torchlogit.runtime.devices import own_modes
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_LEVEL = checks.number(0, 1, strict=True)
+_TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
+_PLAIN = (
+    *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
+    *("metrics", "validation_metrics", "float32"),
+)
+
+
+@dataclass(eq=False, repr=False)
+class Classifier:
+    """A fitted logistic regression. `weight`, `bias` and every score are float64.
+
+    Methods take data in any form that `fit` does. `read` overrides how a file is read.
+    """
+
+    weight: Tensor  # (outputs, features)
+    bias: Tensor  # (outputs,)
+    classes: list[Any]
+    rule: Rule
+    encoder: Encoder
+    data_spec: DataSpec
+    feature_means: Tensor
+    feature_deviations: Tensor
+    weight_decay: float
+    l1: float
+    history: list[dict[str, float]]
+    best_epoch: int | None = None  # whose weights early stopping restored
+    path: list[dict[str, float]] = field(default_factory=list)  # the penalties tried
+    standard_errors: dict[str, Tensor] = field(default_factory=dict)
+    statistics: dict[str, float] = field(default_factory=dict)
+    caveat: str | None = None  # what `summary` must say of the standard errors, or their absence
+    metrics: dict[str, Any] = field(default_factory=dict)  # set by `probe`
+    validation_metrics: dict[str, Any] = field(default_factory=dict)
+    float32: bool = False  # whether `module` is
+
+    @property
+    def structure(self) -> Structure:
+        return self.rule.structure
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.encoder.names
+
+    @property
+    def positive(self) -> Any:
+        """The positive label of a binary model, else None."""
+        return self.classes[1] if self.structure.kind == "binary" else None
+
+    @property
+    def threshold(self) -> Any:
+        """A probability strictly above it is positive. A list for multi-label; else None."""
+        thresholds = self.rule.thresholds
+        return thresholds[0] if self.structure.kind == "binary" else thresholds or None
+
+    @threshold.setter
+    def threshold(self, value: Any) -> None:
+        self.rule = self._rule(value)
+
+    @property
+    def output_names(self) -> list[Any]:
+        """What each row of `weight` argues for."""
+        if self.structure.kind != "nested":
+            return self.classes[-self.structure.outputs :]
+        sides = [
+            ["+".join(str(self.classes[c]) for c in side) for side in pair]
+            for pair in self.structure.splits()
+        ]
+        return [f"{first} vs {second}" for first, second in sides]
+
+    @cached_property
+    def module(self) -> LogisticRegression:
+        """From encoded features to logits. Copied once, so training it changes nothing here."""
+        shape, multiclass = (self.encoder.width, len(self.classes)), self.structure.multiclass
+        with own_modes():
+            module = LogisticRegression(
+                *shape, multiclass=multiclass, device="cpu", dtype=self._dtype
+            )
+            module.assign(self.weight, self.bias)
+        return module
+
+    def logits(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """(rows, outputs), on the device of the data."""
+        with own_modes():
+            pieces = list(self.logit_chunks(self.open(data, read)))
+            return torch.cat(pieces) if pieces else self.weight.new_zeros(0, len(self.weight))
+
+    def predict_proba(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """(rows, classes), in the order of `classes`."""
+        return self.structure.probabilities(self.logits(data, read=read))
+
+    def predict(
+        self, data: Any, *, threshold: Any = None, read: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        """The user's own labels; for multi-label, a 0/1 matrix."""
+        decisions = self._rule(threshold).decide(self.logits(data, read=read)).cpu().numpy()
+        if self.structure.kind == "multilabel":
+            return decisions.astype(np.int64)
+        return np.array(self.classes)[decisions]
+
+    def evaluate(
+        self, data: Any, y: Any = None, *, intervals: Any = False, **how: Any
+    ) -> dict[str, Any]:
+        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level.
+
+        `how` takes `threshold`, `sample_weight`, `target`, `relabel` and `read`.
+        """
+        level = 0.95 if intervals is True else intervals and checked("intervals", _LEVEL, intervals)
+        with own_modes():
+            return self.scored(data, y, **how).results(level)
+
+    def choose_threshold(self, goal: Any, data: Any, y: Any = None, **how: Any) -> Any:
+        """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
+        goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
+        require_positive(self.structure, self.classes, named=self.data_spec.positive_named)
+        s = self.scored(data, y, **how)
+        self.rule = chosen_rule(self.structure, goal, self.classes, s.logits, s.targets, s.weights)
+        return self.threshold
+
+    def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
+        """Coefficients and odds ratios, with Wald tests and intervals where those are valid.
+
+        `errors` is "classical", "robust" or "cluster"; the last is the default if the fit had one.
+        """
+        from torchlogit.inference.summary import coefficient_table
+
+        kinds = self.standard_errors
+        errors = errors or ("cluster" if "cluster" in kinds else "classical")
+        errors = checked("errors", checks.choice("classical", "robust", "cluster"), errors)
+        if kinds and errors not in kinds:
+            raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
+        if self.caveat:
+            warn(InferenceWarning, self.caveat)
+        coefficients, se = torch.cat([self.weight, self.bias[:, None]], 1), kinds.get(errors)
+        outputs = None if self.structure.kind == "binary" else self.output_names
+        if self.structure.kind == "softmax":
+            coefficients, outputs = coefficients[1:] - coefficients[0], self.classes[1:]
+            se = None if se is None else se[1:]
+        return coefficient_table(
+            self.feature_names, outputs, coefficients, se, checked("level", _LEVEL, level)
+        )
+
+    def explain(self, data: Any, *, read: Mapping[str, Any] | None = None) -> "pl.DataFrame":
+        """Each column's contribution to each row's logit, against the average training row.
+
+        With `baseline` they add up to the logit. Several outputs give a line each, under `class`.
+        """
+        from torchlogit.classifier.explanations import contributions
+
+        model = (self.encoder, self.weight, self.bias, self.feature_means, self.output_names)
+        return contributions(*model, self._pieces(data, read))
+
+    def encode(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+        """The dense features that `module` takes. (rows, features)"""
+        parts = [self.encoder.fold(x.dense().to(self._dtype)) for _, x in self._pieces(data, read)]
+        return torch.cat(parts) if parts else torch.zeros(0, self.encoder.width, dtype=self._dtype)
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one safetensors file, atomically."""
+        tensors = {name: getattr(self, name) for name in _TENSORS}
+        tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
+        model = {name: getattr(self, name) for name in _PLAIN} | {"rule": asdict(self.rule)}
+        model |= {"encoder": self.encoder.state(), "reading": self.data_spec.state()}
+        model_file.write(checked("path", checks.path, path), tensors, model)
+
+    def open(self, data: Any, read: Mapping[str, Any] | None = None) -> Any:
+        """`data` as a source of rows for `logit_chunks`."""
+        return self.data_spec.unlabelled(data, self.encoder, read)
+
+    def logit_chunks(self, source: Any) -> Iterator[Tensor]:
+        """Logits a chunk at a time, in order, for data too large to hold."""
+        pieces = logit_chunks(self.encoder, self.weight, self.bias, self.encoder.prepare(source))
+        return (logits for _, logits in pieces)
+
+    def scored(self, data: Any, y: Any = None, *, threshold: Any = None, **how: Any) -> Scored:
+        """Logits beside their labels: what metrics, plots and reports are made from."""
+        rule = self._rule(threshold)
+        if isinstance(data, Scored):
+            return data if threshold is None else replace(data, rule=rule)
+        with own_modes():
+            data = self.labelled(data, y, **how)
+            return Scored(rule, self.classes, *score(self.encoder, self.weight, self.bias, data))
+
+    def labelled(self, data: Any, y: Any = None, **how: Any) -> LabelledData:
+        """`data`, read as the training data was."""
+        if unknown := how.keys() - {"sample_weight", "target", "relabel", "read"}:
+            raise ConfigError(f"Unknown option {listing(unknown)}.")
+        if isinstance(data, LabelledData):
+            return data
+        multilabel = self.structure.kind == "multilabel"
+        return self.data_spec.labelled(data, y, self.encoder, self.classes, multilabel, **how)
+
+    def __repr__(self) -> str:
+        what = f"classes {listing(self.classes, 5)}"
+        if self.structure.kind == "binary":
+            what = f"positive {quote(self.positive)}, threshold {self.threshold:.4g}"
+        size, decay = count(self.encoder.width, "feature"), f"weight_decay {self.weight_decay:.3g}"
+        return f"<Classifier: {self.structure.kind}, {size}, {what}, {decay}>"
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self.float32 else torch.float64
+
+    def _pieces(self, data: Any, read: Mapping[str, Any] | None) -> Iterator[Encoded]:
+        return self.encoder.encode(self.encoder.prepare(self.open(data, read)), None, scoring=True)
+
+    def _rule(self, threshold: Any) -> Rule:
+        if threshold is None:
+            return self.rule
+        threshold = checked("threshold", checks.threshold, threshold)
+        if is_goal(threshold):
+            raise ConfigError("A threshold goal needs rows to choose on: use choose_threshold.")
+        return replace(fixed_rule(self.structure, threshold), class_weights=self.rule.class_weights)
+
+
+def load(path: files.PathLike) -> Classifier:
+    """Open a model file, or the run folder that holds one."""
+    with own_modes():
+        tensors, model = model_file.read(checked("path", checks.path, path))
+    try:
+        errors = {name.partition(".")[2]: t for name, t in tensors.items() if name not in _TENSORS}
+        rule = model["rule"] | {"structure": Structure(**model["rule"]["structure"])}
+        stored: dict[str, Any] = {**model, **tensors}
+        classifier = Classifier(
+            rule=Rule(**rule),
+            encoder=encoder.restore(model["encoder"]),
+            data_spec=DataSpec.restore(model["reading"]),
+            standard_errors=errors,
+            **{name: stored[name] for name in _TENSORS + _PLAIN},
+        )
+        outputs, width = classifier.structure.outputs, classifier.encoder.width
+        shapes = [(outputs, width), (outputs,), (width,), (width,)]
+        for name, shape in zip(_TENSORS, shapes, strict=True):
+            if tensors[name].shape != shape or not tensors[name].isfinite().all():
+                raise ValueError(f"{name} has the wrong shape, or is not finite")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise model_file.damaged(path, error) from None
+    return classifier

@@ -1,0 +1,156 @@
+"""`torchlogit train`: load, hold out, fit, score, write."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torchlogit import examples
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.evaluation import Scored, without_nan
+from torchlogit.classifier.model_file import FILE_NAME
+from torchlogit.cli.run_folder import Folder, claimed
+from torchlogit.data import splits
+from torchlogit.data.labelled import LabelledData
+from torchlogit.data.loading import load_training
+from torchlogit.data.spec import DataSpec
+from torchlogit.errors import ConfigError, listing
+from torchlogit.fitting.single import fit_labelled
+from torchlogit.options import config_file
+from torchlogit.options.groups import Run
+from torchlogit.report.page import render
+from torchlogit.runtime import files
+from torchlogit.runtime.devices import own_modes
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources.frames import parquet_files
+from torchlogit.sources.opening import locate
+from torchlogit.training import launch
+from torchlogit.training.loop import Loop, check_trainer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    classifier: Classifier
+    scored: Scored
+    results: dict[str, Any]
+
+
+def train(
+    run: Run, *, resume: bool = False, callbacks: Sequence[Any] = (), notes: Sequence[Warning] = ()
+) -> Outcome | None:
+    """None on ranks other than 0, which write nothing. `notes` are warnings for the report."""
+    run = _resolved(run)
+    check_trainer(run)
+    ranks = launch.assemble(run)
+    name = re.sub(r"[^\w-]+", "_", Path(str(run.data).removeprefix("example:")).stem)[:40]
+    claim = claimed(run.out, name, overwrite=run.overwrite, resume=resume)
+    with own_modes(), claim if ranks.rank == 0 else nullcontext(Folder(Path())) as folder:
+        if ranks.rank == 0:
+            _record_inputs(folder, run, ranks, resume=resume)
+        data, test, scored_on = _datasets(run, ranks)
+        classifier = fit_labelled(data, run, Loop(callbacks, folder.checkpoint))
+        scored = classifier.scored(test)
+        if ranks.rank != 0:
+            return None
+        used = {key: getattr(classifier, key) for key in ("weight_decay", "l1", "best_epoch")}
+        results = {"scored_on": scored_on, **scored.results(), "train_rows": data.size, **used}
+        results["epochs"] = len(classifier.history)
+
+        files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
+        files.write(folder.work / "history.csv", _history_csv(classifier.history))
+        files.write(folder.work / "report.html", render(classifier, test, scored, results, notes))
+        classifier.save(folder.work / FILE_NAME)
+        folder.publish()
+    return Outcome(folder.path, classifier, scored, results)
+
+
+def resumed(path: str, changes: dict[str, Any]) -> Run:
+    """The settings of an interrupted run. `changes` may repeat them, but not alter them."""
+    folder = Folder(Path(path))
+    config = next(
+        (f for f in (folder.work / "config.yaml", folder.path / "config.yaml") if f.exists()), None
+    )
+    if config is None or not (folder.work / "inputs.json").exists():
+        state = (
+            "has already finished"
+            if (folder.path / FILE_NAME).exists()
+            else "holds no interrupted run"
+        )
+        raise ConfigError(f"{path} {state}, so there is nothing to resume.")
+    saved = config_file.load(config)
+    before, after = (
+        _resolved(Run.of(v)).values() for v in (saved, config_file.merged(saved, changes))
+    )
+    if changed := [
+        key for key in before if before[key] != after[key] and key not in ("out", "overwrite")
+    ]:
+        raise ConfigError(f"A resumed run keeps its settings, but {listing(changed)} changed.")
+    return Run.of({**after, "out": path})
+
+
+def _resolved(run: Run) -> Run:
+    """With absolute paths, and what an example or torchrun implies."""
+    if run.data is None:
+        raise ConfigError("Name the data: torchlogit train DATA --target COLUMN.")
+    changes: dict[str, Any] = {
+        key: str(locate(path).absolute()) for key, path in _paths(run).items()
+    }
+    if run.target is None and examples.is_example(run.data):
+        changes["target"] = examples.target(run.data)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        changes["trainer"] = {"strategy": "ddp", **(run.trainer or {})}
+    if not isinstance(run.validation, str | float | None):
+        raise ConfigError("validation must be a fraction or a file.")
+    return replace(run, **changes)
+
+
+def _paths(run: Run) -> dict[str, str]:
+    given = {"data": run.data, "test": run.test, "validation": run.validation}
+    given |= {"target": run.target} if str(run.target).lower().endswith(".npy") else {}
+    return {k: v for k, v in given.items() if isinstance(v, str) and not examples.is_example(v)}
+
+
+def _record_inputs(folder: Folder, run: Run, ranks: Ranks, *, resume: bool) -> None:
+    config, record = config_file.dump(run), folder.work / "inputs.json"
+    inputs = {"the settings": zlib.crc32(config.encode()), "the number of processes": ranks.size}
+    inputs |= {path: _checksum(Path(path)) for path in _paths(run).values()}
+    if resume:
+        try:
+            before = dict(json.loads(record.read_text()))
+        except (ValueError, TypeError):
+            raise ConfigError(f"{record} is damaged. Start again with --overwrite.") from None
+        if changed := [name for name, value in inputs.items() if before.get(name) != value]:
+            raise ConfigError(f"Cannot resume: {changed[0]} changed since the run began.")
+    files.write(folder.work / "config.yaml", config)
+    files.write(record, json.dumps(inputs))
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    for file in parquet_files(path) if path.is_dir() else [path]:
+        total = zlib.crc32(os.fsencode(file.relative_to(path)), total)
+        with file.open("rb") as stream:
+            while content := stream.read(2**22):
+                total = zlib.crc32(content, total)
+    return total
+
+
+def _datasets(run: Run, ranks: Ranks) -> tuple[LabelledData, LabelledData, str]:
+    """The rows to train on, those to score, and what to call the latter."""
+    data = load_training(run.data, None, run, ranks)
+    if run.test:  # read now, so that a fault in it does not waste the training
+        return data, DataSpec.of(data, run).like(data, run.test, read=run.read.values()), "test"
+    if run.holdout:
+        return *splits.hold_out(data, run.holdout, run.seed, "holdout"), "holdout"
+    return data, data, "training"
+
+
+def _history_csv(history: list[dict[str, float]]) -> str:
+    rows: list[Any] = [history[0], *(epoch.values() for epoch in history)]
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)

@@ -1,0 +1,1 @@
+"""The recipes: one fit, a penalty search, and the differentiable fit."""

@@ -1,0 +1,83 @@
+"""The L2 optimum as a differentiable function of the features, row weights and weight decay."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchlogit.data.loading import load_training
+from torchlogit.errors import DataError
+from torchlogit.fitting.problem import Problem
+from torchlogit.model.structure import Structure
+from torchlogit.options import checks
+from torchlogit.options.groups import Options, checked
+from torchlogit.runtime.devices import own_modes, resolve_device
+from torchlogit.solvers.base import EXACT
+from torchlogit.solvers.quadratic import conjugate_gradients
+from torchlogit.solvers.quasi_newton import QuasiNewton
+
+
+def differentiable_fit(
+    x: Tensor, y: Any, weight_decay: Tensor | float = 1e-2, sample_weight: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The `weight` and `bias` of `fit(x, y, weight_decay=..., standardize=False)`, in x's dtype.
+
+    Gradients flow to `x`, `sample_weight` and `weight_decay`. They come from differentiating the
+    optimality condition, so memory does not grow with the solver's iterations.
+    """
+    if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
+        raise DataError("x must be a dense floating-point tensor.")
+    decay = torch.as_tensor(weight_decay, dtype=torch.float64, device=x.device).reshape(())
+    checked("weight_decay", checks.number(0, strict=True), decay.item())
+    weights = x.new_ones(x.shape[:1]) if sample_weight is None else sample_weight
+    weights = torch.as_tensor(weights, dtype=torch.float64, device=x.device)
+    weight, bias = _Optimum.apply(x.double(), weights, decay, y)
+    return weight.to(x.dtype), bias.to(x.dtype)
+
+
+class _Optimum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, decay: Tensor, y: Any
+    ) -> tuple[Tensor, Tensor]:
+        options = Options(sample_weight=weights, standardize=False)
+        with own_modes():
+            data = load_training(x, y, options)
+            structure = Structure.of(
+                len(data.classes), "multilabel" if data.multilabel else "softmax"
+            )
+            problem = Problem.of(data, structure, options, resolve_device(str(x.device)))
+            # A constant column's coefficient is zero, but its derivative is not.
+            gain = problem.base.gain.where(problem.base.gain > 0, 1)
+            problem = replace(
+                problem, base=replace(problem.base.in_float64(), gain=gain), stretch=gain
+            )
+            solver = QuasiNewton(problem.objective(decay.item()), problem.start(), EXACT)
+            weight, bias = problem.coefficients(solver.run(options.epochs))
+        ctx.problem, ctx.solver = problem, solver
+        ctx.save_for_backward(x, weights, decay, torch.from_numpy(data.targets).to(x.device))
+        return weight, bias
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """With g(theta, inputs) = 0 at the optimum, d theta = -H^-1 (dg / d inputs)."""
+        problem, solver = ctx.problem, ctx.solver
+        *inputs, targets = ctx.saved_tensors
+        with own_modes(), torch.enable_grad():
+            theta = solver.theta.clone().requires_grad_()
+            (pull,) = torch.autograd.grad(problem.coefficients(theta), theta, upstream)
+            with torch.no_grad():
+                product = solver.objective.hessian_product(solver.theta)
+                adjoint = conjugate_gradients(
+                    product, solver.preconditioner.solve, pull, 1e-11, 2000
+                )
+
+            x, weights, decay = inputs = [each.detach().requires_grad_() for each in inputs]
+            weight, bias = problem.coefficients(theta)
+            losses = problem.base.likelihood.loss(x @ weight.T + bias, targets)
+            value = weights @ losses / weights.sum() + decay / 2 * weight.square().sum()
+            (gradient,) = torch.autograd.grad(value, theta, create_graph=True)
+            return *torch.autograd.grad(gradient, inputs, -adjoint), None

@@ -1,0 +1,1 @@
+"""Encoded rows in chunks, dense or sparse, behind one protocol."""

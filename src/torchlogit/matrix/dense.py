@@ -1,0 +1,79 @@
+"""Rows stored as one strided tensor."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlogit.matrix import kernels
+
+
+@dataclass(frozen=True)
+class Dense:
+    values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def times(self, weight: Tensor) -> Tensor:
+        return kernels.forward(self.values, weight)
+
+    def linear(self, weight: Tensor) -> Tensor:
+        return F.linear(self.values, weight)
+
+    def transposed_times(self, residual: Tensor) -> Tensor:
+        return kernels.backward(self.values, residual)
+
+    def square_sums(self, weights: Tensor) -> Tensor:
+        return kernels.backward(self.values * self.values, weights[:, None])[0]
+
+    def peaks(self) -> Tensor:
+        return self.values.abs().amax(0)
+
+    def grouped(self, weight: Tensor, owners: Tensor, groups: int) -> Tensor:
+        return weight.new_zeros(self.shape[0], groups).index_add_(
+            1, owners, self.values.cpu() * weight
+        )
+
+    def take(self, rows: Tensor | slice) -> "Dense":
+        x = self.values
+        return Dense(x[rows] if isinstance(rows, slice) else x.index_select(0, rows))
+
+    def columns(self, index: Tensor) -> "Dense":
+        if len(index) == self.shape[1]:
+            return self
+        return Dense(self.values.gather(1, index.expand(self.shape[0], -1)))
+
+    def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Dense":
+        if shift is None:
+            return Dense(self.values.to(dtype))
+        wide = torch.float64 if self.values.element_size() > 4 else dtype
+        return Dense((self.values.to(wide) - shift.to(wide)).to(dtype))
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Dense":
+        return Dense(move(self.values))
+
+    def joined(self, others: Sequence["Dense"]) -> "Dense":
+        return Dense(torch.cat([part.values for part in (self, *others)]))
+
+    def chunk_rows(self, entries: int) -> int:
+        return max(256, entries // self.shape[1])
+
+
+def share_memory(array: np.ndarray) -> Tensor:
+    """A tensor over an array's own memory, which we only read; a copy where torch cannot share."""
+    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)

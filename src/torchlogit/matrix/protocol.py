@@ -1,0 +1,55 @@
+"""How rows are stored: dense or CSR, behind one protocol."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+
+class Matrix(Protocol):
+    """A (rows, features) matrix. No method changes it, so it may be the caller's own memory."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def values(self) -> Tensor:
+        """The stored entries."""
+
+    def times(self, weight: Tensor) -> Tensor:
+        """(outputs, features) -> (rows, outputs)"""
+
+    def linear(self, weight: Tensor) -> Tensor:
+        """As `times`, for autograd."""
+
+    def transposed_times(self, residual: Tensor) -> Tensor:
+        """(rows, outputs) -> (outputs, features), in float64"""
+
+    def square_sums(self, weights: Tensor) -> Tensor:
+        """Weighted sum of squares of each column. (rows,) -> (features,), in float64"""
+
+    def peaks(self) -> Tensor:
+        """Largest magnitude in each column. (features,)"""
+
+    def grouped(self, weight: Tensor, owners: Tensor, groups: int) -> Tensor:
+        """x * weight, summed within the group that owns each column. (rows, groups), on the CPU"""
+
+    def take(self, rows: Tensor | slice) -> Self: ...
+
+    def columns(self, index: Tensor) -> Self:
+        """The columns of an increasing index."""
+
+    def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> Self:
+        """x - shift, subtracted before any digits are dropped."""
+
+    def dense(self) -> Tensor: ...
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """The same matrix, with `move` applied to every tensor that its products read."""
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        """These rows, then those of `others`."""
+
+    def chunk_rows(self, entries: int) -> int:
+        """How many rows make an efficient chunk of about this many entries."""

@@ -1,0 +1,157 @@
+"""Rows stored as compressed sparse rows (CSR)."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlogit.matrix.dense import share_memory
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """CSR with sorted, distinct indices in each row."""
+
+    starts: Tensor  # (rows + 1,)
+    indices: Tensor
+    values: Tensor
+    width: int
+    known_transpose: "Sparse | None" = None
+
+    @classmethod
+    def of(cls, matrix: Any) -> "Sparse":
+        """From a scipy CSR matrix in canonical form, sharing its memory."""
+        arrays = (matrix.indptr, matrix.indices, matrix.data)
+        starts, indices, values = map(share_memory, arrays)
+        return cls(starts, indices, values, matrix.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.starts) - 1, self.width
+
+    @cached_property
+    def transpose(self) -> "Sparse":
+        """A second CSR: torch multiplies by a transposed view some thirty times slower."""
+        return self.known_transpose or self._from_scipy(self.scipy().T.tocsr())
+
+    def times(self, weight: Tensor) -> Tensor:
+        if len(weight) == 1:
+            return (self.tensor @ weight[0])[:, None]
+        if weight.dtype == torch.float64:
+            return self.tensor @ weight.T.contiguous()
+        return self.linear(weight)
+
+    def linear(self, weight: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self.indices,
+            weight.T.contiguous(),
+            self.starts[:-1],
+            mode="sum",
+            per_sample_weights=self.values,
+        )
+
+    def transposed_times(self, residual: Tensor) -> Tensor:
+        return self.transpose.times(residual.T).T.double()
+
+    def square_sums(self, weights: Tensor) -> Tensor:
+        flipped = self.transpose
+        squared = Sparse(
+            flipped.starts, flipped.indices, flipped.values * flipped.values, flipped.width
+        )
+        return squared.times(weights[None])[:, 0].double()
+
+    def peaks(self) -> Tensor:
+        zeros = self.values.new_zeros(self.width)
+        return zeros.scatter_reduce_(0, self.indices.long(), self.values.abs(), "amax")
+
+    def grouped(self, weight: Tensor, owners: Tensor, groups: int) -> Tensor:
+        places = (torch.repeat_interleave(self.starts.diff()).long(), owners[self.indices])
+        products = self.values * weight[self.indices]
+        return weight.new_zeros(self.shape[0], groups).index_put_(places, products, accumulate=True)
+
+    def take(self, rows: Tensor | slice) -> "Sparse":
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(self.shape[0])
+            starts = self.starts[start : stop + 1]
+            span = slice(int(starts[0]), int(starts[-1]))
+            return Sparse(starts - starts[0], self.indices[span], self.values[span], self.width)
+        lengths = self.starts[rows + 1] - self.starts[rows]
+        starts = _offsets(lengths)
+        entries = (self.starts[rows] - starts[:-1]).repeat_interleave(lengths)
+        entries += torch.arange(len(entries), dtype=entries.dtype, device=entries.device)
+        indices, values = (part.index_select(0, entries) for part in (self.indices, self.values))
+        return Sparse(starts, indices, values, self.width)
+
+    def columns(self, index: Tensor) -> "Sparse":
+        if len(index) == self.width:
+            return self
+        return self._from_scipy(self.scipy()[:, index.cpu().numpy()])
+
+    def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Sparse":
+        if shift is not None:
+            # Only columns far from zero are shifted, and those have few zeros to lose.
+            from scipy import sparse
+
+            ones = sparse.csr_array(np.ones((self.shape[0], 1)))
+            offset = ones @ sparse.csr_array(shift.cpu().numpy()[None])
+            return self._from_scipy((self.scipy() - offset).sorted_indices()).cast(dtype)
+        if dtype == self.values.dtype:
+            return self
+        flipped = self.known_transpose and self.known_transpose.cast(dtype)
+        return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
+
+    def dense(self) -> Tensor:
+        rows = torch.repeat_interleave(self.starts.diff())
+        return self.values.new_zeros(self.shape).index_put_((rows, self.indices), self.values)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Sparse":
+        def one(matrix: Sparse, flipped: Sparse | None) -> Sparse:
+            starts, indices, values = map(move, (matrix.starts, matrix.indices, matrix.values))
+            return Sparse(starts, indices, values, matrix.width, flipped)
+
+        return one(self, one(self.transpose, None))
+
+    def joined(self, others: Sequence["Sparse"]) -> "Sparse":
+        parts = (self, *others)
+        starts = _offsets(torch.cat([part.starts.diff() for part in parts]))
+        indices = torch.cat([part.indices for part in parts])
+        return Sparse(starts, indices, torch.cat([part.values for part in parts]), self.width)
+
+    def chunk_rows(self, entries: int) -> int:
+        # Each chunk returns a full gradient, so it should hold far more entries than columns.
+        entries = max(entries, 16 * self.width)
+        return max(256, entries * self.shape[0] // max(1, len(self.values)))
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+            return torch.sparse_csr_tensor(
+                self.starts,
+                self.indices,
+                self.values,
+                self.shape,
+                device=self.values.device,
+                check_invariants=False,  # checked once, where the data comes in
+            )
+
+    def scipy(self) -> Any:
+        from scipy import sparse
+
+        arrays = (part.cpu().numpy() for part in (self.values, self.indices, self.starts))
+        return sparse.csr_array(tuple(arrays), shape=self.shape)
+
+    def _from_scipy(self, matrix: Any) -> "Sparse":
+        result, device = Sparse.of(matrix), self.values.device
+        starts, indices = (part.to(self.starts) for part in (result.starts, result.indices))
+        return Sparse(starts, indices, result.values.to(device), result.width)
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))

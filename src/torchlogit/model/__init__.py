@@ -1,0 +1,1 @@
+"""The model: one `nn.Linear`, its class structures and their likelihoods."""

@@ -1,0 +1,188 @@
+"""The options. One field is a `fit` keyword, a YAML key, a flag and its help."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.options import checks as c
+
+
+def option(default: Any, check: c.Check, help: str, *, verbatim: bool = False) -> Any:
+    """`verbatim` marks a value that is the user's own text, so a flag never reads it as YAML."""
+    return field(default=default, metadata={"check": check, "help": help, "verbatim": verbatim})
+
+
+def checked(name: str, check: c.Check, value: Any) -> Any:
+    try:
+        return check(value)
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"{name} must be {error}, not {quote(value)}.") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fields are checked and typed on construction."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None and each.name != "quote":  # where it means no quoting
+                object.__setattr__(self, each.name, each.default)
+            elif value is not each.default:
+                value = checked(each.name, each.metadata["check"], value)
+                object.__setattr__(self, each.name, value)
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        if isinstance(values, cls):
+            return values
+        if not isinstance(values, Mapping):
+            raise ValueError("a mapping such as {key: value}")
+        known = [each.name for each in fields(cls)]
+        for key in values:
+            if key not in known:
+                raise ConfigError(f"Unknown option {quote(key)}. {suggest(key, known)}")
+        return cls(**values)
+
+    def values(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+@dataclass(frozen=True)
+class ReadOptions(Settings):
+    """How to read a file, where that cannot be told from the file."""
+
+    names: list[str] | None = option(None, c.names, "column names of a file with no header")
+    separator: str | None = option(None, c.character, "between cells", verbatim=True)
+    decimal: str | None = option(None, c.choice(".", ","), "the decimal mark", verbatim=True)
+    quote: str = option('"', c.quote_mark, "the quotation mark, or none", verbatim=True)
+    encoding: str = option("utf-8", c.encoding, "the text encoding")
+    day_first: bool | None = option(None, c.boolean, "whether 01/02/2024 is in February")
+    case_sensitive: bool = option(False, c.boolean, "keep names, labels and levels apart by case")
+    stream: bool | None = option(None, c.boolean, "read in chunks (default: above 256 MB)")
+
+    def updated(self, changes: Mapping[str, Any] | None) -> "ReadOptions":
+        return ReadOptions.of(
+            {**self.values(), **checked("read", c.mapping(lambda v: v), changes or {})}
+        )
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    """The keywords of `fit`."""
+
+    target: str | list[str] | None = option(
+        None, c.either(c.name, c.names), "label column; a list is multi-label", verbatim=True
+    )
+    positive: Any = option(None, c.label, "the positive label of two", verbatim=True)
+    relabel: dict[Any, Any] | None = option(None, c.mapping(c.label), "rename labels: {old: new}")
+    sample_weight: Any = option(None, c.column_or_vector, "column of row weights", verbatim=True)
+    features: list[str] | None = option(None, c.names, "use only these columns")
+    ignore: list[str] | None = option(None, c.names, "leave these columns out")
+    categorical: list[str] | None = option(None, c.names, "treat these columns as categories")
+    text: list[str] | None = option(None, c.names, "turn these columns into TF-IDF word features")
+    reference: dict[str, Any] | None = option(
+        None, c.mapping(c.label), "level to drop in an unpenalised fit: {column: level}"
+    )
+    read: ReadOptions = option(
+        ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
+    )
+
+    weight_decay: Any = option(
+        None, c.penalty, 'L2 strength, "auto", or a list to choose from (default: 1 / rows)'
+    )
+    l1: Any = option(0.0, c.penalty, 'L1 strength, "auto", or a list to choose from')
+    standardize: bool = option(True, c.boolean, "penalise standardised coefficients")
+    firth: bool = option(False, c.boolean, "bias-reduced binary fit, finite under separation")
+    multiclass: Any = option(
+        "softmax",
+        c.either(c.choice("softmax", "ovr"), c.nesting),
+        "softmax, ovr, or a nesting such as [[A, B], C]",
+    )
+    threshold: Any = option(0.5, c.threshold, "a probability, f1, or a goal: {min_recall: 0.8}")
+    class_weight: Any = option(
+        None,
+        c.either(c.choice("balanced"), c.mapping(c.number(0, strict=True))),
+        "balanced or {label: weight}; moves decisions, not probabilities",
+    )
+
+    validation: Any = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
+    folds: int = option(5, c.integer(2, 100), "cross-validation folds")
+    groups: Any = option(
+        None, c.column_or_vector, "column whose groups no split divides", verbatim=True
+    )
+    inference: bool | None = option(
+        None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
+    )
+    cluster: Any = option(
+        None, c.column_or_vector, "column to cluster standard errors by", verbatim=True
+    )
+
+    solver: str = option("auto", c.choice("auto", "sgd", "adam"), "auto (full batch), sgd or adam")
+    batch_size: int | None = option(None, c.integer(1), "rows in a minibatch")
+    lr: float | None = option(None, c.number(0, strict=True), "first learning rate of sgd or adam")
+    max_epochs: int | None = option(None, c.integer(1), "default: 100, or 5,000 for solver auto")
+    early_stopping: int | None = option(
+        None, c.integer(0), "patience in epochs; 0 is off (default: 10 for sgd and adam)"
+    )
+    device: str = option("auto", c.device, "auto, cpu, cuda, cuda:N or mps")
+    seed: int = option(0, c.integer(0), "for splits and shuffling")
+    trainer: dict[str, Any] | None = option(
+        None, c.mapping(lambda value: value), "lightning.Trainer arguments; also --trainer.KEY"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.firth and (self.weight_decay or self.l1 or self.minibatch):
+            raise ConfigError("firth=True takes no weight_decay or l1, and needs solver auto.")
+        if is_searched(self.weight_decay) and is_searched(self.l1):
+            raise ConfigError("Only one of weight_decay and l1 can be chosen; fix the other.")
+        if not self.minibatch and (self.lr or self.batch_size):
+            raise ConfigError('lr and batch_size are for solver "sgd" or "adam"; pick one.')
+        if (self.inference or self.cluster is not None) and not self.maximum_likelihood:
+            raise ConfigError(
+                "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "
+                "with solver auto and no early stopping."
+            )
+        if self.reference and not self.unpenalised:
+            raise ConfigError("reference needs weight_decay=0: a penalised fit keeps every level.")
+
+    @property
+    def minibatch(self) -> bool:
+        return self.solver != "auto"
+
+    @property
+    def patience(self) -> int:
+        return 10 * self.minibatch if self.early_stopping is None else self.early_stopping
+
+    @property
+    def epochs(self) -> int:
+        given = self.max_epochs or (self.trainer or {}).get("max_epochs")
+        return checked("max_epochs", c.integer(1), given or (100 if self.minibatch else 5000))
+
+    @property
+    def unpenalised(self) -> bool:
+        return self.firth or (self.weight_decay == 0 and self.l1 == 0)
+
+    @property
+    def maximum_likelihood(self) -> bool:
+        """Whether the fit ends at the unpenalised optimum, where standard errors are valid."""
+        return self.unpenalised and not self.minibatch and not self.patience
+
+
+@dataclass(frozen=True)
+class Run(Options):
+    """The options of `torchlogit train`."""
+
+    data: str | None = option(None, c.name, "a file, a folder or example:NAME", verbatim=True)
+    test: str | None = option(None, c.name, "score on this file, not on a holdout", verbatim=True)
+    holdout: float = option(0.2, c.number(0, 0.95), "fraction to score on; 0 trains on every row")
+    out: str | None = option(None, c.name, "run folder (default: new, in runs/)", verbatim=True)
+    overwrite: bool = option(False, c.boolean, "replace the run already in that folder")
+
+
+def is_searched(strength: Any) -> bool:
+    return isinstance(strength, str | list)

@@ -1,0 +1,61 @@
+"""The processes that share one fit. Each is a rank, and a lone process is rank 0 of one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from torchlogit.errors import TorchlogitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def device(self) -> torch.device:
+        """Where a tensor must be to be summed."""
+        return torch.device(
+            "cuda" if self.size > 1 and distributed.get_backend() == "nccl" else "cpu"
+        )
+
+    def sum(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Each tensor summed over the ranks, in one all-reduce."""
+        if self.size == 1:
+            return tensors
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        with _peers_alive():
+            distributed.all_reduce(flat)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return tuple(part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with _peers_alive():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def share(self, rows: int) -> range:
+        """This rank's rows. There is no padding, so no row counts twice."""
+        return range(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
+
+
+ONE_PROCESS = Ranks()
+
+
+@contextmanager
+def _peers_alive() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TorchlogitError(
+            f"Lost contact with another process of this run; its output has the cause. ({error})"
+        ) from error

@@ -1,0 +1,1 @@
+"""Files, frames, arrays and loaders, opened as a table or an array."""
