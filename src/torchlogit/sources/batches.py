@@ -14,49 +14,54 @@ from torchlogit.errors import DataError, DataWarning, warn
 from torchlogit.matrix.dense import share_memory
 from torchlogit.sources.arrays import as_vector
 
+_DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
+_COPIES_WHILE_JOINING = 2  # the batches and their concatenation exist together
+_WIDTHS_SHOWN = 5  # keeps the error short when every batch differs
+
 
 @contextmanager
-def random_state_kept(*loaders: Any) -> Iterator[None]:
+def random_state_kept(*loaders: object) -> Iterator[None]:
     """Restore the global generators, and any that these loaders or their samplers own."""
-    holders = [(each, getattr(each, "sampler", None)) for each in loaders]
-    holders += [
-        (getattr(getattr(each, "batch_sampler", None), "sampler", None),) * 2 for each in loaders
-    ]
-    owned = [getattr(holder, "generator", None) for pair in holders for holder in pair]
-    states = [(each, each.get_state()) for each in owned if isinstance(each, torch.Generator)]
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    generators = [each for loader in loaders for each in _generators_of(loader)]
+    states = [generator.get_state() for generator in generators]
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     try:
-        with torch.random.fork_rng(devices):
+        with torch.random.fork_rng(range(gpus)):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in states:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
 
 
-def require_order(data: Any, what: str) -> None:
+def require_order(data: object, what: str) -> None:
     """Refuse a loader whose rows cannot be paired with `what` by position."""
-    mapped = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
-    if mapped and not isinstance(
-        getattr(data.batch_sampler, "sampler", data.sampler), SequentialSampler
-    ):
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return
+    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+    if not isinstance(sampler, SequentialSampler):
         raise DataError(
             f"The DataLoader shuffles or samples its rows, so they cannot be paired with {what}. "
             "Use one with shuffle=False."
         )
 
 
-def pair(batch: Any) -> tuple[Any, Any]:
+def pair(batch: object) -> tuple[Any, Any]:
     """A batch as (x, y); y is None for a batch of features alone."""
     if isinstance(batch, Tensor):
         return batch, None
-    if isinstance(batch, list | tuple) and len(batch) in (1, 2):
-        return batch[0], batch[1] if len(batch) == 2 else None
-    size = f" of {len(batch)}" if isinstance(batch, list | tuple) else ""
+    found = type(batch).__name__
+    if isinstance(batch, list | tuple):
+        if len(batch) == 1:
+            return batch[0], None
+        if len(batch) == 2:
+            return batch[0], batch[1]
+        found += f" of {len(batch)}"
     raise DataError(
-        f"Each batch must be an (x, y) pair, not a {type(batch).__name__}{size}. "
+        f"Each batch must be an (x, y) pair, not a {found}. "
         "For probes, pass unpack=lambda batch: (x, y)."
     )
 
@@ -65,35 +70,56 @@ def gather_batches(
     loader: Iterable[Any] | Dataset[Any], unpack: Callable[[Any], tuple[Any, Any]] = pair
 ) -> tuple[Tensor, np.ndarray | None]:
     """All of x as (rows, features), and all of y."""
+    batches = _as_batches(loader)
+    xs: list[Tensor] = []
+    ys: list[np.ndarray] = []
+    held_bytes = 0
+    with random_state_kept(batches):
+        for batch in batches:
+            x, y = unpack(batch)
+            x = x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
+            held_bytes += x.numel() * x.element_size()
+            home = x.device if _gpu_has_room(x.device, held_bytes) else "cpu"
+            # Copies, because a loader or a network may write its next batch to the same memory.
+            xs.append(x.reshape(len(x), -1).to(home, copy=True))
+            if y is not None:
+                ys.append(as_vector(y, "y").copy())
+    return _joined(xs), np.concatenate(ys) if ys else None
+
+
+def _generators_of(loader: object) -> list[torch.Generator]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
+    owned = (getattr(owner, "generator", None) for owner in owners)
+    return [each for each in owned if isinstance(each, torch.Generator)]
+
+
+def _as_batches(loader: object) -> Iterable[object]:
     if isinstance(loader, Dataset):
-        loader = DataLoader(loader, batch_size=1024)
-    if not isinstance(loader, Iterable) or (
-        isinstance(loader, tuple) and hasattr(loader[0], "shape")
-    ):
+        return DataLoader(loader, batch_size=_DATASET_BATCH_ROWS)
+    lone_batch = isinstance(loader, tuple) and hasattr(loader[0], "shape")
+    if lone_batch or not isinstance(loader, Iterable):
         raise DataError("A loader must be a DataLoader, a Dataset or a list of (x, y) batches.")
     if getattr(loader, "drop_last", False):
         warn(
             DataWarning,
             "The DataLoader has drop_last=True, so the rows of a last, short batch are left out.",
         )
-    xs: list[Tensor] = []
-    ys: list[np.ndarray] = []
-    held = 0
-    with random_state_kept(loader):
-        for batch in loader:
-            x, y = unpack(batch)
-            x = x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
-            held += x.numel() * x.element_size()
-            # A copy, because a loader or a network may write its next batch to the same memory.
-            home = x.device if _fits(x.device, held) else "cpu"
-            xs.append(x.reshape(len(x), -1).to(home, copy=True))
-            ys += [] if y is None else [as_vector(y, "y").copy()]
+    return loader
+
+
+def _joined(xs: list[Tensor]) -> Tensor:
     if not xs:
         raise DataError("The loader gave no batches.")
-    if len(widths := {x.shape[1] for x in xs}) > 1:
-        raise DataError(f"Batches differ in their number of features: {sorted(widths)[:5]}.")
-    return torch.cat([x.to(xs[-1].device) for x in xs]), np.concatenate(ys) if ys else None
+    widths = sorted({x.shape[1] for x in xs})
+    if len(widths) > 1:
+        raise DataError(f"Batches differ in their number of features: {widths[:_WIDTHS_SHOWN]}.")
+    home = xs[-1].device  # the CPU, if the GPU filled up on the way
+    return torch.cat([x.to(home) for x in xs])
 
 
-def _fits(device: torch.device, size: int) -> bool:
-    return device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0]
+def _gpu_has_room(device: torch.device, size: int) -> bool:
+    if device.type != "cuda":
+        return False
+    free, _ = torch.cuda.mem_get_info(device)
+    return _COPIES_WHILE_JOINING * size < free

@@ -13,6 +13,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n"}
 # Among categories these can be real levels; among numbers and dates they cannot.
 MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "n.a.", "nat"}
 
+# At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
 _WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
 
 
@@ -23,17 +24,22 @@ def whole_number(text: str) -> int | None:
 
 
 def fold(text: str, case_sensitive: bool = False) -> str:
-    text = unicodedata.normalize("NFC" if case_sensitive else "NFKC", " ".join(text.split()))
-    return text if case_sensitive else text.casefold()
+    """`text` with its spaces and Unicode form made uniform, and its case unless that matters."""
+    text = " ".join(text.split())
+    if case_sensitive:
+        return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def key(value: object, case_sensitive: bool = False) -> str | None:
     """What identifies a label or level, whether it came as text or typed. None if missing."""
     if value is None:
         return None
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, numbers.Real) and value % 1 == 0:
         return str(int(value))  # type: ignore[call-overload]
-    text = fold(str(value).lower() if isinstance(value, bool) else str(value), case_sensitive)
+    text = fold(str(value), case_sensitive)
     if text.casefold() in MISSING:
         return None
     whole = whole_number(text)
@@ -41,20 +47,32 @@ def key(value: object, case_sensitive: bool = False) -> str | None:
 
 
 def commonest(spellings: Counter[str]) -> str:
+    """A tie goes to the first in sorted order, so that the order of rows does not matter."""
     return min(spellings, key=lambda spelling: (-spellings[spelling], spelling))
 
 
-def find(label: Any, classes: Sequence[Any], option: str) -> int:
+def find(label: object, classes: Sequence[object], option: str) -> int:
+    """The index in `classes` of the label that `option` names."""
     place = places_of([label], classes).get(label)
     if place is None:
         raise DataError(f"{option} names {quote(label)}, but the labels are {listing(classes)}.")
     return place
 
 
-def places_of(labels: Sequence[Any], classes: Sequence[Any]) -> dict[Any, int]:
+def places_of(labels: Sequence[object], classes: Sequence[object]) -> dict[Any, int]:
+    """The index of each label that is in `classes`: as it is, respelt, or in another case."""
     exact = {label: place for place, label in enumerate(classes)}
-    spelt = {key(label, True): place for place, label in enumerate(classes)}
-    folded = {key(label): place for place, label in enumerate(classes)}
-    folded = folded if len(folded) == len(classes) else {}
-    found = {v: exact.get(v, spelt.get(key(v, True), folded.get(key(v)))) for v in labels}
-    return {label: place for label, place in found.items() if place is not None}
+    respelt = {key(label, case_sensitive=True): place for place, label in enumerate(classes)}
+    caseless = {key(label): place for place, label in enumerate(classes)}
+    if len(caseless) < len(classes):  # only case tells some classes apart
+        caseless = {}
+    places = {}
+    for label in labels:
+        place = exact.get(label)
+        if place is None:
+            place = respelt.get(key(label, case_sensitive=True))
+        if place is None:
+            place = caseless.get(key(label))
+        if place is not None:
+            places[label] = place
+    return places

@@ -2,37 +2,49 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from torchlogit.errors import DataError, listing
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources.table import STREAM_BYTES, Block, Table
+from torchlogit.sources.arrays import declared_order
+from torchlogit.sources.table import STREAM_BYTES, Block, Table, index_columns
 
-_BLOCK_CELLS = 2**21
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FRAME_NAME = "the data frame"
+_PARQUET_BLOCK_CELLS = 2**21  # bounds the memory of a streamed pass
+_FRAME_BLOCK_CELLS = 2**24  # larger, because a frame's blocks are views
+_LEAST_BLOCK_ROWS = 1000  # or a wide table's time would go on the overhead of each column
+_BYTES_PER_CELL = 4  # a guess at a Parquet file's size once it is read
 
 
-def read_frame(data: Any, read: ReadOptions, ranks: Ranks, labels: Sequence[str] = ()) -> Table:
-    name = "the data frame"
+def read_frame(
+    data: "pl.DataFrame | pl.LazyFrame | pd.DataFrame",
+    read: ReadOptions,
+    ranks: Ranks,
+    labels: Sequence[str] = (),
+) -> Table:
+    """A pandas categorical that is named in `labels` keeps the types of its values."""
     if isinstance(data, pl.LazyFrame):
         data = data.collect()
-    if not isinstance(data, pl.DataFrame):
-        columns = [str(column) for column in data.columns]
-        Table(name, columns, lambda: iter(()), read)  # refuses duplicates, as polars cannot
-        data = pl.DataFrame(
-            [_from_pandas(data.iloc[:, at], c in labels).alias(c) for at, c in enumerate(columns)]
-        )
+    if isinstance(data, pl.DataFrame):
+        frame = data
+        orders = _enum_orders(data.schema)
+    else:
+        frame, orders = _from_pandas(data, read, labels)
 
     def load() -> Iterator[Block]:
-        share, step = ranks.share(data.height), max(1000, 8 * _BLOCK_CELLS // max(1, data.width))
-        for start in range(share.start, share.stop, step):
-            rows = range(start, min(start + step, share.stop))
-            yield Block(data.slice(start, len(rows)), start, name, rows, "row")
+        step = _block_rows(_FRAME_BLOCK_CELLS, frame.width)
+        for rows in _split(ranks.share(frame.height), step):
+            yield Block(frame.slice(rows.start, len(rows)), rows.start, _FRAME_NAME, rows, "row")
 
-    return Table(name, data.columns, load, read, bool(read.stream), ranks)
+    return Table(_FRAME_NAME, frame.columns, load, read, bool(read.stream), ranks, orders=orders)
 
 
 def parquet_files(folder: Path) -> list[Path]:
@@ -46,40 +58,64 @@ def parquet_files(folder: Path) -> list[Path]:
 
 
 def read_parquet(path: Path, read: ReadOptions, ranks: Ranks) -> Table:
-    files = parquet_files(path) if path.is_dir() else [path]
-    if not files:
-        raise DataError(f"{path} is a folder with no .parquet files in it.")
-    columns: list[str] = []
-    slices: list[tuple[Path, pl.LazyFrame, range]] = []
-    cells = 0
+    """One file, or a folder of files that have the same columns."""
+    files = _scan_all(path)
+    columns = files[0].schema.names()
+    slices: list[tuple[_ParquetFile, range]] = []
     for file in files:
-        with _readable(file):
-            scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-            scan = scan.with_columns(**_partitions(file, path))
-            names, height = scan.collect_schema().names(), scan.select(pl.len()).collect().item()
-        columns = columns or names
-        if odd := set(names) ^ set(columns):
-            raise DataError(f"{file} and {files[0]} differ in the columns {listing(sorted(odd))}.")
-        step = max(1000, _BLOCK_CELLS // max(1, len(names)))
-        step = min(step, height // ranks.size + 1) if len(files) < ranks.size else step
-        slices += [(file, scan, range(at, min(at + step, height))) for at in range(0, height, step)]
-        cells += height * len(names)
+        step = _block_rows(_PARQUET_BLOCK_CELLS, len(columns))
+        if len(files) < ranks.size:
+            step = min(step, file.height // ranks.size + 1)  # so that every rank gets rows
+        slices += [(file, rows) for rows in _split(range(file.height), step)]
 
     def load() -> Iterator[Block]:
         for index in ranks.share(len(slices)):
-            file, scan, rows = slices[index]
-            with _readable(file):
-                frame = scan.slice(rows.start, len(rows)).collect()
-            yield Block(frame, index, str(file), range(rows.start + 1, rows.stop + 1), "row")
+            file, rows = slices[index]
+            yield file.block(rows, index)
 
-    streamed = 4 * cells > STREAM_BYTES if read.stream is None else read.stream
-    return Table(str(path), columns, load, read, streamed, ranks)
+    size = _BYTES_PER_CELL * len(columns) * sum(file.height for file in files)
+    streamed = size > STREAM_BYTES if read.stream is None else read.stream
+    return Table(str(path), columns, load, read, streamed, ranks, orders=_agreed_orders(files))
+
+
+@dataclass(frozen=True)
+class _ParquetFile:
+    path: Path
+    scan: pl.LazyFrame
+    schema: pl.Schema
+    height: int
+
+    @classmethod
+    def open(cls, path: Path, root: Path) -> "_ParquetFile":
+        with _readable(path):
+            scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+            scan = scan.with_columns(**_partitions(path, root))
+            return cls(path, scan, scan.collect_schema(), scan.select(pl.len()).collect().item())
+
+    def block(self, rows: range, index: int) -> Block:
+        with _readable(self.path):
+            frame = self.scan.slice(rows.start, len(rows)).collect()
+        from_one = range(rows.start + 1, rows.stop + 1)
+        return Block(frame, index, str(self.path), from_one, "row")
+
+
+def _scan_all(root: Path) -> list[_ParquetFile]:
+    paths = parquet_files(root) if root.is_dir() else [root]
+    if not paths:
+        raise DataError(f"{root} is a folder with no .parquet files in it.")
+    files: list[_ParquetFile] = []
+    for path in paths:
+        files.append(_ParquetFile.open(path, root))
+        if odd := sorted(set(files[-1].schema) ^ set(files[0].schema)):
+            raise DataError(f"{path} and {paths[0]} differ in the columns {listing(odd)}.")
+    return files
 
 
 def _partitions(file: Path, folder: Path) -> dict[str, pl.Expr]:
     """The columns that a path such as label=spam/part-0.parquet holds."""
-    parts = [part.split("=", 1) for part in file.relative_to(folder).parts[:-1] if "=" in part]
-    return {name: pl.lit(value) for name, value in parts}
+    folders = file.relative_to(folder).parts[:-1]
+    pairs = [name.split("=", 1) for name in folders if "=" in name]
+    return {column: pl.lit(value) for column, value in pairs}
 
 
 @contextmanager
@@ -90,20 +126,69 @@ def _readable(file: Path) -> Iterator[None]:
         raise DataError(f"{file} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def _from_pandas(column: Any, keep_type: bool) -> pl.Series:
+def _block_rows(cells: int, width: int) -> int:
+    return max(_LEAST_BLOCK_ROWS, cells // max(1, width))
+
+
+def _split(rows: range, step: int) -> Iterator[range]:
+    return (rows[at : at + step] for at in range(0, len(rows), step))
+
+
+def _enum_orders(schema: pl.Schema) -> dict[str, list[Any]]:
+    return {
+        column: dtype.categories.to_list()
+        for column, dtype in schema.items()
+        if isinstance(dtype, pl.Enum)
+    }
+
+
+def _agreed_orders(files: list[_ParquetFile]) -> dict[str, list[Any]]:
+    """Where the files of a folder disagree, no order is declared."""
+    first = files[0].schema
+    return {
+        column: order
+        for column, order in _enum_orders(first).items()
+        if all(file.schema[column] == first[column] for file in files)
+    }
+
+
+def _from_pandas(
+    data: "pd.DataFrame", read: ReadOptions, labels: Sequence[str]
+) -> tuple[pl.DataFrame, dict[str, list[Any]]]:
+    """The frame and its declared orders, which the polars types would not show."""
+    names = [str(name) for name in data.columns]
+    index_columns(_FRAME_NAME, names, read)  # to refuse duplicates in our words, before polars does
+    columns = []
+    orders = {}
+    for at, name in enumerate(names):
+        column = data.iloc[:, at]
+        columns.append(_pandas_column(column, keep_type=name in labels).alias(name))
+        if (order := declared_order(column)) is not None:
+            orders[name] = order
+    return pl.DataFrame(columns), orders
+
+
+def _pandas_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
     """By way of NumPy, because polars' own conversion needs pyarrow."""
     if column.dtype.name.startswith("period"):
         column = column.dt.to_timestamp()
     kind = getattr(column.dtype, "kind", "O")
-    if kind in "Mm":
+    if kind in "Mm":  # dates and durations
         return pl.Series(column.to_numpy(f"{kind}8[us]"))
     if kind in "biuf" and not column.hasnans:
         return pl.Series(column.to_numpy())
     if kind in "iuf":
         return pl.Series(column.to_numpy("float64", na_value=float("nan")))
+
     cells = column.astype(object).where(column.notna(), None).tolist()
-    category = column.dtype.name == "category" and not keep_type
-    if not category and {type(cell) for cell in cells} - {type(None)} in ({bool}, {int}, {float}):
+    if column.dtype.name == "category" and not keep_type:
+        text = _as_text(cells)
+        return text.cast(pl.Enum(text.drop_nulls().unique().sort()))
+    types = {type(cell) for cell in cells} - {type(None)}
+    if types in ({bool}, {int}, {float}):
         return pl.Series(cells, strict=False)
-    text = pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
-    return text.cast(pl.Enum(text.drop_nulls().unique().sort())) if category else text
+    return _as_text(cells)
+
+
+def _as_text(cells: list[object]) -> pl.Series:
+    return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)

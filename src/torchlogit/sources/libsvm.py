@@ -1,5 +1,6 @@
 """The libsvm format: a label, then index:value pairs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,55 +13,78 @@ from torchlogit.options.groups import ReadOptions
 from torchlogit.sources.arrays import Array, as_array_source
 from torchlogit.sources.text_files import open_text
 
+_PIECE_CHARACTERS = 2**24  # parsed at a time, because words take far more memory than numbers
+
 
 def read_libsvm(path: Path, read: ReadOptions) -> Array:
-    parts, line = [], 1
-    with open_text(path, read) as file:
-        while text := file.piece(2**24):
-            parts.append(_parse(text, line, path))
-            line += text.count("\n")
-    if not sum(len(labels) for labels, _ in parts):
-        raise DataError(f"{path} is empty.")
-    labels, pairs = (pl.concat(frames) for frames in zip(*parts, strict=True))
+    labels, pairs = _parse_file(path, read)
     rows = np.searchsorted(labels["line"].to_numpy(), pairs["line"].to_numpy())
     indices = pairs["index"].to_numpy()
-    first = int(indices.min(initial=1))
-    shape = (len(labels), int(indices.max(initial=1)) + 1 - first)
-    entries = (rows.astype(np.int32), (indices - first).astype(np.int32))
-    x = as_array_source(sparse.coo_array((pairs["value"].to_numpy(), entries), shape), str(path))
-    return Array(x.x, x.name, _labels(labels["label"]), first_index=first)
+    first_index = int(indices.min(initial=1))  # 0 if the file uses that index, else 1
+    width = int(indices.max(initial=1)) + 1 - first_index
+    places = (rows.astype(np.int32), (indices - first_index).astype(np.int32))
+    x = sparse.coo_array((pairs["value"].to_numpy(), places), (len(labels), width))
+    source = as_array_source(x, str(path))
+    return replace(source, labels=_typed_labels(labels["label"]), first_index=first_index)
 
 
-def _parse(text: str, line: int, path: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
-    lines = pl.DataFrame({"text": text.split("\n")}).with_row_index("line", line)
-    words = pl.col("text").str.replace("#.*", "").str.extract_all(r"\S+")
-    lines = lines.select("line", word=words).filter(pl.col("word").list.len() > 0)
-    first = pl.col("word").list.first()
-    labelled = ~first.str.contains(":", literal=True)
-    labels = lines.select("line", label=pl.when(labelled).then(first))
+def _parse_file(path: Path, read: ReadOptions) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Each row's (line, label), and each pair's (line, index, value)."""
+    labels = []
+    pairs = []
+    line = 1
+    with open_text(path, read) as file:
+        while text := file.piece(_PIECE_CHARACTERS):
+            piece_labels, piece_pairs = _parse(text, line, path)
+            labels.append(piece_labels)
+            pairs.append(piece_pairs)
+            line += text.count("\n")
+    if not any(len(piece) for piece in labels):
+        raise DataError(f"{path} is empty.")
+    return pl.concat(labels), pl.concat(pairs)
 
-    pairs = lines.select("line", pl.col("word").list.slice(labelled.cast(pl.Int32)))
-    pairs = pairs.explode("word").filter(~pl.col("word").str.starts_with("qid:"))
+
+def _parse(text: str, first_line: int, path: Path) -> tuple[pl.DataFrame, pl.DataFrame]:
+    lines = pl.DataFrame({"text": text.split("\n")}).with_row_index("line", first_line)
+    uncommented = pl.col("text").str.replace("#.*", "")
+    lines = lines.select("line", word=uncommented.str.extract_all(r"\S+"))
+    lines = lines.filter(pl.col("word").list.len() > 0)
+    first_word = pl.col("word").list.first()
+    has_label = ~first_word.str.contains(":", literal=True)
+    labels = lines.select("line", label=pl.when(has_label).then(first_word))
+
+    after_label = pl.col("word").list.slice(has_label.cast(pl.Int32))
+    pairs = lines.select("line", after_label).explode("word")
+    pairs = pairs.filter(~pl.col("word").str.starts_with("qid:"))  # a ranking task's query id
     halves = pl.col("word").str.splitn(":", 2).struct
     pairs = pairs.with_columns(
-        index=halves[0].cast(pl.Int64, strict=False), value=halves[1].cast(pl.Float64, strict=False)
+        index=halves[0].cast(pl.Int64, strict=False),
+        value=halves[1].cast(pl.Float64, strict=False),
     )
-    sound = ((pl.col("index") >= 0) & pl.col("value").is_finite()).fill_null(False)
-    too_far = f"has an index over the limit of {limits.FEATURES:,} features"
-    for fault, cause in (
-        (~sound, "is not index:value, with a whole index and a finite value"),
-        (pl.col("index") >= limits.FEATURES, too_far),
-    ):
-        if len(bad := pairs.filter(fault)):
-            raise DataError(f"{path}, line {bad['line'][0]}: {quote(bad['word'][0])} {cause}.")
+    _check_pairs(pairs, path)
     return labels, pairs.drop("word")
 
 
-def _labels(labels: pl.Series) -> np.ndarray | None:
+def _check_pairs(pairs: pl.DataFrame, path: Path) -> None:
+    def refuse(faulty: pl.Expr, cause: str) -> None:
+        bad = pairs.filter(faulty)
+        if len(bad):
+            raise DataError(f"{path}, line {bad['line'][0]}: {quote(bad['word'][0])} {cause}.")
+
+    sound = (pl.col("index") >= 0) & pl.col("value").is_finite()
+    refuse(~sound.fill_null(False), "is not index:value, with a whole index and a finite value")
+    too_far = pl.col("index") >= limits.FEATURES
+    refuse(too_far, f"has an index over the limit of {limits.FEATURES:,} features")
+
+
+def _typed_labels(labels: pl.Series) -> np.ndarray | None:
+    """Whole numbers if all are, else numbers if all are, else text. None if there are none."""
     if labels.null_count() == len(labels):
         return None
     numbers = labels.cast(pl.Float64, strict=False)
     if numbers.has_nulls():
         return labels.to_numpy()
     whole = numbers.cast(pl.Int64, strict=False)
-    return (whole if whole.eq_missing(numbers).all() else numbers).to_numpy()
+    if whole.eq_missing(numbers).all():
+        return whole.to_numpy()
+    return numbers.to_numpy()

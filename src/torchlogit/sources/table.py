@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
+import torch
 
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, listing, quote, suggest, warn
@@ -13,13 +14,17 @@ from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.cells import fold
 
-STREAM_BYTES = 256 * 2**20
+T = TypeVar("T")
+
+STREAM_BYTES = 256 * 2**20  # larger files stream by default: parsed, they take several times this
 
 
 @dataclass(frozen=True)
 class Block:
+    """Some rows of a table, which know where the user can find them."""
+
     frame: pl.DataFrame
-    index: int  # among all blocks, on all ranks
+    index: int  # orders all blocks, on all ranks
     source: str
     numbers: Sequence[int] | np.ndarray  # what the user would call each row
     unit: str = "line"
@@ -28,12 +33,22 @@ class Block:
         """Under a harmless name: polars would take one such as "^a$" for a pattern."""
         return self.frame.get_column(column).alias("cells")
 
-    def place(self, row: int, column: str) -> str:
-        return f"{self.source}, {self.unit} {self.numbers[row]}, column {quote(column)}"
+    def place(self, row: int, column: str | None = None) -> str:
+        """Where the user can find a row, from its index in this block."""
+        return _place(self.source, f"{self.unit} {self.numbers[row]}", column)
+
+    def filter(self, kept: np.ndarray) -> "Block":
+        return replace(self, frame=self.frame.filter(kept), numbers=np.asarray(self.numbers)[kept])
+
+    def slice(self, start: int, length: int) -> "Block":
+        numbers = self.numbers[start : start + length]
+        return replace(self, frame=self.frame.slice(start, length), numbers=numbers)
 
 
 @dataclass
 class Table:
+    """A `Source` with named columns."""
+
     name: str
     columns: list[str]
     load: Callable[[], Iterator[Block]]  # this rank's blocks
@@ -41,27 +56,29 @@ class Table:
     streamed: bool = False
     ranks: Ranks = ONE_PROCESS
     typed: bool = True  # whether the source has types of its own, unlike a text file
+    # For each column that declares an order, its categories in that order.
+    orders: dict[str, list[Any]] = field(default_factory=dict)
     rows: int = -1  # known after `collect`
-    starts: dict[int, int] = field(default_factory=dict)
+    starts: dict[int, int] = field(default_factory=dict)  # each block's first row, likewise
     _kept: list[Block] | None = None
 
     def __post_init__(self) -> None:
-        if len(self.columns) > limits.COLUMNS:
-            raise DataError(
-                f"{self.name} has {len(self.columns):,} columns; the limit is {limits.COLUMNS:,}."
-            )
-        self._folded: dict[str, str] = {}
-        for name in self.columns:
-            folded = fold(name, self.read.case_sensitive)
-            if (first := self._folded.get(folded)) is not None:
-                remedy = "" if first == name else ", or set read.case_sensitive"
-                raise DataError(
-                    f"{self.name} has duplicate columns, {quote(first)} and {quote(name)}. "
-                    f"Rename one{remedy}."
-                )
-            self._folded[folded] = name
+        self._folded = index_columns(self.name, self.columns, self.read)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def place(self, row: int, column: str | None = None) -> str:
+        # A rank that has only some blocks cannot tell which rows they are before `collect`.
+        if self.ranks.size == 1 or self.starts:
+            for ids, block in self.located():
+                if ids[0] <= row <= ids[-1]:
+                    return block.place(int(row - ids[0]), column)
+        return _place(self.name, f"data row {row + 1}", column)
 
     def blocks(self) -> Iterator[Block]:
+        """This rank's blocks."""
         if self.streamed:
             return self.load()
         if self._kept is None:
@@ -69,33 +86,32 @@ class Table:
         return iter(self._kept)
 
     def located(self, active: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, Block]]:
-        """Each block's active rows, with their places in the whole table."""
-        start = 0
+        """Each block's active rows, with their indices in the whole table."""
+        stop = 0
         for block in self.blocks():
-            start = self.starts.get(block.index, start)
-            ids = np.arange(start, start := start + block.frame.height)
+            start = self.starts.get(block.index, stop)
+            stop = start + block.frame.height
+            ids = np.arange(start, stop)
             if active is not None and not (kept := active[ids]).all():
-                numbers = np.asarray(block.numbers)[kept]
-                ids, block = (
-                    ids[kept],
-                    replace(block, frame=block.frame.filter(kept), numbers=numbers),
-                )
+                ids = ids[kept]
+                block = block.filter(kept)
             if len(ids):
                 yield ids, block
 
-    def collect(self, extract: Callable[[Block], Any]) -> list[Any]:
+    def collect(self, extract: Callable[[Block], T]) -> list[T]:
         """`extract` of every block on every rank, in order. Also counts the rows."""
         mine = [(block.index, block.frame.height, extract(block)) for block in self.blocks()]
-        parts = sorted(
-            (part for rank in self.ranks.gather(mine) for part in rank), key=lambda p: p[0]
-        )
+        parts = [part for rank in self.ranks.gather(mine) for part in rank]
+        parts.sort(key=lambda part: part[0])
         self.rows = 0
         for index, height, _ in parts:
             self.starts[index] = self.rows
             self.rows += height
-        return [extracted for *_, extracted in parts]
+        return [extracted for _, _, extracted in parts]
 
     def mapped(self, columns: list[str], change: Callable[[Block], pl.DataFrame]) -> "Table":
+        """The same rows, with the `columns` that `change` makes of each block. `orders` stays."""
+
         def load() -> Iterator[Block]:
             return (replace(block, frame=change(block)) for block in self.blocks())
 
@@ -105,32 +121,64 @@ class Table:
         return fold(name, self.read.case_sensitive) in self._folded
 
     def find(self, names: Sequence[str], role: str) -> list[str]:
-        """The table's own spelling of each name."""
-        found = {name: self._folded.get(fold(name, self.read.case_sensitive)) for name in names}
-        if absent := [name for name, column in found.items() if column is None]:
-            others = [column for column in self.columns if column not in found.values()]
+        """The table's own spelling of each name. `role` tells the user why it is needed."""
+        found = [self._folded.get(fold(name, self.read.case_sensitive)) for name in names]
+        columns = [column for column in found if column is not None]
+        if len(columns) < len(names):
+            absent = [name for name in dict.fromkeys(names) if not self.has(name)]
+            raise self._no_such_columns(absent, columns, role)
+        for name, column in zip(names, columns, strict=True):
+            if fold(name, case_sensitive=True) != fold(column, case_sensitive=True):
+                example = f"{quote(column)} for {quote(name)}"
+                warn(DataWarning, f"{self.name}: matched across case, such as {example}.")
+                break
+        return columns
+
+    def _no_such_columns(self, absent: list[str], matched: list[str], role: str) -> DataError:
+        message = f"{self.name} has no column {listing(absent)} ({role}). "
+        taken = set(matched)
+        if others := [column for column in self.columns if column not in taken]:
+            message += suggest(absent[0], others)
+        if "," in absent[0]:
+            message += " For several columns, write a list: '[a, b]'."
+        if not self.typed:
+            message += " If the file has no header, give read.names."
+        return DataError(message)
+
+
+def index_columns(table: str, columns: Sequence[str], read: ReadOptions) -> dict[str, str]:
+    """Each column by its folded name. Refuses too many columns, and two that fold alike."""
+    if len(columns) > limits.COLUMNS:
+        raise DataError(f"{table} has {len(columns):,} columns; the limit is {limits.COLUMNS:,}.")
+    index: dict[str, str] = {}
+    for name in columns:
+        folded = fold(name, read.case_sensitive)
+        if folded in index:
+            first = index[folded]
+            remedy = "Rename one" if first == name else "Rename one, or set read.case_sensitive"
             raise DataError(
-                f"{self.name} has no column {listing(absent)} ({role}). "
-                + (suggest(absent[0], others) if others else "")
-                + " For several columns, write a list: '[a, b]'." * ("," in absent[0])
-                + " If the file has no header, give read.names." * (not self.typed)
+                f"{table} has duplicate columns, {quote(first)} and {quote(name)}. {remedy}."
             )
-        if respelt := [(n, c) for n, c in found.items() if c and fold(n, True) != fold(c, True)]:
-            name, column = respelt[0]
-            warn(
-                DataWarning,
-                f"{self.name}: matched across case, such as {quote(column)} for {quote(name)}.",
-            )
-        return [found[name] or name for name in names]
+        index[folded] = name
+    return index
 
 
 def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
     """A column's different values, None among them if any is missing, and each row's index."""
     if cells.dtype.is_float():
         cells = cells.fill_nan(None)
-    values = cells.drop_nulls().unique().sort()
+    present = cells.drop_nulls().unique().sort()
     if cells.dtype == pl.String:
-        codes = cells.cast(pl.Enum(values)).to_physical().cast(pl.Int32)
+        codes = cells.cast(pl.Enum(present)).to_physical().cast(pl.Int32)
     else:
         codes = cells.rank("dense").cast(pl.Int32) - 1
-    return values.to_list() + [None] * cells.has_nulls(), codes.fill_null(len(values)).to_numpy()
+    values = present.to_list()
+    if cells.has_nulls():
+        values.append(None)
+    return values, codes.fill_null(len(present)).to_numpy()
+
+
+def _place(source: str, row: str, column: str | None) -> str:
+    if column is None:
+        return f"{source}, {row}"
+    return f"{source}, {row}, column {quote(column)}"

@@ -13,6 +13,7 @@ from torchlogit.errors import DataError
 from torchlogit.options.groups import ReadOptions
 
 _ADVICE = "Set read.encoding: Windows programs often save cp1252 or utf-16."
+_GZIP_RATIO = 5  # about how much smaller gzip makes a table
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class TextFile:
 
     def piece(self, size: int) -> str:
         """About `size` characters, up to the end of a line. Empty at the end of the file."""
-        text, rest = self.stream.read(size), self.stream.readline(limits.LINE_CHARACTERS)
+        text = self.stream.read(size)
+        rest = self.stream.readline(limits.LINE_CHARACTERS)
         if len(rest) == limits.LINE_CHARACTERS:
             raise DataError(
                 f"{self.path} has a line over the limit of {limits.LINE_CHARACTERS:,} characters."
@@ -33,25 +35,29 @@ class TextFile:
         text += rest
         if "\0" in text:
             raise DataError(f"{self.path} holds NUL characters, so it is not plain text. {_ADVICE}")
-        return text if not text or text.endswith("\n") else text + "\n"
+        if text and not text.endswith("\n"):
+            text += "\n"
+        return text
 
 
 @contextmanager
 def open_text(path: Path, read: ReadOptions) -> Iterator[TextFile]:
     opener = gzip.open if _gzipped(path) else open
-    encoding = "utf-8-sig" if read.encoding == "utf-8" else read.encoding
+    encoding = "utf-8-sig" if read.encoding == "utf-8" else read.encoding  # skips a BOM
     try:
         with opener(path, "rt", encoding=encoding) as stream:
             yield TextFile(path, stream)
     except UnicodeError:
         raise DataError(f"{path} is not {read.encoding} text. {_ADVICE}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read {path}: {cause}.") from None
 
 
 def text_size(path: Path) -> int:
     """Bytes of text, estimated for a gzipped file."""
-    return path.stat().st_size * (5 if _gzipped(path) else 1)
+    size = path.stat().st_size
+    return _GZIP_RATIO * size if _gzipped(path) else size
 
 
 def _gzipped(path: Path) -> bool:
