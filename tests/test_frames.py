@@ -1,5 +1,7 @@
 """Data frames, and pairing rows with what is given beside them."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -10,6 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchlogit
 from torchlogit import DataError, TorchlogitWarning
+from torchlogit.options.groups import ReadOptions
+from torchlogit.sources.arrays import as_vector, declared_order
+from torchlogit.sources.opening import open_source
 
 X, Y = problem(200, 3, signal=2)
 FRAME = pd.DataFrame(X, columns=list("abc"))
@@ -94,3 +99,58 @@ def test_a_name_is_never_taken_for_a_pattern(name, cli):
 def test_masked_values_are_missing():
     with pytest.raises(DataError, match="is NaN"):
         torchlogit.fit(np.ma.masked_greater(X, 1), Y)
+
+
+def test_a_vectors_masked_cells_are_missing_and_its_memory_is_left_alone():
+    def unmasked(values):
+        return as_vector(np.ma.array(values, mask=[False, True, False]), "y")
+
+    for numbers in ([1, 2, 3], [1.0, 2.0, 3.0]):
+        np.testing.assert_array_equal(unmasked(numbers), [1, np.nan, 3])
+    assert unmasked([True, True, False]).tolist() == [True, None, False]
+    words = np.array(["a", "b", "c"], dtype=object)
+    assert unmasked(words).tolist() == ["a", None, "c"]
+    assert words[1] == "b"
+    assert as_vector(np.ma.array([1, 2]), "y").dtype.kind == "i"
+
+
+SIZES = ["small", "medium", "large"]
+
+
+def orders_of(data):
+    return open_source(data, ReadOptions(), []).orders
+
+
+@pytest.mark.parametrize("order", [SIZES, [3, 1, 2], [2.5, 0.5], [True, False]])
+def test_an_ordered_pandas_categorical_declares_its_order_in_its_own_types(order):
+    ordered = pd.Categorical(order[1:], order, ordered=True)
+    frame = pd.DataFrame({"ordered": ordered, "unordered": ordered.as_unordered()})
+    assert list(orders_of(frame)) == ["ordered"]
+    for found in (orders_of(frame)["ordered"], *map(declared_order, (ordered, frame["ordered"]))):
+        assert [(type(each), each) for each in found] == [(type(each), each) for each in order]
+    assert declared_order(frame["unordered"]) is None
+
+
+def test_the_order_of_bins_is_spelt_as_their_cells_are():
+    frame = pd.DataFrame({"bin": pd.cut([7, 12], [5, 10, 15])})
+    table = open_source(frame, ReadOptions(), [])
+    assert table.orders["bin"] == next(table.blocks()).cells("bin").to_list()
+
+
+def test_a_polars_enum_declares_its_order():
+    size = pl.Series(["large", "small"], dtype=pl.Enum(SIZES))
+    frame = pl.DataFrame({"size": size, "unordered": size.cast(pl.String).cast(pl.Categorical)})
+    Path("rows").mkdir()
+    frame.write_parquet("rows/1.parquet")
+    for data in (frame, frame.lazy(), "rows/1.parquet", "rows"):
+        assert orders_of(data) == {"size": SIZES}
+    mapped = open_source(frame, ReadOptions(), []).mapped(
+        ["size"], lambda block: block.frame[:, :1]
+    )
+    assert mapped.orders == {"size": SIZES}
+    assert declared_order(size) == SIZES
+    for unordered in (frame["unordered"], SIZES, Y, torch.tensor(Y)):
+        assert declared_order(unordered) is None
+
+    frame.cast({"size": pl.Enum(SIZES[::-1])}).write_parquet("rows/2.parquet")
+    assert orders_of("rows") == {}

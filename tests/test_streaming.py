@@ -12,8 +12,11 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit.features import array_encoder
+from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.ranks import Ranks
 from torchlogit.solvers import minibatch
 from torchlogit.sources import delimited, frames
+from torchlogit.sources.opening import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 
@@ -84,6 +87,31 @@ def test_an_error_in_a_later_chunk_has_its_own_line():
     Path("rows.csv").write_text(mixed_table(3000).write_csv() + "4O,Oslo,1,no\n")
     with pytest.raises(torchlogit.DataError, match='line 3002, column "age"'):
         torchlogit.fit("rows.csv", target="bought")
+
+
+def test_a_source_words_the_place_of_any_row():
+    def place(data, *row_and_column):
+        return open_source(data, ReadOptions(), ["bought"]).place(*row_and_column)
+
+    table = mixed_table(3000)
+    write(table)
+    Path("titled.csv").write_text("A title\n" + table.write_csv().replace("\n", "\n\n", 1))
+    assert place("rows.csv", 2999, "age") == 'rows.csv, line 3001, column "age"'
+    assert place("titled.csv", 2999, None) == "titled.csv, line 3003"
+    assert place("rows", 700, None) == f"{Path('rows/part-1.parquet')}, row 1"
+    assert place(table, 7, "age") == 'the data frame, row 7, column "age"'
+    assert place(np.zeros((9, 2)), 7, None) == "x, row 7 (from 0)"
+
+
+def test_a_row_on_another_rank_is_placed_by_its_number():
+    class SecondOfTwo(Ranks):
+        def gather(self, value):
+            return [[(0, 50, None)], value]
+
+    table = open_source(mixed_table(100), ReadOptions(), [], ranks=SecondOfTwo(1, 2))
+    table.collect(lambda block: None)
+    assert table.place(60, None) == "the data frame, row 60"
+    assert table.place(7, "age") == 'the data frame, data row 8, column "age"'
 
 
 def test_folders_partitioned_by_a_column_keep_it():

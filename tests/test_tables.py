@@ -4,9 +4,12 @@ import csv
 import datetime
 import gzip
 import io
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import polars as pl
 import pytest
@@ -21,7 +24,10 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import DataError, TorchlogitWarning
-from torchlogit.options.groups import ReadOptions
+from torchlogit.features import schema
+from torchlogit.features.table_encoder import TableEncoder
+from torchlogit.features.terms.protocol import Encoding, Entries
+from torchlogit.options.groups import Options, ReadOptions
 from torchlogit.sources import delimited
 from torchlogit.sources.opening import open_source
 
@@ -122,6 +128,13 @@ def test_cells_come_back_as_the_csv_module_wrote_them_however_the_file_is_cut(
     Path("rows.csv").write_bytes(text.getvalue().encode())
     blocks = open_source("rows.csv", ReadOptions(), ["key"]).blocks()
     assert [row for block in blocks for row in block.frame.fill_null("").rows()] == rows
+
+
+def test_a_line_of_separators_in_a_lone_column_is_an_empty_row():
+    Path("rows.csv").write_text("a\n1\n,\n2\n3\n")
+    with pytest.warns(TorchlogitWarning, match="skipped 1 empty row, from line 3"):
+        (block,) = open_source("rows.csv", ReadOptions(), ["a"]).blocks()
+    assert block.cells("a").to_list() == ["1", "2", "3"]
 
 
 def with_line(number, line):
@@ -232,6 +245,89 @@ def test_an_unpenalised_fit_drops_the_first_level_or_the_named_one():
         "city=Lima",
         "city=Pune",
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"weight_decay": 0}, "a=p a=q b=v"),
+        ({"weight_decay": 0, "reference": {"a": "q"}}, "a=p b=u b=v"),
+        ({"weight_decay": 0, "reference": {"a": "q", "b": "v"}}, "a=p b=u"),
+        ({}, "a=p a=q b=u b=v"),
+    ],
+)
+def test_without_an_intercept_the_first_free_category_keeps_every_level(options, names):
+    frame = pl.DataFrame({"n": [1, 5, 2], "a": list("pqq"), "b": list("uuv")})
+    table, options = open_source(frame, ReadOptions(), []), Options(**options)
+    fields = schema.infer(table, options, [])
+    typed = schema.typed(table, fields)
+    encoder = TableEncoder.learn(typed, fields, None, None, 1, options, intercept=False)
+    assert encoder.names == ["n", *names.split()]
+
+
+def onnx_probabilities(fitted, feed):
+    torchlogit.export_onnx(fitted, "model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert sorted(each.name for each in session.get_inputs()) == sorted(feed)
+    return session.run(["probabilities"], feed)[0][:, 1]
+
+
+class Product:
+    """A term that the package does not have, and which reads two columns."""
+
+    name, columns, features, standardised = "a:b", ("a", "b"), ("a:b",), (0,)
+
+    def stand_in(self):
+        return None
+
+    def describe(self):
+        return "a product"
+
+    def encode(self, block):
+        values = (block.cells("a") * block.cells("b")).to_numpy()
+        return Encoding([Entries(np.arange(len(values)), 0, values)])
+
+    def onnx(self, graph, weight):
+        return graph.node("Mul", graph.node("Mul", *map(graph.numbers, self.columns)), weight[0])
+
+
+def test_a_new_term_of_several_columns_is_scored_explained_and_exported():
+    x, y = problem(50, 2)
+    columns = {"a": x[:, 0].copy(), "b": x[:, 1].copy()}
+    frame = pl.DataFrame(columns)
+    by_hand = frame.with_columns(product=pl.col("a") * pl.col("b"))
+    fitted = torchlogit.fit(by_hand, y)
+    encoder = TableEncoder(fitted.encoder.fields[:2], [*fitted.encoder.terms[:2], Product()])
+    with_term = replace(fitted, encoder=encoder)
+
+    assert encoder.scaled().all()
+    assert encoder.describe()[-1] == ("a:b", "term", "a product")
+    assert with_term.explain(frame)["a:b"].equals(fitted.explain(by_hand)["product"])
+    expected = fitted.predict_proba(by_hand)[:, 1].numpy()
+    assert onnx_probabilities(with_term, columns) == approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("column", "name"), [("log_t", "log_t"), ("a", "a"), ("dose", "dose"), (None, "offset_")]
+)
+def test_an_onnx_graph_adds_the_offset_to_the_logit(column, name):
+    x, y = problem(50, 3)
+    dose = np.where(x[:, 2] > 0, "1", "2").astype(object)
+    feed = {"a": x[:, 0].copy(), "offset": x[:, 1].copy(), "dose": dose}
+    frame = pl.DataFrame({key: values.tolist() for key, values in feed.items()})
+    fitted = torchlogit.fit(frame, y, categorical=["dose"])
+    offset = feed.setdefault(name, np.linspace(-2, 2, 50)).astype(float)
+    expected = (fitted.logits(frame)[:, 0] + torch.from_numpy(offset)).sigmoid().numpy()
+    fitted.data_spec = SimpleNamespace(has_offset=True, offset_column=column)
+    assert onnx_probabilities(fitted, feed) == approx(expected)
+
+
+def test_an_array_models_onnx_graph_takes_its_offset_beside_x():
+    x, y = problem(50, 3)
+    fitted, offset = torchlogit.fit(x, y), np.linspace(-2, 2, 50)
+    expected = (fitted.logits(x)[:, 0] + torch.from_numpy(offset)).sigmoid().numpy()
+    fitted.data_spec = SimpleNamespace(has_offset=True, offset_column=None)
+    assert onnx_probabilities(fitted, {"x": x, "offset": offset}) == approx(expected)
 
 
 def test_case_is_merged_with_a_notice_unless_asked_otherwise():

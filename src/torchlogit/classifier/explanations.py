@@ -1,16 +1,15 @@
-"""Each column's share of each row's logit."""
+"""Each term's share of each row's logit."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import polars as pl
 import torch
 from torch import Tensor
 
 from torchlogit.errors import DataError
-from torchlogit.features.encoder import Encoded, Encoder
+from torchlogit.features.protocol import Encoded, Encoder
 
-_MOST_CELLS = 2**28
+_MOST_CELLS = 2**28  # 2 GB of float64
 
 
 def contributions(
@@ -18,26 +17,48 @@ def contributions(
     weight: Tensor,
     bias: Tensor,
     means: Tensor,
-    outputs: list[Any],
+    outputs: Sequence[object],
     pieces: Iterable[Encoded],
 ) -> pl.DataFrame:
-    """Measured from the average training row, whose logit is the baseline."""
-    spans, extended = encoder.spans(), encoder.extend(weight)
-    owners = torch.zeros(extended.shape[1], dtype=torch.int64)
-    for place, span in enumerate(spans.values()):
-        owners[span] = place
-    usual = weight.new_zeros(len(weight), len(spans))
-    usual.index_add_(1, owners[: encoder.width], weight * means)
+    """A line for each row and output, and a column for each term.
 
-    parts, rows = [usual.new_zeros(0, *usual.shape)], 0
+    They are measured from the average training row, `means`, whose logit is the baseline.
+    """
+    spans = encoder.spans()
+    extended = encoder.extend(weight)
+    owners = torch.zeros(extended.shape[1], dtype=torch.int64)  # each feature's and flag's term
+    for term, span in enumerate(spans.values()):
+        owners[span] = term
+    average = weight.new_zeros(len(weight), len(spans))  # (outputs, terms)
+    average.index_add_(1, owners[: encoder.width], weight * means)
+
+    shares = _shares(pieces, extended, owners, average)
+    rows = len(shares)
+    table = pl.DataFrame(shares.flatten(0, 1).numpy(), list(spans), orient="row")
+
+    leading: dict[str, list[str] | list[float]] = {}
+    if len(outputs) > 1:
+        leading[_heading("class", spans)] = [str(output) for output in outputs] * rows
+    baselines = bias + average.sum(1)
+    leading[_heading("baseline", spans)] = baselines.tolist() * rows
+    return pl.DataFrame(leading).hstack(table)
+
+
+def _shares(pieces: Iterable[Encoded], weight: Tensor, owners: Tensor, average: Tensor) -> Tensor:
+    """Each term's share of the logits, less its `average`. (rows, outputs, terms)"""
+    outputs, terms = average.shape
+    parts = [average.new_zeros(0, outputs, terms)]
+    rows = 0
     for ids, x in pieces:
-        if (rows := rows + len(ids)) * usual.numel() > _MOST_CELLS:
+        rows += len(ids)
+        if rows * outputs * terms > _MOST_CELLS:
             raise DataError(f"Over {_MOST_CELLS:,} contributions. Explain fewer rows at a time.")
         x = x.cast(torch.float64)
-        parts.append(torch.stack([x.grouped(w, owners, len(spans)) for w in extended], 1) - usual)
-    table = pl.DataFrame(torch.cat(parts).flatten(0, 1).numpy(), list(spans), orient="row")
+        by_output = [x.grouped(coefficients, owners, terms) for coefficients in weight]
+        parts.append(torch.stack(by_output, 1) - average)
+    return torch.cat(parts)
 
-    first = {"class": list(map(str, outputs))} if len(outputs) > 1 else {}
-    first |= {"baseline": (bias + usual.sum(1)).tolist()}
-    named = {f"({name})" if name in spans else name: each * rows for name, each in first.items()}
-    return pl.DataFrame(named).hstack(table)
+
+def _heading(name: str, terms: Collection[str]) -> str:
+    """In brackets, if a term has the same name."""
+    return f"({name})" if name in terms else name

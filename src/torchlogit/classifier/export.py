@@ -1,171 +1,174 @@
 """A classifier as an ONNX graph, from raw columns to probabilities and label."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.thresholds import Rule
-from torchlogit.errors import ConfigError, MissingExtraError, listing
-from torchlogit.features.table_encoder import TableEncoder
-from torchlogit.features.terms import Category, Number
+from torchlogit.errors import MissingExtraError
+from torchlogit.model.structure import Structure
 from torchlogit.runtime import files
-from torchlogit.sources.cells import MISSING, whole_number
 
 try:
-    from onnx import TensorProto, checker, helper, numpy_helper
+    from onnx import NodeProto, TensorProto, ValueInfoProto, checker, helper, numpy_helper
 except ImportError as error:
     raise MissingExtraError("onnx", "onnx") from error
 
+# Versions with every operator that we use, and old enough for runtimes in wide use to load.
+_OPSETS = {"": 17, "ai.onnx.ml": 2}
+_IR_VERSION = 8
 
-class _Graph:
-    def __init__(self, taken: list[str]) -> None:
-        self.nodes: list[Any] = []
-        self.inputs: list[Any] = []
-        self.taken = set(taken)
-
-    def unused(self, name: str) -> str:
-        while name in self.taken:
-            name += "_"
-        return name
-
-    def input(self, name: str, kind: int, *width: int) -> str:
-        self.inputs.append(helper.make_tensor_value_info(name, kind, ["rows", *width]))
-        return name
-
-    def __call__(self, operator: str, *operands: Any, name: str = "", **attributes: Any) -> str:
-        """Add a node. Operands are the names of earlier ones, or values."""
-        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
-        output = self.unused(name or f"{operator}_{len(self.nodes)}")
-        self.nodes.append(helper.make_node(operator, names, [output], **attributes))
-        return output
-
-    def _constant(self, value: Any) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.asarray(value)))
+_ROWS = "rows"  # the dimension that is left open
+_ACROSS = 1  # the axis of a row's features, outputs or classes
 
 
 def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
     """Write a graph with the outputs `probabilities` and `label`.
 
     A table model takes each column by name, as a vector of doubles (NaN for missing) or of strings.
-    An array model takes one matrix, `x`.
+    An array model takes one matrix, `x`. A model with an offset also takes that, as a vector of
+    doubles under its column's name, or as `offset`.
     """
-    encoder, classes = classifier.encoder, classifier.classes
+    encoder = classifier.encoder
+    offset_input = _offset_input(classifier)
+    inputs = encoder.wanted() if offset_input is None else [*encoder.wanted(), offset_input]
+    graph = _Graph(reserved=inputs, float32=classifier.float32)
+
     weight = encoder.extend(classifier.weight).numpy().T
-    if isinstance(encoder, TableEncoder):
-        graph = _Graph(encoder.wanted())
-        logits = _table_logits(graph, encoder, weight)
+    logits = graph.node("Add", encoder.onnx(graph, weight), classifier.bias.numpy())
+    if offset_input is not None:
+        logits = graph.node("Add", logits, graph.numbers(offset_input))
+
+    if classifier.structure.thresholded:
+        probabilities, decisions = _by_threshold(graph, logits, classifier.rule)
     else:
-        graph = _Graph(["x"])
-        x = graph.input(
-            "x", TensorProto.FLOAT if classifier.float32 else TensorProto.DOUBLE, encoder.width
+        probabilities, decisions = _by_likeliest_class(graph, logits, classifier.rule)
+    _add_outputs(graph, probabilities, decisions, classifier)
+    files.write(path, graph.serialised())
+
+
+class _Graph:
+    """The `Graph` that encoders and terms add to."""
+
+    def __init__(self, reserved: Iterable[str], *, float32: bool) -> None:
+        """`reserved` names may become inputs, so nothing else takes them."""
+        self._reserved = set(reserved)
+        self._matrix_type = TensorProto.FLOAT if float32 else TensorProto.DOUBLE
+        self._nodes: list[NodeProto] = []
+        self._inputs: dict[str, ValueInfoProto] = {}
+        self._outputs: list[ValueInfoProto] = []
+
+    def numbers(self, column: str) -> str:
+        cells = self._input(column, TensorProto.DOUBLE)
+        if self._inputs[column].type.tensor_type.elem_type == TensorProto.STRING:
+            cells = self.node("Cast", cells, to=TensorProto.DOUBLE)  # it is also a category
+        return self.node("Unsqueeze", cells, [_ACROSS])
+
+    def strings(self, column: str) -> str:
+        return self._input(column, TensorProto.STRING)
+
+    def matrix(self, width: int) -> str:
+        x = self._input("x", self._matrix_type, width)
+        return self.node("Cast", x, to=TensorProto.DOUBLE)
+
+    def node(self, operator: str, *operands: ArrayLike, **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        result = _unused(f"{operator}_{len(self._nodes)}", self._reserved)
+        self._nodes.append(helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def output(self, name: str, value: str, element_type: int, *widths: int) -> None:
+        name = _unused(name, self._reserved)
+        self._nodes.append(helper.make_node("Identity", [value], [name]))
+        self._outputs.append(helper.make_tensor_value_info(name, element_type, [_ROWS, *widths]))
+
+    def serialised(self) -> bytes:
+        inputs = list(self._inputs.values())
+        model = helper.make_model(
+            helper.make_graph(self._nodes, "torchlogit", inputs, self._outputs),
+            opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
+            ir_version=_IR_VERSION,
+            producer_name="torchlogit",
         )
-        logits = graph("MatMul", graph("Cast", x, to=TensorProto.DOUBLE), weight)
-    logits = graph("Add", logits, classifier.bias.numpy())
+        checker.check_model(model)
+        return model.SerializeToString()
 
-    probabilities, decisions = _decisions(graph, logits, classifier.rule)
-    multilabel = classifier.structure.kind == "multilabel"
-    labels = (
-        np.array([0, 1])
-        if multilabel
-        else np.array(classes, object if isinstance(classes[0], str) else None)
-    )
-    outputs = [
-        (
-            graph("Identity", probabilities, name="probabilities"),
-            TensorProto.DOUBLE,
-            ["rows", len(classes)],
-        ),
-        (
-            graph("Gather", labels, decisions, name="label"),
-            helper.np_dtype_to_tensor_dtype(labels.dtype),
-            ["rows", len(classes)][: 1 + multilabel],
-        ),
-    ]
-    described = [helper.make_tensor_value_info(*output) for output in outputs]  # type: ignore[arg-type]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "torchlogit", graph.inputs, described),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 2)],
-        ir_version=8,
-        producer_name="torchlogit",
-    )
-    checker.check_model(model)
-    files.write(path, model.SerializeToString())
+    def _input(self, name: str, element_type: int, *widths: int) -> str:
+        if name not in self._inputs:
+            self._inputs[name] = helper.make_tensor_value_info(name, element_type, [_ROWS, *widths])
+        return name
+
+    def _constant(self, value: ArrayLike) -> str:
+        return self.node("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
 
-def _table_logits(graph: _Graph, encoder: TableEncoder, weight: np.ndarray) -> str:
-    if refused := [f.name for f in encoder.fields if f.kind in ("text", "date")]:
-        raise ConfigError(
-            f"Text and date columns cannot be exported to ONNX: {listing(refused)}. "
-            "Train without them, or turn them into numbers first."
-        )
-    kinds: dict[type, Callable[..., str]] = {Number: _number, Category: _category}
-    total = ""
-    for column, span in zip(encoder.columns, encoder.spans().values(), strict=True):
-        term = kinds[type(column)](graph, column, weight[span])
-        total = graph("Add", total, term) if total else term
-    return total
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
-def _number(graph: _Graph, column: Number, weight: np.ndarray) -> str:
-    cells = graph("Unsqueeze", graph.input(column.name, TensorProto.DOUBLE), [1])
-    missing = graph("Not", graph("Equal", cells, cells))  # only NaN differs from itself
-    filled = column.mean * weight[0] + weight[1:].sum(0)
-    return graph("Where", missing, filled, graph("Mul", cells, weight[0]))
+def _offset_input(classifier: Classifier) -> str | None:
+    """The name of the input that holds the offset, if the model has one."""
+    if not getattr(classifier.data_spec, "has_offset", False):
+        return None
+    column = getattr(classifier.data_spec, "offset_column", None)
+    if column is not None:
+        return column
+    return _unused("offset", set(classifier.encoder.wanted()))  # a feature may have that name
 
 
-def _category(graph: _Graph, column: Category, weight: np.ndarray) -> str:
-    """`weight` has a row for each kept level, then one for unseen levels."""
-    slots: dict[str, int] = {}
-    for level in column.levels:
-        # ONNX cannot trim or fold text, so the usual spellings are listed.
-        names = sorted(MISSING) if level is None else [level]
-        names += [f"{level}.0"] if level and whole_number(level) is not None else []
-        if level is None or not column.case_sensitive:
-            names += [
-                change(n)
-                for n in names
-                for change in (str.lower, str.upper, str.title, str.capitalize)
-            ]
-        slots |= {
-            form: column.slot(level) for n in names for form in (n, f" {n}", f"{n} ", f" {n} ")
-        }
-    places = graph(
-        "LabelEncoder",
-        graph.input(column.name, TensorProto.STRING),
-        domain="ai.onnx.ml",
-        keys_strings=list(slots),
-        values_int64s=list(slots.values()),
-        default_int64=len(weight) - 1,
-    )
-    return graph("Gather", np.pad(weight, ((0, 1), (0, 0))), places)  # slot -1 is the reference
+def _by_threshold(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
+    """The probabilities and decisions of a binary or multi-label model."""
+    positive = graph.node("Exp", _log_sigmoid(graph, logits))
+    cuts = torch.tensor(rule.thresholds, dtype=torch.float64).logit().numpy()
+    decisions = graph.node("Cast", graph.node("Greater", logits, cuts), to=TensorProto.INT64)
+    if rule.structure.kind == "multilabel":
+        return positive, decisions
+    negative = graph.node("Sub", 1.0, positive)
+    probabilities = graph.node("Concat", negative, positive, axis=_ACROSS)
+    return probabilities, graph.node("Squeeze", decisions, [_ACROSS])
 
 
-def _decisions(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
-    structure = rule.structure
+def _by_likeliest_class(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
+    """The probabilities and decisions of a model with more than two classes."""
+    scores = _class_logits(graph, logits, rule.structure)
+    probabilities = graph.node("Softmax", scores, axis=_ACROSS)
+    weighted = graph.node("Add", scores, np.log(rule.class_weights or [1.0]))
+    return probabilities, graph.node("ArgMax", weighted, axis=_ACROSS, keepdims=0)
 
-    def log_sigmoid(z: str) -> str:  # onnxruntime's own is float32 only
-        tail = graph("Log", graph("Add", graph("Exp", graph("Neg", graph("Abs", z))), 1.0))
-        return graph("Sub", graph("Min", z, 0.0), tail)
 
-    if structure.thresholded:
-        p = graph("Exp", log_sigmoid(logits))
-        cut = torch.tensor(rule.thresholds, dtype=torch.float64).logit().numpy()
-        yes = graph("Cast", graph("Greater", logits, cut), to=TensorProto.INT64)
-        if structure.kind == "multilabel":
-            return p, yes
-        return graph("Concat", graph("Sub", 1.0, p), p, axis=1), graph("Squeeze", yes, [1])
-    if structure.kind != "softmax":
-        signs = structure.signs(torch.device("cpu")).double().numpy().T
-        scores = graph("MatMul", log_sigmoid(logits), signs.clip(min=0))
-        if structure.kind == "nested":
-            scores = graph(
-                "Add",
-                scores,
-                graph("MatMul", log_sigmoid(graph("Neg", logits)), (-signs).clip(min=0)),
-            )
-        logits = scores
-    weighted = graph("Add", logits, np.log(rule.class_weights or [1.0]))
-    return graph("Softmax", logits, axis=1), graph("ArgMax", weighted, axis=1, keepdims=0)
+def _class_logits(graph: _Graph, logits: str, structure: Structure) -> str:
+    """As `Structure.class_logits`."""
+    if structure.kind == "softmax":
+        return logits
+    log_yes = _log_sigmoid(graph, logits)
+    if structure.kind == "ovr":
+        return log_yes
+    log_no = _log_sigmoid(graph, graph.node("Neg", logits))
+    signs = structure.signs(torch.device("cpu")).double().numpy().T
+    for_class = graph.node("MatMul", log_yes, signs.clip(min=0))
+    against_class = graph.node("MatMul", log_no, (-signs).clip(min=0))
+    return graph.node("Add", for_class, against_class)
+
+
+def _log_sigmoid(graph: _Graph, z: str) -> str:
+    """min(z, 0) - log(1 + exp(-|z|)), because onnxruntime's own sigmoid is float32 only."""
+    decay = graph.node("Exp", graph.node("Neg", graph.node("Abs", z)))
+    tail = graph.node("Log", graph.node("Add", decay, 1.0))
+    return graph.node("Sub", graph.node("Min", z, 0.0), tail)
+
+
+def _add_outputs(graph: _Graph, probabilities: str, decisions: str, classifier: Classifier) -> None:
+    classes = classifier.classes
+    graph.output("probabilities", probabilities, TensorProto.DOUBLE, len(classes))
+    if classifier.structure.kind == "multilabel":
+        graph.output("label", decisions, TensorProto.INT64, len(classes))
+        return
+    labels = np.array(classes, object if isinstance(classes[0], str) else None)
+    label_type = helper.np_dtype_to_tensor_dtype(labels.dtype)
+    graph.output("label", graph.node("Gather", labels, decisions), label_type)

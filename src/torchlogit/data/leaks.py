@@ -3,52 +3,69 @@
 import numpy as np
 import polars as pl
 
-from torchlogit.features.schema import Field
+from torchlogit.features.field import Field
 from torchlogit.sources.table import Table
+
+_SAMPLE_ROWS = 500  # of a block: so few clear nearly every column, and spare a full pass
+_ROWS_PER_VALUE = 5  # with about a level for each row, any column would predict the target
 
 
 def find_leaks(
     table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
 ) -> list[str]:
     """The columns that alone predict every row's class."""
-    kinds = {f.name: f.kind for f in fields if f.kind in ("number", "date", "category")}
-    seen: dict[str, list[pl.DataFrame]] = {name: [] for name in kinds}
-    for ids, block in table.located(active):
-        # A thin sample clears nearly every column, so most tables are never read in full.
-        for step in (1 + len(ids) // 500, 1):
-            labels = targets[ids[::step]]
-            for name in list(seen):
-                cells = pl.DataFrame(
-                    {"cell": block.cells(name).gather_every(step), "label": labels}
-                )
-                seen[name] = [_summary([*seen[name], cells], kinds[name])]
-                if not _separates(seen[name][0], kinds[name]):
-                    del seen[name]
-        if not seen:
-            break
-    gathered = table.ranks.gather(seen)
+    candidates = [field for field in fields if field.kind in ("number", "date", "category")]
+    suspects_by_rank = table.ranks.gather(_suspects(table, candidates, targets, active))
     rows = len(targets) if active is None else active.sum()
     leaks = []
-    for name in (name for name in kinds if all(name in rank for rank in gathered)):
-        summary = _summary([part for rank in gathered for part in rank[name]], kinds[name])
-        # With about a level for each row, any column would pass.
-        telling = summary["label"].n_unique() > 1 and 5 * len(summary) <= rows
-        leaks += [name] * bool(telling and _separates(summary, kinds[name]))
+    for field in candidates:
+        if any(field not in suspects for suspects in suspects_by_rank):
+            continue
+        summary = _summary([part for each in suspects_by_rank for part in each[field]], field)
+        several_classes = summary["label"].n_unique() > 1
+        enough_rows = _ROWS_PER_VALUE * len(summary) <= rows
+        if several_classes and enough_rows and _separates(summary, field):
+            leaks.append(field.name)
     return leaks
 
 
-def _summary(parts: list[pl.DataFrame], kind: str) -> pl.DataFrame:
+def _suspects(
+    table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
+) -> dict[Field, list[pl.DataFrame]]:
+    """The fields that separate this rank's rows, each with its summary if the rank has rows."""
+    suspects: dict[Field, list[pl.DataFrame]] = {field: [] for field in fields}
+    for ids, block in table.located(active):
+        sample_step = 1 + len(ids) // _SAMPLE_ROWS
+        for step in (sample_step, 1):
+            labels = targets[ids[::step]]
+            for field in list(suspects):
+                cells = block.cells(field.name).gather_every(step)
+                pairs = pl.DataFrame({"cell": cells, "label": labels})
+                summary = _summary([*suspects[field], pairs], field)
+                if _separates(summary, field):
+                    suspects[field] = [summary]
+                else:
+                    del suspects[field]
+        if not suspects:
+            break
+    return suspects
+
+
+def _summary(parts: list[pl.DataFrame], field: Field) -> pl.DataFrame:
     """The (cell, label) pairs that matter: all distinct ones, or each class's extremes."""
     pairs = pl.concat(parts, how="vertical_relaxed")
-    if kind != "category":
+    if field.kind != "category":
         cell = pl.col("cell")
         extreme = (cell == cell.min().over("label")) | (cell == cell.max().over("label"))
         pairs = pairs.filter(extreme | cell.is_null())
     return pairs.unique()
 
 
-def _separates(summary: pl.DataFrame, kind: str) -> bool:
+def _separates(summary: pl.DataFrame, field: Field) -> bool:
+    """Whether each value has one class and, for numbers, the classes' ranges do not overlap."""
     if summary["cell"].n_unique() < len(summary):
         return False
-    ordered = summary.drop_nulls().sort("cell")["label"]
-    return kind == "category" or len(ordered.rle()) == ordered.n_unique()
+    if field.kind == "category":
+        return True
+    labels = summary.drop_nulls().sort("cell")["label"]
+    return len(labels.rle()) == labels.n_unique()

@@ -1,7 +1,7 @@
 """The encoder for arrays, whose columns are features as they stand."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,15 @@ from torch import Tensor
 
 from torchlogit import limits
 from torchlogit.errors import DataError, UnseenValueWarning, count, warn
-from torchlogit.features.encoder import Encoded
+from torchlogit.features.graph import Graph
+from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.sources.arrays import Array, canonical_csr, require_finite
+from torchlogit.sources.protocol import Source
 
 _CPU_ENTRIES = 2**21  # a chunk that stays in cache between its two products
-_GPU_ENTRIES = 2**26
+_GPU_ENTRIES = 2**26  # a chunk large enough to hide the cost of launching its kernels
+_ROW_MULTIPLE = 64  # chunks of such a length start on aligned memory, whatever their width
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,23 @@ class ArrayEncoder:
 
     width: int
     sparse: bool
-    first_index: int | None = None
+    first_index: int | None = None  # of the libsvm file that it was learnt from
 
     @classmethod
     def learn(cls, source: Array) -> "ArrayEncoder":
         return cls(source.x.shape[1], isinstance(source.x, Sparse), source.first_index)
 
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "ArrayEncoder":
+        return cls(int(state["width"]), bool(state["sparse"]), state["first_index"])
+
+    def state(self) -> dict[str, Any]:
+        return {"kind": "matrix", **asdict(self)}
+
     @property
     def names(self) -> list[str]:
-        return [f"x{column + (self.first_index or 0)}" for column in range(self.width)]
+        first = self.first_index or 0
+        return [f"x{first + column}" for column in range(self.width)]
 
     def wanted(self) -> list[str]:
         return self.names if self.width <= limits.COLUMNS else []
@@ -43,11 +54,11 @@ class ArrayEncoder:
     def spans(self) -> dict[str, list[int]]:
         return {name: [column] for column, name in enumerate(self.names)}
 
-    def prepare(self, source: Any) -> Array:
+    def prepare(self, source: Source) -> Array:
         if not isinstance(source, Array):
-            from torchlogit.features.table_encoder import numbers_of
+            from torchlogit.features.conversion import as_array  # which loads polars
 
-            return numbers_of(source, self.names)
+            return as_array(source, self.names)
         if source.first_index is not None:
             return self._aligned(source, source.first_index)
         if source.x.shape[1] != self.width:
@@ -58,21 +69,18 @@ class ArrayEncoder:
         return source
 
     def encode(
-        self, source: Array, active: np.ndarray | None, *, scoring: bool = False
+        self, source: Source, active: np.ndarray | None, *, scoring: bool = False
     ) -> Iterator[Encoded]:
-        share, device = source.ranks.share(source.rows), source.x.values.device
-        step = source.x.chunk_rows(_CPU_ENTRIES if device.type == "cpu" else _GPU_ENTRIES)
-        step += -step % 64
+        assert isinstance(source, Array), "prepare the source first"
+        share = source.ranks.share(source.rows)
+        step = _chunk_rows(source)
         for start in range(share.start, share.stop, step):
-            span = slice(start, min(start + step, share.stop))
-            piece = Encoded(range(span.start, span.stop), source.x.take(span))
-            if active is not None and not active[span].all():
-                kept = torch.from_numpy(active[span].nonzero()[0]).to(device)
-                piece = Encoded(kept + start, piece.x.take(kept))
+            stop = min(start + step, share.stop)
+            encoded = _active_rows(source, start, stop, active)
             if scoring:  # training finds such values while it measures the columns
-                require_finite(piece.x, piece.ids, source.name)
-            if len(piece.ids):
-                yield piece
+                require_finite(encoded.x, encoded.ids, source.name)
+            if len(encoded.ids):
+                yield encoded
 
     def extend(self, weight: Tensor) -> Tensor:
         return weight
@@ -83,19 +91,19 @@ class ArrayEncoder:
     def describe(self) -> list[tuple[str, str, str]]:
         return [(count(self.width, "column"), "number", "sparse" if self.sparse else "")]
 
-    def state(self) -> dict[str, Any]:
-        return {"kind": "matrix", **vars(self)}
+    def onnx(self, graph: Graph, weight: np.ndarray) -> str:
+        return graph.node("MatMul", graph.matrix(self.width), weight)
 
-    def _aligned(self, source: Array, first: int) -> Array:
+    def _aligned(self, source: Array, first_index: int) -> Array:
         """A libsvm file names only the columns it uses, and may count them from 0 or from 1."""
         assert isinstance(source.x, Sparse)
-        if self.first_index is None and first == 1 and source.x.width != self.width:
+        if self.first_index is None and first_index == 1 and source.x.width != self.width:
             raise DataError(
                 f"{source.name}: cannot tell whether its indices count from 0 or 1, as the model "
                 "was not trained on a libsvm file. Pass a sparse matrix instead."
             )
-        offset = first - (first if self.first_index is None else self.first_index)
-        indices = source.x.indices + offset
+        shift = 0 if self.first_index is None else first_index - self.first_index
+        indices = source.x.indices + shift
         known = (indices >= 0) & (indices < self.width)
         if not known.all():
             unknown = count(int((~known).sum()), "value")
@@ -103,6 +111,22 @@ class ArrayEncoder:
                 UnseenValueWarning,
                 f"{source.name}: ignored {unknown} in columns that the training data did not have.",
             )
-        indices, values = indices.clamp(0, self.width - 1), source.x.values * known
-        x = Sparse(source.x.starts, indices, values, self.width)
+        # An unknown entry becomes a zero in a known column, so that the rows keep their lengths.
+        indices = indices.clamp(0, self.width - 1)
+        x = Sparse(source.x.starts, indices, source.x.values * known, self.width)
         return replace(source, x=Sparse.of(canonical_csr(x.scipy(), source.name)), first_index=None)
+
+
+def _chunk_rows(source: Array) -> int:
+    entries = _CPU_ENTRIES if source.device.type == "cpu" else _GPU_ENTRIES
+    rows = source.x.chunk_rows(entries)
+    padding = -rows % _ROW_MULTIPLE
+    return rows + padding
+
+
+def _active_rows(source: Array, start: int, stop: int, active: np.ndarray | None) -> Encoded:
+    x = source.x.take(slice(start, stop))
+    if active is None or active[start:stop].all():
+        return Encoded(range(start, stop), x)
+    kept = torch.from_numpy(active[start:stop].nonzero()[0]).to(source.device)
+    return Encoded(kept + start, x.take(kept))

@@ -1,174 +1,66 @@
 """Numbers and dates as people write them.
 
-A column has several possible readings, one for each convention. It is read in the one that fits
+A column has several interpretations, one for each convention. It is read in the one that fits
 every cell. If two fit and disagree, or none fits, the user is asked.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from torchlogit.errors import DataError, quote
+from torchlogit.features.dates import DAY_FIRST, SECONDS_PER_DAY, date_readings
 from torchlogit.options.groups import ReadOptions
 from torchlogit.sources.cells import MISSING_NUMBER
 from torchlogit.sources.table import Block
 
-Readings = dict[str, pl.Series]
+# By the name of each convention, the values under it, with null where a cell does not fit.
+Interpretations = dict[str, pl.Series]
 
-# Each convention is named by how it writes a number: its decimal mark, then its grouping mark.
-_NUMBERS = {"1234.5": (".", ""), "1234,5": (",", ""), "1,234.5": (".", ","), "1.234,5": (",", ".")}
+
+class _Marks(NamedTuple):
+    decimal: str
+    grouping: str
+
+
+# A convention for numbers is named by an example. Model files hold these names.
 PLAIN = "1234.5"
-_TIME = (
-    r"(?i)^(?<date>.+?)(?:(?:T|,?\s+)(?<h>\d{1,2}):(?<m>\d\d)(?::(?<s>\d\d(?:\.\d+)?))?\s*"
-    r"(?<half>[ap]m)?\s*(?:Z|UTC|(?<sign>[+-])(?<zh>\d\d):?(?<zm>\d\d)?)?)?$"
-)
-_DAY = 86_400
-
-
-def present(cells: pl.Series) -> pl.Series:
-    """Trimmed text, with null for the marks that stand for a missing number or date."""
-    cells = cells.cast(pl.String).str.strip_chars()
-    return cells.set(cells.str.to_lowercase().is_in(sorted(MISSING_NUMBER)), None)
-
-
-def plain_numbers(cells: pl.Series) -> pl.Series | None:
-    """The common case, quickly: None unless every cell is missing or a number such as 1234.5."""
-    numbers = cells.cast(pl.Float64, strict=False)
-    if numbers.null_count() > cells.null_count():
-        numbers = cells.str.strip_chars().cast(pl.Float64, strict=False)
-        if present(cells.filter(numbers.is_null())).count():
-            return None
-    return numbers.fill_nan(None)
-
-
-def number_readings(values: pl.Series, read: ReadOptions) -> Readings:
-    text = values.str.replace_all("\N{MINUS SIGN}", "-").str.replace(r"^\((.*)\)$", "-$1")
-    text = text.str.replace_all(r"\s*[$€£¥%]\s*", "")
-    text = text.str.replace_all(r"[\s'\u2019](\d{3})\b", "$1")
-    divisor = values.str.ends_with("%").cast(pl.Float64) * 99 + 1
-    readings = {}
-    for name, (decimal, group) in _NUMBERS.items():
-        if read.decimal in (None, decimal):
-            pattern = (
-                rf"(?:[0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity"
-            )
-            if group:
-                pattern += rf"|[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{2,3}})*[{group}][0-9]{{3}}"
-                pattern += rf"(?:[{decimal}][0-9]*)?"
-            cells = text.set(~text.str.contains(rf"(?i)^[+-]?(?:{pattern})$"), None)
-            cells = cells.str.replace_all(group, "", literal=True) if group else cells
-            readings[name] = cells.str.replace(",", ".").cast(pl.Float64, strict=False) / divisor
-    return readings
-
-
-def date_readings(values: pl.Series, read: ReadOptions) -> Readings:
-    """Days since 1970, in UTC where a zone is given."""
-    parts = values.str.extract_groups(_TIME).struct.unnest()
-    words = pl.col("date").str.replace(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", "")
-    words = words.str.replace(r"(?i)(\d)(st|nd|rd|th)\b", "$1").str.replace_all(r"[-/.,\s]+", " ")
-    words = words.str.replace(r"([A-Za-z]{3})[A-Za-z]*", "$1").str.strip_chars()
-    parts = parts.with_columns(date=words)
-
-    def date(pattern: str, form: str) -> pl.Expr:
-        fitting = pl.when(pl.col("date").str.contains(f"^{pattern}$")).then("date")
-        return fitting.str.to_date(form, strict=False).cast(pl.Float64)
-
-    def clock(name: str) -> pl.Expr:
-        return pl.col(name).cast(pl.Float64, strict=False).fill_null(0)
-
-    afternoon = (pl.col("half").str.to_lowercase() == "pm").cast(pl.Float64)
-    hours = (clock("h") % 12 + 12 * afternoon).fill_null(clock("h"))
-    zone = (60 * clock("zh") + clock("zm")) * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
-    time = ((60 * hours + clock("m") - zone) * 60 + clock("s")) / _DAY
-    n, month, years = r"\d{1,2}", "[A-Za-z]{3}", ((r"\d{4}", "%Y"), (r"\d\d", "%y"))
-    certain = [date(rf"\d{{4}} {n} {n}", "%Y %m %d"), date(rf"\d{{4}} {month} {n}", "%Y %b %d")]
-    certain += [date(f"{n} {month} {year}", f"%d %b {code}") for year, code in years]
-    certain += [date(f"{month} {n} {year}", f"%b %d {code}") for year, code in years]
-    readings = {}
-    for name, order, day_first in (("day first", "%d %m", True), ("month first", "%m %d", False)):
-        if read.day_first in (None, day_first):
-            ordered = [date(f"{n} {n} {year}", f"{order} {code}") for year, code in years]
-            readings[name] = parts.select(pl.coalesce(*certain, *ordered) + time).to_series()
-    return readings
-
-
-def complete(readings: Readings) -> Readings:
-    return {name: values for name, values in readings.items() if not values.has_nulls()}
-
-
-def decimal_mark(readings: Readings) -> str | None:
-    """The decimal mark, if only one fits."""
-    marks = {_NUMBERS[name][0] for name in complete(readings)}
-    return marks.pop() if len(marks) == 1 else None
-
-
-def with_mark(readings: Readings, mark: str | None) -> str | None:
-    return next((name for name in complete(readings) if _NUMBERS[name][0] == mark), None)
-
-
-def settle(
-    block: Block, column: str, values: pl.Series, readings: Readings, preferred: str | None
-) -> str:
-    """The name of the reading to use for `values`, the distinct cells of a column."""
-    fitting, dates = complete(readings), not readings.keys() & _NUMBERS.keys()
-    if preferred in fitting:
-        return preferred
-
-    def first_cell(faulty: pl.Series) -> tuple[str, int]:
-        rows = present(block.cells(column)).is_in(values.filter(faulty).implode()).fill_null(False)
-        row = int(np.argmax(rows.to_numpy()))
-        return (
-            f"{block.place(row, column)}: {quote(block.cells(column).cast(pl.String)[row])}",
-            int(rows.sum()),
-        )
-
-    if not fitting:
-        cell, odd = first_cell(min(readings.values(), key=pl.Series.null_count).is_null())
-        others = present(block.cells(column)).count() - odd
-        raise DataError(
-            f"{cell} is not a {'date' if dates else 'number'}"
-            + f", though {others:,} other values are" * (others > 0)
-            + ". Correct it, or train with this column in categorical or ignore."
-        )
-    name, *rivals = fitting
-    for rival in rivals:
-        if (differs := fitting[name] != fitting[rival]).any():
-            doubt = (
-                "could have the day or the month first. Set read.day_first to true or false."
-                if dates
-                else 'may have a decimal or a thousands mark. Set read.decimal to "." or ",".'
-            )
-            raise DataError(f"{first_cell(differs)[0]} {doubt}")
-    return name
+_GROUPED = "1,234.5"
+_CONVENTIONS = {
+    PLAIN: _Marks(".", ""),
+    "1234,5": _Marks(",", ""),
+    _GROUPED: _Marks(".", ","),
+    "1.234,5": _Marks(",", "."),
+}
+_BRACKETED = r"^\((.*)\)$"  # an accountant's negative number
+_UNIT = r"\s*[$€£¥%]\s*"
+_SPACED_THOUSANDS = r"[\s'\u2019](\d{3})\b"  # as in France and Switzerland
+_MILLISECONDS_PER_SECOND = 1000
 
 
 def parse(
     block: Block, column: str, kind: str, spelling: str | None, read: ReadOptions
 ) -> pl.Series:
-    """A number or date column as floats, with null for missing."""
+    """A "number" or "date" column as floats, with null for missing.
+
+    `spelling` names the convention that the training data had, if that is known.
+    """
+    if kind == "date":
+        return _parse_dates(block, column, spelling, read)
     cells = block.cells(column)
-    if kind == "date" and cells.dtype in (pl.Date, pl.Datetime):
-        return cells.dt.epoch("ms") / (1000 * _DAY)
-    if kind == "number" and cells.dtype == pl.Duration:
-        return cells.dt.total_milliseconds() / 1000
-    numbers = None
-    if kind == "number" and (cells.dtype.is_numeric() or cells.dtype == pl.Boolean):
+    if cells.dtype == pl.Duration:
+        return cells.dt.total_milliseconds() / _MILLISECONDS_PER_SECOND
+    if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
         numbers = cells if cells.dtype in (pl.Float32, pl.Float64) else cells.cast(pl.Float64)
         if math.isfinite(numbers.sum()):  # the usual case, at the cost of one quick pass
             return numbers
         numbers = numbers.fill_nan(None)
-    elif kind == "number" and spelling in (None, PLAIN, "1,234.5") and read.decimal != ",":
-        numbers = plain_numbers(as_text(block, column))
-    if numbers is None:
-        cells = present(as_text(block, column))
-        values = cells.drop_nulls().unique(maintain_order=True)
-        if kind == "date" and spelling and read.day_first is None:
-            read = read.updated({"day_first": spelling == "day first"})
-        readings = (date_readings if kind == "date" else number_readings)(values, read)
-        reading = readings[settle(block, column, values, readings, spelling)]
-        numbers = cells.replace_strict(values, reading, default=None, return_dtype=pl.Float64)
-    if (infinite := numbers.is_infinite()).any():
+    else:
+        numbers = _parse_written_numbers(block, column, spelling, read)
+    infinite = numbers.is_infinite()
+    if infinite.any():
         row = int(infinite.arg_true()[0])
         raise DataError(f"{block.place(row, column)} is infinite. Correct it, or leave it empty.")
     return numbers
@@ -182,3 +74,148 @@ def as_text(block: Block, column: str) -> pl.Series:
             "Turn it into plain columns, or list it in ignore."
         )
     return cells.cast(pl.String)
+
+
+def present(cells: pl.Series) -> pl.Series:
+    """Trimmed text, with null for the marks that stand for a missing number or date."""
+    cells = cells.cast(pl.String).str.strip_chars()
+    return cells.set(cells.str.to_lowercase().is_in(sorted(MISSING_NUMBER)), None)
+
+
+def plain_numbers(cells: pl.Series) -> pl.Series | None:
+    """The common case, quickly: None unless every cell is missing or a number such as 1234.5."""
+    numbers = cells.cast(pl.Float64, strict=False)
+    if numbers.null_count() > cells.null_count():
+        numbers = cells.str.strip_chars().cast(pl.Float64, strict=False)
+        unread = cells.filter(numbers.is_null())
+        if present(unread).count():
+            return None
+    return numbers.fill_nan(None)
+
+
+def number_readings(values: pl.Series, read: ReadOptions) -> Interpretations:
+    """The values under each convention that `read.decimal` allows."""
+    text = values.str.replace_all("\N{MINUS SIGN}", "-")
+    text = text.str.replace(_BRACKETED, "-$1")
+    text = text.str.replace_all(_UNIT, "")
+    text = text.str.replace_all(_SPACED_THOUSANDS, "$1")
+    divisor = values.str.ends_with("%").replace_strict({True: 100.0, False: 1.0}, default=None)
+    return {
+        name: _numbers_written_with(marks, text) / divisor
+        for name, marks in _CONVENTIONS.items()
+        if read.decimal in (None, marks.decimal)
+    }
+
+
+def complete(readings: Interpretations) -> Interpretations:
+    """Those that fit every cell."""
+    return {name: values for name, values in readings.items() if not values.has_nulls()}
+
+
+def decimal_mark(readings: Interpretations) -> str | None:
+    """The decimal mark, if only one fits."""
+    marks = {_CONVENTIONS[name].decimal for name in complete(readings)}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def with_mark(readings: Interpretations, mark: str | None) -> str | None:
+    """The first convention that has this decimal mark and fits every cell."""
+    return next((name for name in complete(readings) if _CONVENTIONS[name].decimal == mark), None)
+
+
+def settle(
+    block: Block, column: str, values: pl.Series, readings: Interpretations, preferred: str | None
+) -> str:
+    """The name of the convention to use for `values`, the distinct cells of a column."""
+    fitting = complete(readings)
+    if preferred in fitting:
+        return preferred
+    of_numbers = any(name in _CONVENTIONS for name in readings)
+    if not fitting:
+        nearest = min(readings.values(), key=pl.Series.null_count)
+        misfits = values.filter(nearest.is_null())
+        raise _unreadable(block, column, misfits, "number" if of_numbers else "date")
+    name, *rivals = fitting
+    for rival in rivals:
+        differs = fitting[name] != fitting[rival]
+        if differs.any():
+            raise _ambiguous(block, column, values.filter(differs), of_numbers)
+    return name
+
+
+def _parse_dates(block: Block, column: str, order: str | None, read: ReadOptions) -> pl.Series:
+    cells = block.cells(column)
+    if cells.dtype in (pl.Date, pl.Datetime):
+        return cells.dt.epoch("ms") / (_MILLISECONDS_PER_SECOND * SECONDS_PER_DAY)
+    day_first = read.day_first
+    if day_first is None and order:
+        day_first = order == DAY_FIRST
+    cells, values = _cells_and_values(block, column)
+    readings = date_readings(values, day_first)
+    days = readings[settle(block, column, values, readings, order)]
+    return cells.replace_strict(values, days, default=None, return_dtype=pl.Float64)
+
+
+def _parse_written_numbers(
+    block: Block, column: str, spelling: str | None, read: ReadOptions
+) -> pl.Series:
+    decimal_point = spelling in (None, PLAIN, _GROUPED) and read.decimal != ","
+    if decimal_point and (plain := plain_numbers(as_text(block, column))) is not None:
+        return plain
+    cells, values = _cells_and_values(block, column)
+    readings = number_readings(values, read)
+    numbers = readings[settle(block, column, values, readings, spelling)]
+    return cells.replace_strict(values, numbers, default=None, return_dtype=pl.Float64)
+
+
+def _cells_and_values(block: Block, column: str) -> tuple[pl.Series, pl.Series]:
+    """The trimmed cells, and their distinct values, which are all that need interpreting."""
+    cells = present(as_text(block, column))
+    return cells, cells.drop_nulls().unique(maintain_order=True)
+
+
+def _numbers_written_with(marks: _Marks, text: pl.Series) -> pl.Series:
+    cells = text.set(~text.str.contains(_number_pattern(marks)), None)
+    if marks.grouping:
+        cells = cells.str.replace_all(marks.grouping, "", literal=True)
+    return cells.str.replace(",", ".").cast(pl.Float64, strict=False)
+
+
+def _number_pattern(marks: _Marks) -> str:
+    point = f"[{marks.decimal}]"
+    forms = [rf"(?:[0-9]+{point}?[0-9]*|{point}[0-9]+)(?:e[+-]?[0-9]+)?", "inf", "infinity"]
+    if marks.grouping:
+        comma = f"[{marks.grouping}]"
+        # Groups of two are India's, as in 12,34,567.
+        whole = rf"[1-9][0-9]{{0,2}}(?:{comma}[0-9]{{2,3}})*{comma}[0-9]{{3}}"
+        forms.append(rf"{whole}(?:{point}[0-9]*)?")
+    return rf"(?i)^[+-]?(?:{'|'.join(forms)})$"
+
+
+def _unreadable(block: Block, column: str, misfits: pl.Series, kind: str) -> DataError:
+    faulty = _rows_holding(block, column, misfits)
+    message = f"{_first_cell(block, column, faulty)} is not a {kind}"
+    others = present(block.cells(column)).count() - int(faulty.sum())
+    if others > 0:
+        message += f", though {others:,} other values are"
+    return DataError(f"{message}. Correct it, or train with this column in categorical or ignore.")
+
+
+def _ambiguous(block: Block, column: str, doubtful: pl.Series, of_numbers: bool) -> DataError:
+    if of_numbers:
+        doubt = 'may have a decimal or a thousands mark. Set read.decimal to "." or ",".'
+    else:
+        doubt = "could have the day or the month first. Set read.day_first to true or false."
+    faulty = _rows_holding(block, column, doubtful)
+    return DataError(f"{_first_cell(block, column, faulty)} {doubt}")
+
+
+def _rows_holding(block: Block, column: str, values: pl.Series) -> np.ndarray:
+    return present(block.cells(column)).is_in(values.implode()).fill_null(False).to_numpy()
+
+
+def _first_cell(block: Block, column: str, faulty: np.ndarray) -> str:
+    """The place and the text of the first faulty cell."""
+    row = int(faulty.argmax())
+    text = block.cells(column).cast(pl.String)[row]
+    return f"{block.place(row, column)}: {quote(text)}"

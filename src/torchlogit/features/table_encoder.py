@@ -1,11 +1,11 @@
-"""From a typed table to a design matrix, dense or sparse."""
+"""The encoder for tables, which lays its terms' features side by side."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,43 +13,38 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import (
-    ConfigError,
-    DataError,
-    DataWarning,
-    UnseenValueWarning,
-    count,
-    listing,
-    quote,
-    warn,
-)
-from torchlogit.features import schema
-from torchlogit.features.encoder import Encoded
-from torchlogit.features.schema import Field
-from torchlogit.features.terms import (
-    KINDS,
-    Category,
-    Column,
-    Entries,
-    Number,
-    Settings,
-    check_levels,
-)
-from torchlogit.matrix.dense import Dense
-from torchlogit.matrix.protocol import Matrix
-from torchlogit.matrix.sparse import Sparse
-from torchlogit.options.groups import Options, ReadOptions
-from torchlogit.sources.arrays import Array, as_array_source
-from torchlogit.sources.cells import fold
-from torchlogit.sources.table import Table
+from torchlogit.errors import DataError, UnseenValueWarning, count, quote, warn
+from torchlogit.features import schema, spelling
+from torchlogit.features.assembly import dense_matrix, sparse_matrix
+from torchlogit.features.conversion import as_table
+from torchlogit.features.field import Field
+from torchlogit.features.graph import Graph, not_exportable
+from torchlogit.features.protocol import Encoded
+from torchlogit.features.terms.catalogue import plan_terms, restore_terms
+from torchlogit.features.terms.protocol import Entries, Learner, Tally, Term
+from torchlogit.options.groups import Options
+from torchlogit.sources.protocol import Source
+from torchlogit.sources.table import Block, Table
 
-_CHUNK_ENTRIES = 2**20
+_CHUNK_ENTRIES = 2**20  # a chunk that stays in cache between its two products
+_LEAST_CHUNK_ROWS = 1000  # or a wide table's time would go on the overhead of each term
+_MOST_ALWAYS_DENSE = 64  # features: so few multiply faster dense, however many are zero
+_SPARSE_ENTRY_COST = 4  # in dense entries: it also has an index, and is held again transposed
+
+
+class _Flag(NamedTuple):
+    """The extra column of a scoring matrix that marks the rows which one term never saw."""
+
+    column: int
+    stand_in: Tensor  # the term's features for such a row
 
 
 @dataclass(frozen=True)
 class TableEncoder:
+    """With no terms it has learnt nothing, but can already `prepare` data."""
+
     fields: list[Field]  # unused ones too
-    columns: list[Column]
+    terms: list[Term]
 
     @classmethod
     def learn(
@@ -60,28 +55,18 @@ class TableEncoder:
         weights: np.ndarray | None,
         scale: float,
         options: Options,
+        *,
+        intercept: bool = True,
     ) -> "TableEncoder":
         """From the active rows. `scale` makes the weights sum to at least their number."""
-        used = [field for field in fields if field.kind != "unused"]
-        tallies: list[Counter[Any]] = [Counter() for _ in used]
-        total = 0.0
-        for ids, block in table.located(active):
-            counts = np.ones(len(ids)) if weights is None else weights[ids] * scale
-            total += counts.sum()
-            for field, tally in zip(used, tallies, strict=True):
-                tally.update(KINDS[field.kind].tally(block.cells(field.name), counts))
-                if field.kind == "category":
-                    check_levels(field.name, len(tally))
-        gathered = table.ranks.gather((total, tallies))
-        total = float(sum(part for part, _ in gathered))
-        references = _references(options, used)
-        columns: list[Column] = []
-        for at, field in enumerate(used):
-            tally = sum((each[at] for _, each in gathered), Counter())
-            sensitive, reference = table.read.case_sensitive, references.get(field.name)
-            settings = Settings(sensitive, options.unpenalised, reference, total)
-            columns.append(KINDS[field.kind].learn(field.name, tally, settings))
-        encoder = cls(fields, columns)
+        learners = plan_terms(
+            fields,
+            case_sensitive=table.read.case_sensitive,
+            full_rank=options.unpenalised,
+            intercept=intercept,
+            references=options.reference or {},
+        )
+        encoder = cls(fields, _learn_terms(learners, table, active, weights, scale))
         if not 0 < encoder.width <= limits.FEATURES:
             raise DataError(
                 f"{table.name} gives {encoder.width:,} features; a model needs from 1 to "
@@ -91,176 +76,188 @@ class TableEncoder:
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "TableEncoder":
-        known = [Field(**field) for field in state["fields"]]
-        used = [field for field in known if field.kind != "unused"]
-        columns = [KINDS[f.kind](f.name, **c) for f, c in zip(used, state["columns"], strict=True)]
-        return cls(known, columns)
+        fields = [Field(**field) for field in state["fields"]]
+        return cls(fields, restore_terms(fields, state["columns"]))
 
     def state(self) -> dict[str, Any]:
-        columns = [{f.name: getattr(c, f.name) for f in fields(c)[1:]} for c in self.columns]
-        return {"kind": "table", "fields": [asdict(f) for f in self.fields], "columns": columns}
+        return {
+            "kind": "table",
+            "fields": [asdict(field) for field in self.fields],
+            "columns": [term.state() for term in self.terms],
+        }
 
     @cached_property
     def names(self) -> list[str]:
-        return [feature for column in self.columns for feature in column.features]
-
-    @cached_property
-    def offsets(self) -> list[int]:
-        return [0, *accumulate(len(column.features) for column in self.columns)]
+        return [feature for term in self.terms for feature in term.features]
 
     @property
     def width(self) -> int:
-        return self.offsets[-1]
+        return self._slices[-1].stop if self.terms else 0
 
     def wanted(self) -> list[str]:
-        return [field.name for field in self.fields if field.kind != "unused"]
+        return [field.name for field in self.fields if field.used]
 
     def scaled(self) -> np.ndarray:
         scaled = np.zeros(self.width, bool)
-        scaled[[self.offsets[at] for at, c in enumerate(self.columns) if isinstance(c, Number)]] = (
-            True
-        )
+        for term, features in zip(self.terms, self._slices, strict=True):
+            for feature in term.standardised:
+                scaled[features.start + feature] = True
         return scaled
 
     def spans(self) -> dict[str, list[int]]:
-        return {
-            column.name: [*range(*self.offsets[at : at + 2]), *self._flags.get(at, ())]
-            for at, column in enumerate(self.columns)
-        }
+        return {term.name: self._span(at) for at, term in enumerate(self.terms)}
 
-    def prepare(self, source: Table | Array) -> Table:
-        if isinstance(source, Array):
-            source = self._named(source)
-        return schema.typed(source, self.fields)
+    def prepare(self, source: Source) -> Table:
+        return schema.typed(as_table(source, self.fields), self.fields)
 
     def encode(
-        self, source: Table, active: np.ndarray | None, *, scoring: bool = False
+        self, source: Source, active: np.ndarray | None, *, scoring: bool = False
     ) -> Iterator[Encoded]:
+        assert isinstance(source, Table), "prepare the source first"
+        width = self.width + len(self._flags) if scoring else self.width
+        assemble = sparse_matrix if self._is_sparse else dense_matrix
+        entries_per_row = len(self.terms) if self._is_sparse else width
+        chunk_rows = max(_LEAST_CHUNK_ROWS, _CHUNK_ENTRIES // entries_per_row)
         unseen: Counter[int] = Counter()
-        width = self.width + scoring * len(self._flags)
-        sparse = self.width > 64 and self.width > 4 * len(self.columns)
-        step = max(1000, _CHUNK_ENTRIES // (len(self.columns) if sparse else width))
-        for ids, block in source.located(active):
-            floats = {dtype for dtype in block.frame.dtypes if dtype.is_float()}
-            narrow = floats == {pl.Float32} and not scoring
-            for rows in np.array_split(np.arange(len(ids)), -(-len(ids) // step)):
-                frame = block.frame.slice(rows[0], len(rows))
-                entries = list(self._entries(frame, unseen))
-                x = (_sparse if sparse else _dense)(entries, (frame.height, width), narrow)
-                yield Encoded(torch.from_numpy(ids[rows]), x)
-        for at, odd in unseen.items():
-            column = self.columns[at]
-            what = "a missing value" if isinstance(column, Number) else "a level"
+        for ids, block in _chunks(source, active, chunk_rows):
+            dtype = np.float32 if not scoring and _is_float32(block) else np.float64
+            x = assemble(self._entries(block, unseen), (len(ids), width), dtype)
+            yield Encoded(torch.from_numpy(ids), x)
+        for at, rows in unseen.items():
+            term = self.terms[at]
             warn(
                 UnseenValueWarning,
-                f"{source.name}, column {quote(column.name)}: {count(odd, 'row')} with {what} "
-                "unseen in training, scored as the training average.",
+                f"{source.name}, column {quote(term.name)}: {count(rows, 'row')} with "
+                f"{term.unseen_noun} unseen in training, scored as the training average.",
             )
 
     def extend(self, weight: Tensor) -> Tensor:
-        averages = [weight[:, span] @ shares.to(weight)[:, None] for span, shares in self._mixtures]
-        return torch.cat([weight, *averages], 1)
+        flag_weights = [
+            weight[:, self._slices[at]] @ flag.stand_in.to(weight)[:, None]
+            for at, flag in self._flags.items()
+        ]
+        return torch.cat([weight, *flag_weights], 1)
 
     def fold(self, x: Tensor) -> Tensor:
-        for flags, (span, shares) in zip(x[:, self.width :].T, self._mixtures, strict=True):
-            x[:, span] += flags[:, None] * shares.to(x)
+        for at, flag in self._flags.items():
+            x[:, self._slices[at]] += x[:, flag.column, None] * flag.stand_in.to(x)
         return x[:, : self.width]
 
     def describe(self) -> list[tuple[str, str, str]]:
-        learnt = {column.name: column.describe() for column in self.columns}
-        rows = []
+        """The fields, then any terms that are more than one plain column."""
+        learnt = {term.name: term.describe() for term in self.terms}
+        rows: list[tuple[str, str, str]] = []
         for field in self.fields:
-            spelt = field.kind != "unused" and field.detail not in (None, "1234.5")
-            notes = [learnt.get(field.name, field.detail), spelt and f"written {field.detail}"]
-            notes += ["as days since 1970"] * (field.kind == "date")
+            notes = [learnt.pop(field.name, ""), *_notes_on(field)]
             rows.append((field.name, field.kind, "; ".join(note for note in notes if note)))
-        return rows
+        return rows + [(name, "term", description) for name, description in learnt.items()]
+
+    def onnx(self, graph: Graph, weight: np.ndarray) -> str:
+        if refused := [field.name for field in self.fields if field.kind in ("text", "date")]:
+            raise not_exportable(refused)
+        total, *others = (
+            term.onnx(graph, weight[self._span(at)]) for at, term in enumerate(self.terms)
+        )
+        for share in others:
+            total = graph.node("Add", total, share)
+        return total
 
     @cached_property
-    def _flags(self) -> dict[int, list[int]]:
-        """For each category column, the extra feature that flags an unseen level."""
-        places = [at for at, column in enumerate(self.columns) if isinstance(column, Category)]
-        return {at: [self.width + flag] for flag, at in enumerate(places)}
+    def _slices(self) -> list[slice]:
+        """Each term's features."""
+        slices = []
+        start = 0
+        for term in self.terms:
+            stop = start + len(term.features)
+            slices.append(slice(start, stop))
+            start = stop
+        return slices
 
     @cached_property
-    def _mixtures(self) -> list[tuple[slice, Tensor]]:
-        """For each category column, its features and how often each was on in training."""
-        return [
-            (slice(*self.offsets[at : at + 2]), torch.from_numpy(np.array(c.shares)[c.kept]))
-            for at, c in enumerate(self.columns)
-            if isinstance(c, Category)
-        ]
+    def _flags(self) -> dict[int, _Flag]:
+        """By the index of each term that has a stand-in."""
+        flags: dict[int, _Flag] = {}
+        for at, term in enumerate(self.terms):
+            if (stand_in := term.stand_in()) is not None:
+                flags[at] = _Flag(self.width + len(flags), torch.from_numpy(stand_in))
+        return flags
 
-    def _entries(self, frame: pl.DataFrame, unseen: Counter[int]) -> Iterator[Entries]:
+    @property
+    def _is_sparse(self) -> bool:
+        """A term is reckoned to give each row one entry."""
+        return self.width > max(_MOST_ALWAYS_DENSE, _SPARSE_ENTRY_COST * len(self.terms))
+
+    def _span(self, at: int) -> list[int]:
+        """A term's columns in a scoring matrix: its features, then its flag if it has one."""
+        features = self._slices[at]
+        columns = list(range(features.start, features.stop))
+        if at in self._flags:
+            columns.append(self._flags[at].column)
+        return columns
+
+    def _entries(self, block: Block, unseen: Counter[int]) -> list[Entries]:
+        """Every term's entries, then the flags'. Counts each term's unseen rows in `unseen`."""
+        entries = []
         flagged = []
-        for at, column in enumerate(self.columns):
-            for rows, features, values, odd in column.encode(frame[column.name].alias("cells")):
-                yield Entries(rows, features + self.offsets[at], values)
-                if len(odd):
-                    unseen[at] += len(odd)
-                    flagged += [Entries(odd, flag, 1.0) for flag in self._flags.get(at, ())]
-        yield from flagged
-
-    def _named(self, source: Array) -> Table:
-        from torchlogit.sources.frames import read_frame
-
-        names = self.wanted()
-        numeric = all(field.kind in ("number", "unused") for field in self.fields)
-        if not numeric or source.x.shape[1] != len(names):
-            raise DataError(
-                f"The model was trained on a table, so it needs a file or data frame with the "
-                f"columns {listing(names)}."
-            )
-        if len(names) > 1:
-            warn(
-                DataWarning,
-                f"{source.name} has no column names, so they were taken to be {listing(names)}.",
-            )
-        values = source.x.dense().double().cpu().numpy()
-        return read_frame(pl.DataFrame(values, names, orient="row"), ReadOptions(), source.ranks)
+        for at, term in enumerate(self.terms):
+            encoding = term.encode(block)
+            start = self._slices[at].start
+            for rows, features, values in encoding.entries:
+                entries.append(Entries(rows, start + features, values))
+            if len(encoding.unseen):
+                unseen[at] += len(encoding.unseen)
+                if at in self._flags:
+                    flagged.append(Entries(encoding.unseen, self._flags[at].column, 1.0))
+        return entries + flagged
 
 
-def numbers_of(table: Table, names: Sequence[str]) -> Array:
-    """A table as input to a model that was trained on an array."""
-    if not {fold(name) for name in names} <= {fold(name) for name in table.columns}:
-        raise DataError(
-            f"The model was trained on an array, so its columns are {listing(names, 3)}. Name the "
-            f"columns of {table.name} so, or pass an array."
-        )
-    blocks = schema.typed(table, [Field(name, "number") for name in names]).blocks()
-    arrays = [np.zeros((0, len(names))), *(block.frame.to_numpy() for block in blocks)]
-    return as_array_source(np.concatenate(arrays), table.name)
+def _learn_terms(
+    learners: Sequence[Learner],
+    table: Table,
+    active: np.ndarray | None,
+    weights: np.ndarray | None,
+    scale: float,
+) -> list[Term]:
+    """In one pass over the table, and one exchange between the ranks."""
+    tallies: list[Tally] = [Counter() for _ in learners]
+    own_weight = 0.0
+    for ids, block in table.located(active):
+        row_weights = np.ones(len(ids)) if weights is None else weights[ids] * scale
+        own_weight += row_weights.sum()
+        for learner, tally in zip(learners, tallies, strict=True):
+            learner.count(block, row_weights, tally)
+
+    weight_by_rank, tallies_by_rank = zip(*table.ranks.gather((own_weight, tallies)), strict=True)
+    total_weight = float(sum(weight_by_rank))
+    terms = []
+    for at, learner in enumerate(learners):
+        tally = sum((each[at] for each in tallies_by_rank), Counter())
+        terms.append(learner.learn(tally, total_weight))
+    return terms
 
 
-def _references(options: Options, used: list[Field]) -> dict[str, Any]:
-    categories = {fold(field.name): field.name for field in used if field.kind == "category"}
-    given = options.reference or {}
-    if unknown := [name for name in given if fold(name) not in categories]:
-        raise ConfigError(
-            f"reference names {listing(unknown)}, but the category columns are "
-            f"{listing(categories.values()) or 'none'}."
-        )
-    return {categories[fold(name)]: level for name, level in given.items()}
+def _chunks(
+    table: Table, active: np.ndarray | None, most_rows: int
+) -> Iterator[tuple[np.ndarray, Block]]:
+    """As `table.located`, with each block cut into equal parts of at most `most_rows`."""
+    for ids, block in table.located(active):
+        start = 0
+        for part in np.array_split(ids, math.ceil(len(ids) / most_rows)):
+            yield part, block.slice(start, len(part))
+            start += len(part)
 
 
-def _dense(entries: list[Entries], shape: tuple[int, int], narrow: bool) -> Matrix:
-    transposed = np.zeros(shape[::-1], np.float32 if narrow else np.float64)
-    for rows, features, values, _ in entries:
-        whole = isinstance(features, int) and len(rows) == shape[0]
-        transposed[features, slice(None) if whole else rows] = values
-    # NumPy's memory, because a long run of torch's aligned allocations fragments the heap.
-    x = torch.from_numpy(np.empty(shape, transposed.dtype))
-    return Dense(x.copy_(torch.from_numpy(transposed).T))
+def _is_float32(block: Block) -> bool:
+    return {dtype for dtype in block.frame.dtypes if dtype.is_float()} == {pl.Float32}
 
 
-def _sparse(entries: list[Entries], shape: tuple[int, int], narrow: bool) -> Matrix:
-    from scipy import sparse
-
-    def joined(part: int, dtype: Any) -> np.ndarray:
-        arrays = [np.broadcast_to(each[part], len(each.rows)) for each in entries]
-        return np.concatenate(arrays, dtype=dtype, casting="unsafe")
-
-    values = joined(2, np.float32 if narrow else np.float64)
-    matrix = sparse.coo_array((values, (joined(0, np.int32), joined(1, np.int32))), shape).tocsr()
-    matrix.eliminate_zeros()
-    return Sparse.of(matrix)
+def _notes_on(field: Field) -> list[str]:
+    """Why a column is unused, or how it is spelt if that is not plain."""
+    if not field.used:
+        return [field.detail or ""]
+    notes = []
+    if field.detail not in (None, spelling.PLAIN):
+        notes.append(f"written {field.detail}")
+    if field.kind == "date":
+        notes.append("as days since 1970")
+    return notes

@@ -197,12 +197,11 @@ def _tensor_as_numpy(values: Tensor) -> np.ndarray:
 
 
 def _with_gaps(values: np.ma.MaskedArray) -> np.ndarray:
-    if values.dtype.kind == "f":
-        return values.filled(np.nan)
-    if values.dtype.kind in "iu":
-        return values.astype(np.float64).filled(np.nan)
+    masked = np.ma.getmaskarray(values)
+    if values.dtype.kind in "iuf":
+        return np.where(masked, np.nan, values.data)  # which makes whole numbers float64
     cells = np.array(values.data, dtype=object)
-    cells[np.ma.getmaskarray(values)] = None
+    cells[masked] = None
     return cells
 
 

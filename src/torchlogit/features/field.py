@@ -1,0 +1,17 @@
+"""A table's column, and the kind of thing it holds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["number", "date", "category", "text", "unused"]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind
+    detail: str | None = None  # how numbers or dates are spelt, or why the column is unused
+
+    @property
+    def used(self) -> bool:
+        return self.kind != "unused"

@@ -1,0 +1,69 @@
+"""What an encoder offers: the step from a user's data to a matrix, saved with the model."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from torchlogit.features.graph import Graph
+from torchlogit.matrix.protocol import Matrix
+from torchlogit.sources.arrays import Array
+from torchlogit.sources.protocol import Source
+
+if TYPE_CHECKING:
+    from torchlogit.sources.table import Table
+
+
+class Encoded(NamedTuple):
+    """Some rows of a source, as features."""
+
+    ids: range | Tensor  # each row's index in the source
+    x: Matrix
+
+
+class Encoder(Protocol):
+    """A scoring matrix has extra columns at its end, which flag values that training never saw."""
+
+    @property
+    def width(self) -> int:
+        """The number of features, without the flags."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of the features."""
+
+    def wanted(self) -> list[str]:
+        """The table columns that this reads."""
+
+    def scaled(self) -> np.ndarray:
+        """Whether `standardize` applies to each feature."""
+
+    def spans(self) -> dict[str, list[int]]:
+        """For each term, its columns in a scoring matrix."""
+
+    def prepare(self, source: Source) -> "Array | Table":
+        """New data, with its columns matched and typed as in training."""
+
+    def encode(
+        self, source: Source, active: np.ndarray | None, *, scoring: bool = False
+    ) -> Iterator[Encoded]:
+        """This rank's active rows of a prepared source."""
+
+    def extend(self, weight: Tensor) -> Tensor:
+        """`weight`, with coefficients for the flags of a scoring matrix."""
+
+    def fold(self, x: Tensor) -> Tensor:
+        """A dense scoring matrix, with each flag spread over its term's features."""
+
+    def describe(self) -> list[tuple[str, str, str]]:
+        """Each column, its kind, and how it was understood."""
+
+    def state(self) -> dict[str, Any]:
+        """Plain values for the model file."""
+
+    def onnx(self, graph: Graph, weight: np.ndarray) -> str:
+        """Add the nodes that give the logits without their bias. (rows, outputs)
+
+        `weight` is extended and transposed: (features and flags, outputs).
+        """

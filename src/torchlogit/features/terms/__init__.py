@@ -1,0 +1,1 @@
+"""Terms: each turns one or more of a table's columns into features."""
