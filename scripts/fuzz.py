@@ -16,7 +16,6 @@ from torchlogit.data.loading import load_training
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import config_file
 from torchlogit.options.groups import Options, Run
-from torchlogit.training.loop import plain_loop
 
 ROOT = Path(__file__).parents[1]
 WORDS = b"""
@@ -48,7 +47,7 @@ def train_and_score(file: Path, clean: Path) -> None:
     options = Options(target="y" if file.suffix == ".csv" else None)
     for data, new in ((clean, file), (file, file)):
         try:
-            fitted = fit_labelled(load_training(data, None, options), options, plain_loop)
+            fitted = fit_labelled(load_training(data, None, options), options)
             assert fitted.predict_proba(new).isfinite().all()
             fitted.evaluate(new)
         except torchlogit.TorchlogitError:

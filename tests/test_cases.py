@@ -12,7 +12,7 @@ from support import coefficients, plain_fit
 import torchlogit
 from torchlogit import TorchlogitWarning, metrics
 from torchlogit.data.loading import load_training
-from torchlogit.fitting.problem import Problem
+from torchlogit.fitting.preparation import prepare
 from torchlogit.options.groups import Options
 
 LN3, LN9 = math.log(3), math.log(9)
@@ -224,7 +224,7 @@ def test_worked_values_of_the_model():
 def test_the_gradient_of_the_log_likelihood_is_the_summed_residual_times_x():
     x, y = torch.tensor([[-1.0], [1], [1], [-1]]).double(), torch.tensor([0, 1, 0, 0])
     structure = torchlogit.LogisticRegression(1).structure
-    problem = Problem.of(load_training(x, y, Options()), structure, Options(), x.device)
-    gradient = problem.objective(0.0).evaluate(torch.tensor([[0.5, 0.25]]).double()).gradient
+    problem = prepare(load_training(x, y, Options()), structure, Options(), x.device).problem
+    gradient = problem.objective().evaluate(torch.tensor([[0.5, 0.25]]).double()).gradient
     residual = y - (0.5 * x[:, 0] + 0.25).sigmoid()
     assert (-4 * gradient[0]).tolist() == close([(residual @ x).item(), residual.sum().item()])

@@ -11,12 +11,15 @@ from support import problem
 import torchlogit
 from torchlogit import metrics
 from torchlogit.data.loading import load_training
-from torchlogit.fitting.problem import Problem
+from torchlogit.fitting.preparation import prepare
 from torchlogit.matrix import kernels
 from torchlogit.model.structure import Structure
 from torchlogit.objective.moments import outliers
+from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
-from torchlogit.solvers import curvature, make_solver
+from torchlogit.solvers import curvature
+from torchlogit.training.entry import train
+from torchlogit.training.job import Job
 
 CPU = torch.device("cpu")
 STRUCTURES = [
@@ -32,26 +35,31 @@ each_storage = pytest.mark.parametrize(
 )
 
 
-def build(structure, store, rows=60, **keywords):
+def prepared_for(structure, store, rows=60, **keywords):
     x, y = problem(rows, 4, structure.classes)
     x = np.where(x > -0.5, x, 0) * [1, 10, 0.1, 1]
     y = (x[:, :3] > x[::-1, :3]).astype(int) if structure.kind == "multilabel" else y
     weights = np.linspace(0.5, 2, rows)
     options = Options(sample_weight=weights, standardize=False, **keywords)
-    made = Problem.of(load_training(store(x), y, options), structure, options, CPU)
+    made = prepare(load_training(store(x), y, options), structure, options, CPU)
     return made, *map(torch.from_numpy, (x, y, weights))
+
+
+def build(*arguments, **keywords):
+    prepared, *data = prepared_for(*arguments, **keywords)
+    return prepared.problem, *data
 
 
 @each_structure
 @each_storage
 def test_gradient_and_hessian_equal_autograd(structure, store):
     made, x, y, weights = build(structure, store)
-    objective = made.objective(0.3)
+    objective = made.objective(Strengths(0.3))
     generator = torch.Generator().manual_seed(0)
     theta, direction = torch.randn(2, *objective.shape, generator=generator).double()
 
     def value(theta):
-        weight, bias = objective.linear(theta)
+        weight, bias = objective.coordinates.linear(theta)
         losses = objective.likelihood.loss(x @ weight.T + bias, y)
         return weights @ losses / weights.sum() + 0.15 * weight.square().sum()
 
@@ -67,8 +75,10 @@ def test_gradient_and_hessian_equal_autograd(structure, store):
 
 def test_the_firth_gradient_equals_autograd():
     made, x, y, weights = build(STRUCTURES[0], np.asarray, firth=True)
-    objective, theta = made.objective(0.0), torch.linspace(-1, 1, 5).double()[None]
-    design = torch.cat([(x - objective.centre) * objective.gain, torch.ones(len(x), 1)], 1)
+    objective, theta = made.objective(Strengths(0.0)), torch.linspace(-1, 1, 5).double()[None]
+    design = torch.cat(
+        [(x - objective.coordinates.centre) * objective.coordinates.gain, torch.ones(len(x), 1)], 1
+    )
 
     def value(theta):
         p = (design @ theta[0]).sigmoid()
@@ -82,13 +92,13 @@ def test_only_columns_with_rows_far_out_count_as_having_outliers():
     x, y = problem(2000, 3)
     x[5, 1] = 1e6
     x[:, 2] = np.where(np.arange(2000) % 4, 0.14 + x[:, 2] / 500, 0)  # like a very common word
-    made = Problem.of(load_training(x, y, Options()), STRUCTURES[0], Options(), CPU)
+    made = prepare(load_training(x, y, Options()), STRUCTURES[0], Options(), CPU).problem
     assert outliers(made.rows, made.moments)[0].tolist() == [1]
 
 
 @each_storage
 def test_the_objective_does_not_depend_on_chunking(store):
-    objective = build(STRUCTURES[1], store)[0].objective(0.1)
+    objective = build(STRUCTURES[1], store)[0].objective(Strengths(0.1))
     (whole,) = objective.rows.chunks
     chunks = [whole.take(slice(start, start + 7)) for start in range(0, 60, 7)]
     chunked = replace(objective, rows=replace(objective.rows, chunks=chunks))
@@ -118,13 +128,11 @@ def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
 )
 def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, l1):
     """Under the meta device, a tensor made without a device cannot meet the data."""
-    made = build(structure, store)[0]
-    options = Options(solver=solver, max_epochs=50 if solver == "auto" else 3)
+    prepared = prepared_for(structure, store)[0]
+    options = Options(solver=solver, max_epochs=50 if solver == "auto" else 2, early_stopping=0)
 
     def solve():
-        return make_solver(made.objective(0.1, l1), made.start(), made.accuracy, options).run(
-            options.epochs
-        )
+        return train(Job(prepared, Strengths(0.1, l1), prepared.problem.start()), options).weight
 
     with torch.device("meta"):
         theta = solve()
@@ -135,7 +143,7 @@ def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, 
 @pytest.mark.parametrize("kind", ["blocks", "head", "sketch"])
 def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, kind):
     made = build(structure, np.asarray, rows=400)[0]
-    objective = made.objective(1e-3)
+    objective = made.objective(Strengths(1e-3))
     point = objective.evaluate(made.start())
     with torch.device("meta"):
         step = curvature.build(objective, point, curvature.Plan(kind, 4, 200, 1)).solve(

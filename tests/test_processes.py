@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,8 @@ import torchlogit
 from torchlogit.data.loading import load_training
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options.groups import Options
-from torchlogit.training.callbacks import Checkpoints
-from torchlogit.training.loop import Loop
+from torchlogit.training.resuming import Resumable
+from torchlogit.training.trainer import under_trainer
 
 TRAIN = ["train", "rows.csv", "--target", "bought"]
 LONG = [*TRAIN, "--solver", "adam", "--max_epochs", "150", "--early_stopping", "1000"]
@@ -159,11 +160,12 @@ def test_an_interrupted_run_resumes_to_the_same_model(start, cli, number, status
         ((300, 5, 2), {"l1": 0.01}),
         ((300, 5, 2), {"solver": "sgd", "max_epochs": 8}),
         ((300, 80, 2), {"early_stopping": 3}),
+        ((300, 5, 3), {"solver": "adam", "l1": 0.01, "trainer": {"max_steps": 50}}),
     ],
 )
 def test_every_solver_continues_exactly_from_its_checkpoint(shape, options, monkeypatch):
     x, y = problem(*shape)
-    options, save, steps = Options(**options), Checkpoints.on_train_epoch_end, []
+    options, save, steps = Options(**options), Resumable.on_train_epoch_end, []
     data = load_training(x.astype("float32"), y, options)
 
     def save_then_fail(self, trainer, module):
@@ -173,11 +175,11 @@ def test_every_solver_continues_exactly_from_its_checkpoint(shape, options, monk
         if len(steps) == 3:
             raise KeyboardInterrupt
 
-    whole = fit_labelled(data, options, Loop())
-    monkeypatch.setattr(Checkpoints, "on_train_epoch_end", save_then_fail)
+    whole = fit_labelled(data, options, under_trainer)
+    monkeypatch.setattr(Resumable, "on_train_epoch_end", save_then_fail)
     with pytest.raises(KeyboardInterrupt):
-        fit_labelled(data, options, Loop(checkpoint=Path("state")))
-    resumed = fit_labelled(data, options, Loop(checkpoint=Path("state")))
+        fit_labelled(data, options, partial(under_trainer, checkpoint=Path("state")))
+    resumed = fit_labelled(data, options, partial(under_trainer, checkpoint=Path("state")))
     assert torch.equal(resumed.weight, whole.weight) and resumed.history == whole.history
     assert steps == list(range(1, len(whole.history) + 1))  # no epoch was done twice
 

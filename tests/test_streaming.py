@@ -14,9 +14,9 @@ import torchlogit
 from torchlogit.features import array_encoder
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.solvers import minibatch
 from torchlogit.sources import delimited, frames
 from torchlogit.sources.opening import open_source
+from torchlogit.training import loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 
@@ -25,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 def small_chunks(monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 20_000)
     monkeypatch.setattr(array_encoder, "_CPU_ENTRIES", 2000)
-    monkeypatch.setattr(minibatch, "_BUFFER_ENTRIES", 4000)
-    monkeypatch.setattr(minibatch, "_PIECE_ENTRIES", 40)
+    monkeypatch.setattr(loaders, "_BUFFER_ENTRIES", 4000)
+    monkeypatch.setattr(loaders, "_RUN_ENTRIES", 40)
     for module in (delimited, frames):
         monkeypatch.setattr(module, "STREAM_BYTES", 1000)
 

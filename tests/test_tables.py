@@ -6,7 +6,6 @@ import gzip
 import io
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -318,15 +317,15 @@ def test_an_onnx_graph_adds_the_offset_to_the_logit(column, name):
     fitted = torchlogit.fit(frame, y, categorical=["dose"])
     offset = feed.setdefault(name, np.linspace(-2, 2, 50)).astype(float)
     expected = (fitted.logits(frame)[:, 0] + torch.from_numpy(offset)).sigmoid().numpy()
-    fitted.data_spec = SimpleNamespace(has_offset=True, offset_column=column)
+    fitted.data_spec = replace(fitted.data_spec, has_offset=True, offset=column)
     assert onnx_probabilities(fitted, feed) == approx(expected)
 
 
 def test_an_array_models_onnx_graph_takes_its_offset_beside_x():
     x, y = problem(50, 3)
-    fitted, offset = torchlogit.fit(x, y), np.linspace(-2, 2, 50)
-    expected = (fitted.logits(x)[:, 0] + torch.from_numpy(offset)).sigmoid().numpy()
-    fitted.data_spec = SimpleNamespace(has_offset=True, offset_column=None)
+    offset = np.linspace(-2, 2, 50)
+    fitted = torchlogit.fit(x, y, offset=offset)
+    expected = fitted.predict_proba(x, offset=offset)[:, 1].numpy()
     assert onnx_probabilities(fitted, {"x": x, "offset": offset}) == approx(expected)
 
 

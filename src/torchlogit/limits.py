@@ -9,3 +9,4 @@ COLUMNS = 100_000  # of a table
 CELL_CHARACTERS = 1_000_000
 NESTING_DEPTH = 100
 LINE_CHARACTERS = 2**26
+EPOCHS = 5_000  # of a full-batch fit, unless max_epochs is given

@@ -1,16 +1,18 @@
 """The fitted model that users hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchlogit.classifier import model_file
-from torchlogit.classifier.evaluation import Scored, logit_chunks, score
+from torchlogit.classifier.evaluation import Scored
+from torchlogit.classifier.layers import class_names, read_layer
+from torchlogit.classifier.scoring import logit_chunks, score
 from torchlogit.classifier.thresholds import (
     Rule,
     chosen_rule,
@@ -19,25 +21,31 @@ from torchlogit.classifier.thresholds import (
     require_positive,
 )
 from torchlogit.data.labelled import LabelledData
-from torchlogit.data.spec import DataSpec
+from torchlogit.data.spec import DataSpec, require_binary_offset
 from torchlogit.errors import ConfigError, InferenceWarning, count, listing, quote, warn
 from torchlogit.features import encoder
+from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.encoder import Encoded, Encoder
 from torchlogit.model.regression import LogisticRegression
-from torchlogit.model.structure import Structure
+from torchlogit.model.structure import Nesting, Structure
+from torchlogit.objective.coordinates import with_bias
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
+from torchlogit.options.keywords import Label, LabelKeywords, PerRow, ReadKeywords, Threshold
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
+from torchlogit.sources.arrays import Array
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from torchlogit.sources.table import Table
 
 _LEVEL = checks.number(0, 1, strict=True)
 _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
-    *("metrics", "validation_metrics", "float32"),
+    *("metrics", "validation_metrics", "float32", "intercept"),
 )
 
 
@@ -45,12 +53,13 @@ _PLAIN = (
 class Classifier:
     """A fitted logistic regression. `weight`, `bias` and every score are float64.
 
-    Methods take data in any form that `fit` does. `read` overrides how a file is read.
+    Methods take data in any form that `fit` does. `read` overrides how a file is read. `offset`
+    is a column or vector to add to the logits, in place of the column that training read.
     """
 
     weight: Tensor  # (outputs, features)
     bias: Tensor  # (outputs,)
-    classes: list[Any]
+    classes: list[Label]
     rule: Rule
     encoder: Encoder
     data_spec: DataSpec
@@ -67,6 +76,45 @@ class Classifier:
     metrics: dict[str, Any] = field(default_factory=dict)  # set by `probe`
     validation_metrics: dict[str, Any] = field(default_factory=dict)
     float32: bool = False  # whether `module` is
+    intercept: bool = True  # without one, `bias` is zero
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        classes: Sequence[Label] | None = None,
+        *,
+        multiclass: "str | Nesting" = "softmax",
+    ) -> "Classifier":
+        """A copy of any trained `nn.Linear`, whose outputs are taken to be logits.
+
+        One output is a binary model, and more are a softmax. Otherwise give `multiclass`, as for
+        `LogisticRegression`. `classes` names the classes; the default is 0, 1 and so on.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise ConfigError(f"from_linear needs an nn.Linear, not a {type(linear).__name__}.")
+        with own_modes():
+            structure, weight, bias = read_layer(linear, multiclass)
+            means, deviations = (
+                weight.new_zeros(linear.in_features),
+                weight.new_ones(linear.in_features),
+            )
+        return cls(
+            weight=weight,
+            bias=bias,
+            classes=class_names(classes, structure),
+            rule=fixed_rule(structure, 0.5),
+            encoder=ArrayEncoder(linear.in_features, sparse=False),
+            data_spec=DataSpec(positive_named=True),
+            feature_means=means,
+            feature_deviations=deviations,
+            weight_decay=0.0,
+            l1=0.0,
+            history=[],
+            caveat="No standard errors or p-values: this model was trained elsewhere.",
+            float32=linear.weight.dtype != torch.float64,
+            intercept=linear.bias is not None,
+        )
 
     @property
     def structure(self) -> Structure:
@@ -77,7 +125,7 @@ class Classifier:
         return self.encoder.names
 
     @property
-    def positive(self) -> Any:
+    def positive(self) -> Label | None:
         """The positive label of a binary model, else None."""
         return self.classes[1] if self.structure.kind == "binary" else None
 
@@ -88,11 +136,11 @@ class Classifier:
         return thresholds[0] if self.structure.kind == "binary" else thresholds or None
 
     @threshold.setter
-    def threshold(self, value: Any) -> None:
+    def threshold(self, value: Threshold | None) -> None:
         self.rule = self._rule(value)
 
     @property
-    def output_names(self) -> list[Any]:
+    def output_names(self) -> list[Label]:
         """What each row of `weight` argues for."""
         if self.structure.kind != "nested":
             return self.classes[-self.structure.outputs :]
@@ -108,47 +156,65 @@ class Classifier:
         shape, multiclass = (self.encoder.width, len(self.classes)), self.structure.multiclass
         with own_modes():
             module = LogisticRegression(
-                *shape, multiclass=multiclass, device="cpu", dtype=self._dtype
+                *shape, multiclass=multiclass, bias=self.intercept, device="cpu", dtype=self._dtype
             )
             module.assign(self.weight, self.bias)
         return module
 
-    def logits(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+    def logits(
+        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+    ) -> Tensor:
         """(rows, outputs), on the device of the data."""
         with own_modes():
-            pieces = list(self.logit_chunks(self.open(data, read)))
-            return torch.cat(pieces) if pieces else self.weight.new_zeros(0, len(self.weight))
+            chunks = list(self.logit_chunks(self.open(data, read), offset))
+            return torch.cat(chunks) if chunks else self.weight.new_zeros(0, len(self.weight))
 
-    def predict_proba(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+    def predict_proba(
+        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+    ) -> Tensor:
         """(rows, classes), in the order of `classes`."""
-        return self.structure.probabilities(self.logits(data, read=read))
+        return self.structure.probabilities(self.logits(data, offset=offset, read=read))
 
     def predict(
-        self, data: Any, *, threshold: Any = None, read: Mapping[str, Any] | None = None
+        self,
+        data: object,
+        *,
+        threshold: Threshold | None = None,
+        offset: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
     ) -> np.ndarray:
         """The user's own labels; for multi-label, a 0/1 matrix."""
-        decisions = self._rule(threshold).decide(self.logits(data, read=read)).cpu().numpy()
+        logits = self.logits(data, offset=offset, read=read)
+        decisions = self._rule(threshold).decide(logits).cpu().numpy()
         if self.structure.kind == "multilabel":
             return decisions.astype(np.int64)
         return np.array(self.classes)[decisions]
 
     def evaluate(
-        self, data: Any, y: Any = None, *, intervals: Any = False, **how: Any
+        self,
+        data: object,
+        y: object = None,
+        *,
+        intervals: bool | float = False,
+        threshold: Threshold | None = None,
+        **how: Unpack[LabelKeywords],
     ) -> dict[str, Any]:
-        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level.
-
-        `how` takes `threshold`, `sample_weight`, `target`, `relabel` and `read`.
-        """
-        level = 0.95 if intervals is True else intervals and checked("intervals", _LEVEL, intervals)
+        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level."""
+        level = None
+        if intervals:
+            level = 0.95 if intervals is True else checked("intervals", _LEVEL, intervals)
         with own_modes():
-            return self.scored(data, y, **how).results(level)
+            return self.scored(data, y, threshold=threshold, **how).results(level)
 
-    def choose_threshold(self, goal: Any, data: Any, y: Any = None, **how: Any) -> Any:
+    def choose_threshold(
+        self, goal: Threshold, data: object, y: object = None, **how: Unpack[LabelKeywords]
+    ) -> Any:
         """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
         goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
         require_positive(self.structure, self.classes, named=self.data_spec.positive_named)
-        s = self.scored(data, y, **how)
-        self.rule = chosen_rule(self.structure, goal, self.classes, s.logits, s.targets, s.weights)
+        scored = self.scored(data, y, **how)
+        rows = (scored.logits, scored.targets, scored.weights)
+        self.rule = chosen_rule(self.structure, goal, self.classes, *rows)
         return self.threshold
 
     def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
@@ -165,28 +231,38 @@ class Classifier:
             raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
         if self.caveat:
             warn(InferenceWarning, self.caveat)
-        coefficients, se = torch.cat([self.weight, self.bias[:, None]], 1), kinds.get(errors)
+        coefficients, se = with_bias(self.weight, self.bias), kinds.get(errors)
         outputs = None if self.structure.kind == "binary" else self.output_names
         if self.structure.kind == "softmax":
             coefficients, outputs = coefficients[1:] - coefficients[0], self.classes[1:]
             se = None if se is None else se[1:]
+        level = checked("level", _LEVEL, level)
         return coefficient_table(
-            self.feature_names, outputs, coefficients, se, checked("level", _LEVEL, level)
+            self.feature_names, outputs, coefficients, se, level, intercept=self.intercept
         )
 
-    def explain(self, data: Any, *, read: Mapping[str, Any] | None = None) -> "pl.DataFrame":
+    def explain(
+        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+    ) -> "pl.DataFrame":
         """Each column's contribution to each row's logit, against the average training row.
 
-        With `baseline` they add up to the logit. Several outputs give a line each, under `class`.
+        With `baseline`, and `offset` if there is one, they add up to the logit. Several outputs
+        give a line each, under `class`.
         """
         from torchlogit.classifier.explanations import contributions
 
+        source = self.open(data, read)
+        offsets = self._offsets(source, offset)
         model = (self.encoder, self.weight, self.bias, self.feature_means, self.output_names)
-        return contributions(*model, self._pieces(data, read))
+        table = contributions(*model, self._encoded(source))
+        if offsets is None:
+            return table
+        return table.with_columns(**{"(offset)" if "offset" in table else "offset": offsets})
 
-    def encode(self, data: Any, *, read: Mapping[str, Any] | None = None) -> Tensor:
+    def encode(self, data: object, *, read: ReadKeywords | None = None) -> Tensor:
         """The dense features that `module` takes. (rows, features)"""
-        parts = [self.encoder.fold(x.dense().to(self._dtype)) for _, x in self._pieces(data, read)]
+        encoded = self._encoded(self.open(data, read))
+        parts = [self.encoder.fold(x.dense().to(self._dtype)) for _, x in encoded]
         return torch.cat(parts) if parts else torch.zeros(0, self.encoder.width, dtype=self._dtype)
 
     def save(self, path: files.PathLike) -> None:
@@ -197,32 +273,45 @@ class Classifier:
         model |= {"encoder": self.encoder.state(), "reading": self.data_spec.state()}
         model_file.write(checked("path", checks.path, path), tensors, model)
 
-    def open(self, data: Any, read: Mapping[str, Any] | None = None) -> Any:
+    def open(self, data: object, read: ReadKeywords | None = None) -> "Array | Table":
         """`data` as a source of rows for `logit_chunks`."""
         return self.data_spec.unlabelled(data, self.encoder, read)
 
-    def logit_chunks(self, source: Any) -> Iterator[Tensor]:
+    def logit_chunks(
+        self, source: "Array | Table", offset: "PerRow | None" = None
+    ) -> Iterator[Tensor]:
         """Logits a chunk at a time, in order, for data too large to hold."""
-        pieces = logit_chunks(self.encoder, self.weight, self.bias, self.encoder.prepare(source))
-        return (logits for _, logits in pieces)
+        offsets = self._offsets(source, offset)
+        prepared = self.encoder.prepare(source)
+        chunks = logit_chunks(self.encoder, self.weight, self.bias, prepared, offsets)
+        return (logits for _, logits in chunks)
 
-    def scored(self, data: Any, y: Any = None, *, threshold: Any = None, **how: Any) -> Scored:
+    def scored(
+        self,
+        data: object,
+        y: object = None,
+        *,
+        threshold: Threshold | None = None,
+        **how: Unpack[LabelKeywords],
+    ) -> Scored:
         """Logits beside their labels: what metrics, plots and reports are made from."""
         rule = self._rule(threshold)
         if isinstance(data, Scored):
             return data if threshold is None else replace(data, rule=rule)
         with own_modes():
-            data = self.labelled(data, y, **how)
-            return Scored(rule, self.classes, *score(self.encoder, self.weight, self.bias, data))
+            rows = score(self.encoder, self.weight, self.bias, self.labelled(data, y, **how))
+            return Scored(rule, self.classes, *rows)
 
-    def labelled(self, data: Any, y: Any = None, **how: Any) -> LabelledData:
+    def labelled(
+        self, data: object, y: object = None, **how: Unpack[LabelKeywords]
+    ) -> LabelledData:
         """`data`, read as the training data was."""
-        if unknown := how.keys() - {"sample_weight", "target", "relabel", "read"}:
-            raise ConfigError(f"Unknown option {listing(unknown)}.")
         if isinstance(data, LabelledData):
             return data
-        multilabel = self.structure.kind == "multilabel"
-        return self.data_spec.labelled(data, y, self.encoder, self.classes, multilabel, **how)
+        known = (self.encoder, self.classes, how)
+        return self.data_spec.labelled(
+            data, y, *known, multilabel=self.structure.kind == "multilabel"
+        )
 
     def __repr__(self) -> str:
         what = f"classes {listing(self.classes, 5)}"
@@ -235,10 +324,15 @@ class Classifier:
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.float64
 
-    def _pieces(self, data: Any, read: Mapping[str, Any] | None) -> Iterator[Encoded]:
-        return self.encoder.encode(self.encoder.prepare(self.open(data, read)), None, scoring=True)
+    def _encoded(self, source: "Array | Table") -> Iterator[Encoded]:
+        return self.encoder.encode(self.encoder.prepare(source), None, scoring=True)
 
-    def _rule(self, threshold: Any) -> Rule:
+    def _offsets(self, source: "Array | Table", given: "PerRow | None") -> np.ndarray | None:
+        if given is not None:
+            require_binary_offset(self.structure.kind == "binary")
+        return self.data_spec.offsets(source, given)
+
+    def _rule(self, threshold: Threshold | None) -> Rule:
         if threshold is None:
             return self.rule
         threshold = checked("threshold", checks.threshold, threshold)

@@ -114,11 +114,11 @@ def _unused(name: str, taken: set[str]) -> str:
 
 def _offset_input(classifier: Classifier) -> str | None:
     """The name of the input that holds the offset, if the model has one."""
-    if not getattr(classifier.data_spec, "has_offset", False):
+    offset = classifier.data_spec.offset
+    if not classifier.data_spec.has_offset:
         return None
-    column = getattr(classifier.data_spec, "offset_column", None)
-    if column is not None:
-        return column
+    if isinstance(offset, str):
+        return offset
     return _unused("offset", set(classifier.encoder.wanted()))  # a feature may have that name
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchlogit.errors import ModelFileError
 from torchlogit.runtime import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "model.safetensors"
 UNFINISHED = "unfinished"  # the folder in which a run works until it is complete
 _KEY = "torchlogit"
@@ -34,10 +34,10 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
-        hint = f" That run did not finish: torchlogit train --resume {path}"
-        raise ModelFileError(
-            f"There is no model at {file}." + hint * (Path(path) / UNFINISHED).is_dir()
-        )
+        message = f"There is no model at {file}."
+        if (Path(path) / UNFINISHED).is_dir():
+            message += f" That run did not finish: torchlogit train --resume {path}"
+        raise ModelFileError(message)
     try:
         with safetensors.safe_open(file, "pt") as opened:
             text = (opened.metadata() or {}).get(_KEY)
@@ -53,6 +53,9 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
             )
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
+        model = (
+            header["model"] if header["format_version"] > 1 else _from_version_1(header["model"])
+        )
     except (
         safetensors.SafetensorError,
         OSError,
@@ -62,11 +65,17 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
         RuntimeError,
     ) as error:
         raise damaged(file, error) from None
-    return tensors, header["model"]
+    return tensors, model
 
 
 def damaged(path: files.PathLike, cause: object) -> ModelFileError:
     return ModelFileError(f"{path} is damaged, or is not a torchlogit model ({cause}).")
+
+
+def _from_version_1(model: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had an intercept in every model, and no offsets, trials or soft labels."""
+    added = {"soft": False, "trials": None, "offset": None, "has_offset": False}
+    return model | {"intercept": True, "reading": model["reading"] | added}
 
 
 def _digest(tensors: dict[str, Tensor], model: dict[str, Any]) -> str:

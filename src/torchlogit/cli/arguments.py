@@ -90,6 +90,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         {"help": _RUN["data"].metadata["help"]},
     )
     reading = ["read", *_READ]
+    labelling = ["target", "relabel", "soft", "trials", "sample_weight", "offset"]
     command(
         "train",
         "fit a model, score it and write a run folder",
@@ -104,7 +105,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     command(
         "predict",
         "write predictions and probabilities as CSV",
-        ["threshold", *reading],
+        ["threshold", "offset", *reading],
         MODEL=model,
         DATA=data,
         out={"metavar": "FILE", "help": "instead of standard output"},
@@ -113,7 +114,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     command(
         "evaluate",
         "score a model on labelled data",
-        ["threshold", "target", "sample_weight", "relabel", *reading],
+        ["threshold", *labelling, *reading],
         MODEL=model,
         DATA=data,
         json={"action": "store_true", "help": "print JSON instead of tables"},
@@ -123,7 +124,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     command(
         "threshold",
         "choose a model's threshold again, on new labelled data",
-        ["threshold", "target", "sample_weight", "relabel", *reading],
+        ["threshold", *labelling, *reading],
         MODEL=model,
         DATA=data,
         out={"metavar": "FILE", "required": True, "help": "where to save the changed model"},
@@ -147,11 +148,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
 def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) -> None:
     help, switch = field.metadata["help"], field.metadata["check"] is checks.boolean
-    shown = isinstance(field.default, str | int | float) and "default" not in help
+    if isinstance(field.default, str | int | float) and "default" not in help:
+        help += f" (default: {field.default})"
     parser.add_argument(
         f"--{key}",
         dest=f"option:{key}",
         action="append",
         metavar="[BOOL]" if switch else "VALUE",
-        help=help + f" (default: {field.default})" * shown,
+        help=help,
     )

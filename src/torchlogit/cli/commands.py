@@ -22,11 +22,9 @@ def train(args: Namespace, notes: list[Warning]) -> None:
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
 
     from torchlogit.cli import display, runs
-    from torchlogit.cli.progress import Progress
 
     run = run or runs.resumed(args.resume, values)
-    progress = Progress(run.epochs if run.minibatch else None, on_start=display.columns)
-    outcome = runs.train(run, resume=bool(args.resume), callbacks=[progress], notes=notes)
+    outcome = runs.train(run, resume=bool(args.resume), notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
         display.line(
@@ -48,7 +46,7 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
         if args.out
         else nullcontext(sys.stdout.buffer) as file
     ):
-        write_predictions(classifier, source, file, args.keep or ())
+        write_predictions(classifier, source, file, args.keep or (), args.options.get("offset"))
     if classifier.positive is not None:
         positive = f"{quote(classifier.positive)}, above {classifier.threshold:.4g}"
         print(f"The positive class is {positive}.", file=sys.stderr)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, listing
 from torchlogit.features.spelling import as_text
+from torchlogit.sources.arrays import Array
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Table
 
@@ -19,14 +20,18 @@ _CONTROL_CHARACTER = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"  # which a termina
 
 
 def write_predictions(
-    classifier: Classifier, source: Source, file: BinaryIO, keep: Sequence[str] = ()
+    classifier: Classifier,
+    source: Array | Table,
+    file: BinaryIO,
+    keep: Sequence[str] = (),
+    offset: str | None = None,
 ) -> None:
     """`keep` names input columns to carry through, such as an id."""
     kept = _KeptColumns(source, keep)
     labels = [str(label) for label in classifier.classes]
     header = _header(kept.names, labels, multilabel=classifier.structure.kind == "multilabel")
     started = False
-    for logits in classifier.logit_chunks(source):
+    for logits in classifier.logit_chunks(source, offset):
         columns = [*kept.take(len(logits)), *_scores(classifier, logits, labels)]
         if not started:  # the header waits until the input has proved readable
             _write(header, file)

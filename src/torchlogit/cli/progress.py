@@ -1,20 +1,16 @@
 """A progress bar on standard error."""
 
-from collections.abc import Callable
 from typing import Any
 
 from lightning import Callback, Trainer
 from rich import progress
 from rich.console import Console
 
-from torchlogit.features.encoder import Encoder
-
 
 class Progress(Callback):
     """`epochs` is None for a solver that runs until it converges."""
 
-    def __init__(self, epochs: int | None, on_start: Callable[[Encoder], None]) -> None:
-        self.on_start = on_start
+    def __init__(self, epochs: int | None) -> None:
         self.bar = progress.Progress(
             "epoch {task.completed}",
             progress.BarColumn(),
@@ -27,12 +23,11 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero:
-            self.on_start(pl_module.problem.encoder)
             self.bar.start_task(self.task)
             self.bar.start()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        losses = list(pl_module.history[-1].items())[1:]
+        losses = [pair for epoch in pl_module.history[-1:] for pair in list(epoch.items())[1:]]
         text = "  ".join(f"{name} {value:.5f}" for name, value in losses)
         self.bar.update(self.task, completed=len(pl_module.history), description=text)
 

@@ -7,13 +7,16 @@ import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torchlogit import examples
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored, without_nan
 from torchlogit.classifier.model_file import FILE_NAME
+from torchlogit.cli import display
+from torchlogit.cli.progress import Progress
 from torchlogit.cli.run_folder import Folder, claimed
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
@@ -22,15 +25,17 @@ from torchlogit.data.spec import DataSpec
 from torchlogit.errors import ConfigError, listing
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import config_file
-from torchlogit.options.groups import Run
+from torchlogit.options.groups import Run, TrainingOptions
+from torchlogit.options.keywords import LabelKeywords
 from torchlogit.report.page import render
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.frames import parquet_files
 from torchlogit.sources.opening import locate
-from torchlogit.training import launch
-from torchlogit.training.loop import Loop, check_trainer
+from torchlogit.training.entry import join_ranks
+from torchlogit.training.job import Job, Trained
+from torchlogit.training.trainer import under_trainer
 
 
 @dataclass(frozen=True)
@@ -41,20 +46,17 @@ class Outcome:
     results: dict[str, Any]
 
 
-def train(
-    run: Run, *, resume: bool = False, callbacks: Sequence[Any] = (), notes: Sequence[Warning] = ()
-) -> Outcome | None:
+def train(run: Run, *, resume: bool = False, notes: Sequence[Warning] = ()) -> Outcome | None:
     """None on ranks other than 0, which write nothing. `notes` are warnings for the report."""
     run = _resolved(run)
-    check_trainer(run)
-    ranks = launch.assemble(run)
+    ranks = join_ranks(run)
     name = re.sub(r"[^\w-]+", "_", Path(str(run.data).removeprefix("example:")).stem)[:40]
     claim = claimed(run.out, name, overwrite=run.overwrite, resume=resume)
     with own_modes(), claim if ranks.rank == 0 else nullcontext(Folder(Path())) as folder:
         if ranks.rank == 0:
             _record_inputs(folder, run, ranks, resume=resume)
         data, test, scored_on = _datasets(run, ranks)
-        classifier = fit_labelled(data, run, Loop(callbacks, folder.checkpoint))
+        classifier = fit_labelled(data, run, partial(_train_in_view, folder.checkpoint))
         scored = classifier.scored(test)
         if ranks.rank != 0:
             return None
@@ -94,6 +96,14 @@ def resumed(path: str, changes: dict[str, Any]) -> Run:
     return Run.of({**after, "out": path})
 
 
+def _train_in_view(checkpoint: Path, job: Job, options: TrainingOptions) -> Trained:
+    """Say how the columns were read, then train with a progress bar and a checkpoint."""
+    if job.problem.rows.ranks.rank == 0:
+        display.columns(job.prepared.encoder)
+    progress = Progress(options.epochs if options.minibatch else None)
+    return under_trainer(job, options, [progress], checkpoint)
+
+
 def _resolved(run: Run) -> Run:
     """With absolute paths, and what an example or torchrun implies."""
     if run.data is None:
@@ -112,6 +122,8 @@ def _resolved(run: Run) -> Run:
 
 def _paths(run: Run) -> dict[str, str]:
     given = {"data": run.data, "test": run.test, "validation": run.validation}
+    if isinstance(run.init, str):
+        given["init"] = str(Path(run.init, FILE_NAME)) if Path(run.init).is_dir() else run.init
     given |= {"target": run.target} if str(run.target).lower().endswith(".npy") else {}
     return {k: v for k, v in given.items() if isinstance(v, str) and not examples.is_example(v)}
 
@@ -145,7 +157,13 @@ def _datasets(run: Run, ranks: Ranks) -> tuple[LabelledData, LabelledData, str]:
     """The rows to train on, those to score, and what to call the latter."""
     data = load_training(run.data, None, run, ranks)
     if run.test:  # read now, so that a fault in it does not waste the training
-        return data, DataSpec.of(data, run).like(data, run.test, read=run.read.values()), "test"
+        return (
+            data,
+            DataSpec.of(data, run).like(
+                data, run.test, None, cast("LabelKeywords", {"read": run.read.values()})
+            ),
+            "test",
+        )
     if run.holdout:
         return *splits.hold_out(data, run.holdout, run.seed, "holdout"), "holdout"
     return data, data, "training"

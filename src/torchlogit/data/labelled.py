@@ -1,8 +1,8 @@
-"""Features with their labels and weights. A subset is a mask, not a copy."""
+"""A source with its targets, weights, offsets and groups."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ from torchlogit.data.labels import tally
 from torchlogit.data.spool import spooled
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.encoder import Encoded, Encoder
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import share_memory
-from torchlogit.matrix.rows import Chunk, Rows, join
+from torchlogit.matrix.placement import placed
+from torchlogit.matrix.rows import Rows
 from torchlogit.options.groups import Options
+from torchlogit.options.keywords import Label
 from torchlogit.sources.arrays import Array
 
 if TYPE_CHECKING:
@@ -26,13 +29,21 @@ _CHUNK_LOGITS = 2**20
 
 @dataclass(frozen=True)
 class LabelledData:
-    """The per-row arrays cover every row on every rank. Only the features are sharded."""
+    """The per-row arrays cover every row on every rank. Only the features are sharded.
+
+    A subset does not copy the source: it marks its own rows as `active`.
+    """
 
     source: "Array | Table"
-    classes: list[Any]
-    targets: np.ndarray  # class indices, or a 0/1 matrix with a column for each of `classes`
+    classes: list[Label]
+    targets: np.ndarray  # in one of the forms that `model/likelihood.py` lists
+    multilabel: bool = False
+    order_declared: bool = False  # whether the user said which class is the positive one
     target: list[str] = field(default_factory=list)  # the label columns of a table
-    weights: np.ndarray | None = None
+    role_columns: dict[str, str] = field(default_factory=dict)  # its weight, offset... columns
+    weights: np.ndarray | None = None  # times the trials, if there are any
+    trials: np.ndarray | None = None
+    offsets: np.ndarray | None = None
     groups: np.ndarray | None = None
     clusters: np.ndarray | None = None
     active: np.ndarray | None = None  # None is every row
@@ -44,8 +55,9 @@ class LabelledData:
         return self.source.name
 
     @property
-    def multilabel(self) -> bool:
-        return self.targets.ndim == 2
+    def soft(self) -> bool:
+        """Whether the targets are shares of a row, not whole classes."""
+        return self.targets.dtype.kind == "f"
 
     @property
     def size(self) -> int:
@@ -63,9 +75,28 @@ class LabelledData:
     def class_totals(self, *, weighted: bool = True) -> np.ndarray:
         """The weight of each class; for multi-label, of the noes and yeses: (2, labels)."""
         weights = (self.active, self.weights if weighted else None)
+        if self.soft:
+            return self._summed_shares(*weights)
         if self.multilabel:
             return np.stack([tally(column, 2, *weights) for column in self.targets.T], 1)
         return tally(self.targets, len(self.classes), *weights)
+
+    def class_rows(self) -> np.ndarray:
+        """As `class_totals`, but counting the rows that have any share in each class."""
+        if not self.soft:
+            return self.class_totals(weighted=False)
+        targets = self.targets if self.active is None else self.targets[self.active]
+        if targets.ndim == 2 and not self.multilabel:
+            return (targets > 0).sum(0)
+        return np.stack([(targets < 1).sum(0), (targets > 0).sum(0)])
+
+    def likeliest(self) -> np.ndarray:
+        """The targets as whole classes. A cell with no label counts as a no."""
+        if not self.soft:
+            return self.targets
+        if self.targets.ndim == 2 and not self.multilabel:
+            return self.targets.argmax(1)
+        return (self.targets > 1 - self.targets).astype(np.uint8)
 
     def blank_encoder(self) -> Encoder:
         """One that has learnt nothing yet, but can already `prepare` data like this."""
@@ -82,7 +113,13 @@ class LabelledData:
 
         scale = max(1, self.size / self.total_weight)
         return TableEncoder.learn(
-            self.source, self.fields, self.active, self.weights, scale, options
+            self.source,
+            self.fields,
+            self.active,
+            self.weights,
+            scale,
+            options,
+            intercept=options.intercept,
         )
 
     def rows(self, encoder: Encoder, device: torch.device, *, scoring: bool = False) -> Rows:
@@ -94,23 +131,29 @@ class LabelledData:
         chunks = (chunk for piece in pieces for chunk in self._chunks(piece, mask, device))
         views = isinstance(self.source, Array) and (masked or self.active is None)
         kept = spooled(chunks) if self.source.streamed and not views else list(chunks)
-        return Rows(_placed(kept, device), encoder.width, device, self.source.ranks)
+        return Rows(placed(kept, device), encoder.width, device, self.source.ranks)
+
+    def _summed_shares(self, active: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
+        weights = np.ones(len(self.targets)) if weights is None else weights
+        weights = weights if active is None else weights * active
+        if self.targets.ndim == 2 and not self.multilabel:
+            return np.einsum("r,rc->c", weights, self.targets)
+        sides = (np.nan_to_num(shares) for shares in (1 - self.targets, self.targets))
+        return np.stack([np.einsum("r,r...->...", weights, shares) for shares in sides])
 
     def _chunks(
         self, piece: Encoded, mask: np.ndarray | None, device: torch.device
     ) -> Iterator[Chunk]:
         ids, home = piece.ids, piece.x.values.device
-        index = slice(ids.start, ids.stop) if isinstance(ids, range) else ids.cpu().numpy()
+        index = row_index(ids)
         weights = None if self.weights is None else self.weights[index]
         if mask is not None:
             weights = mask[index] if weights is None else weights * mask[index]
 
-        def tensor(array: np.ndarray) -> Tensor:
-            return share_memory(array).to(home)
-
-        whole = Chunk(
-            piece.x, tensor(self.targets[index]), None if weights is None else tensor(weights), ids
-        )
+        targets = share_memory(self.targets[index]).to(home)
+        offsets = None if self.offsets is None else self.offsets[index]
+        weight, offset = (v if v is None else share_memory(v).to(home) for v in (weights, offsets))
+        whole = Chunk(piece.x, targets, weight, ids, offset)
         # Many outputs make logits larger than the rows, and they too should stay in cache.
         step = max(256, _CHUNK_LOGITS // len(self.classes)) * (1 if device.type == "cpu" else 64)
         step = max(step, piece.x.chunk_rows(0))
@@ -120,18 +163,6 @@ class LabelledData:
             yield from (whole.take(slice(at, at + step)) for at in range(0, len(whole), step))
 
 
-def _placed(chunks: list[Chunk], device: torch.device) -> list[Chunk]:
-    if all(chunk.targets.device == device for chunk in chunks):
-        return chunks
-    if device.type == "cpu":
-        return [chunk.moved(Tensor.cpu) for chunk in chunks]
-    # Sparse rows also need their indices and a transpose, and the solver needs room to work.
-    size = sum(chunk.x.values.numel() * chunk.x.values.element_size() for chunk in chunks)
-    sparse = chunks[0].x.values.ndim == 1
-    if size * (5 if sparse else 1.25) > torch.cuda.mem_get_info(device)[0]:
-        return [chunk.moved(Tensor.cpu) for chunk in chunks]  # `Rows` streams them to the device
-    step = max(1, len(chunks) * 2**28 // max(1, size))  # a GPU wants far larger chunks
-    groups = (chunks[at : at + step] for at in range(0, len(chunks), step))
-    return [
-        (join(group) if group[1:] else group[0]).moved(lambda t: t.to(device)) for group in groups
-    ]
+def row_index(ids: range | Tensor) -> slice | np.ndarray:
+    """Row ids as an index into the per-row arrays."""
+    return slice(ids.start, ids.stop) if isinstance(ids, range) else ids.cpu().numpy()

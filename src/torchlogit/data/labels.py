@@ -10,9 +10,13 @@ import numpy as np
 
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
-from torchlogit.sources.cells import commonest, find, fold, key, places_of, whole_number
+from torchlogit.options.keywords import Label
+from torchlogit.sources.cells import commonest, fold, key, places_of, whole_number
 
+_MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them than this
+_FEW_CLASSES = 30  # among so few, classes of one row can be real
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
+NO_LABEL = -100  # torch's `ignore_index`, which Hugging Face's data sets use too
 _STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
 
 
@@ -42,6 +46,10 @@ class Coded:
 
     def counts(self, active: np.ndarray | None = None) -> np.ndarray:
         return tally(self.codes, len(self.values), active)
+
+    def missing(self) -> np.ndarray | None:
+        """Which rows have no value; None if all have one."""
+        return self.codes == self.values.index(None) if None in self.values else None
 
     def indices(self, index: dict[Any, int]) -> np.ndarray:
         return _looked_up([index.get(value, 0) for value in self.values], self.codes)
@@ -76,7 +84,7 @@ def from_text(column: Coded, where: str, case_sensitive: bool, typed: bool) -> C
     return column.recoded([names.get(each) for each in keys])
 
 
-def renamed(column: Coded, relabel: dict[Any, Any] | None, case_sensitive: bool) -> Coded:
+def renamed(column: Coded, relabel: dict[Label, Label] | None, case_sensitive: bool) -> Coded:
     if not relabel:
         return column
 
@@ -90,34 +98,28 @@ def renamed(column: Coded, relabel: dict[Any, Any] | None, case_sensitive: bool)
     return column.recoded([v if v is None else renames.get(spelling(v), v) for v in column.values])
 
 
-def choose_classes(counts: dict[Any, float], positive: Any, where: str, table: bool) -> list[Any]:
-    """The labels in the order of the probability columns."""
+def default_order(counts: dict[Label, float], where: str, *, table: bool) -> list[Label]:
+    """The labels sorted, with 1, true or yes last of two."""
     _refuse_continuous(counts, where, table)
+
+    def spelling(label: Any) -> Any:
+        return (label.casefold(), label) if table and isinstance(label, str) else label
+
     try:
-        classes = sorted(counts, key=lambda v: (v.casefold(), v) if table and type(v) is str else v)
+        classes = sorted(counts, key=spelling)
     except TypeError:
         raise DataError(f"{where} mixes numbers and text: {listing(counts)}.") from None
-    if len(classes) < 2:
-        found = f"only one class, {quote(classes[0])}" if classes else "no labelled rows"
-        raise DataError(f"{where} has {found}. Training needs at least two classes.")
-    if positive is not None and len(classes) > 2:
-        raise DataError(f"positive is for two classes, but {where} has {listing(classes)}.")
-    if len(classes) == 2:
-        chosen = (
-            natural_positive(classes) if positive is None else find(positive, classes, "positive")
-        )
-        return classes[::-1] if chosen == 0 else classes
-    return classes
+    return classes[::-1] if len(classes) == 2 and natural_positive(classes) == 0 else classes
 
 
-def natural_positive(classes: Sequence[Any]) -> int | None:
+def natural_positive(classes: Sequence[Label]) -> int | None:
     """The place of 1, true or yes, where the two labels are such a pair."""
     keys = [key(label) for label in classes]
     return next((i for i in (0, 1) if keys[1 - i] in _YES.get(keys[i] or "", ())), None)
 
 
 def match(
-    column: Coded, classes: Sequence[Any], active: np.ndarray | None, where: str
+    column: Coded, classes: Sequence[Label], active: np.ndarray | None, where: str
 ) -> np.ndarray:
     """Class indices for labels that a model already knows."""
     seen = [v for v, rows in zip(column.values, column.counts(active), strict=True) if rows]
@@ -132,14 +134,23 @@ def match(
 
 
 def outcomes(column: Coded, where: str) -> np.ndarray:
-    """One column of a multi-label target as 0 and 1."""
-    answers = {None: 0} | dict.fromkeys(_YES, 1) | dict.fromkeys(sum(_YES.values(), ()), 0)
-    if odd := [value for value in column.values if key(value) not in answers]:
+    """One column of a multi-label target as 0 and 1, with NaN where there is no label."""
+    keys = {value: key(value) for value in column.values if value is not None}
+    answers: dict[str | None, int] = dict.fromkeys(_YES, 1)
+    answers |= {no: 0 for noes in _YES.values() for no in noes}
+    if odd := [value for value, each in keys.items() if each not in answers]:
         raise DataError(
             f"{where} holds {listing(odd, 3)}, but each column of a multi-label target must be "
-            "0 or 1, true or false, yes or no."
+            "0 or 1, true or false, yes or no, or a probability."
         )
-    return column.indices({value: answers[key(value)] for value in column.values})
+    if {"0", "-1"} <= set(keys.values()):
+        raise DataError(
+            f"{where} holds -1 beside 0, so -1 cannot mean no. "
+            f"Mark a cell with no label as NaN, empty or {NO_LABEL}."
+        )
+    values = column.indices({value: answers[each] for value, each in keys.items()})
+    missing = column.missing()
+    return values if missing is None else np.where(missing, np.nan, values)
 
 
 def check_distinct(distinct: int, where: str) -> None:
@@ -150,13 +161,13 @@ def check_distinct(distinct: int, where: str) -> None:
         )
 
 
-def _refuse_continuous(counts: dict[Any, float], where: str, table: bool) -> None:
+def _refuse_continuous(counts: dict[Label, float], where: str, table: bool) -> None:
     check_distinct(len(counts), where)
-    fractions = sum(_is_fraction(label) for label in counts)
+    fractions = sum(is_fraction(label) for label in counts)
     lonely = sum(rows == 1 for rows in counts.values())
-    fractional = fractions > 20 or (fractions > 2 and 2 * lonely > len(counts))
+    fractional = fractions > _MOST_FRACTIONS or (fractions > 2 and 2 * lonely > len(counts))
     # One row for each class is ordinary few-shot input, but in a table it is the wrong column.
-    if fractional or (table and len(counts) > 30 and 4 * lonely > len(counts)):
+    if fractional or (table and len(counts) > _FEW_CLASSES and 4 * lonely > len(counts)):
         raise DataError(
             f"{where} looks continuous or like an identifier, not like classes: it has "
             f"{len(counts):,} different values, such as {listing(list(counts)[:3])}. "
@@ -164,7 +175,7 @@ def _refuse_continuous(counts: dict[Any, float], where: str, table: bool) -> Non
         )
 
 
-def _is_fraction(label: Any) -> bool:
+def is_fraction(label: object) -> bool:
     try:
         return float(str(label).replace(",", ".")) % 1 != 0
     except ValueError:
@@ -189,7 +200,7 @@ def _plain(value: Any) -> Any:
     """A label as a value that a model file can hold; None if it is missing."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return None if math.isnan(value) else value
     if value is None or isinstance(value, str | int):
         return value
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)

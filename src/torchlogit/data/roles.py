@@ -1,62 +1,130 @@
-"""Reading the table columns that are not features: labels, weights and groups."""
+"""Reading the table columns that are not features: labels, weights, offsets and groups."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
-from torchlogit.data import labels
+from torchlogit.data import label_columns, labels
+from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
+from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
 from torchlogit.features import spelling
+from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import key
 from torchlogit.sources.table import Block, Table, distinct
 
+_MANY_VALUES = 256  # a block with more different probabilities keeps them as numbers, to stay small
+_FRACTION_MARK = re.compile(r"[.,]\d|\d\s*%|\d[eE]-")
+
 
 def read_roles(
-    table: Table, target: list[str], named: dict[str, str], relabel: dict[Any, Any] | None
-) -> tuple[dict[Any, Coded], dict[str, Any]]:
-    """In one pass: the labels by column, and the vector for each role in `named`."""
+    table: Table, target: list[str], named: dict[str, str], rules: LabelRules
+) -> tuple[dict[Label, LabelColumn], dict[str, Coded | np.ndarray]]:
+    """In one pass: the labels by column, and the values for each role in `named`."""
 
-    def where(column: str) -> str:
-        return f"{table.name}, column {quote(column)}"
+    def extract(block: Block) -> list[Coded | np.ndarray]:
+        found = [_block_labels(table, block, column, rules) for column in target]
+        return found + [_block_role(table, block, *pair) for pair in named.items()]
 
-    def extract(block: Block) -> list[Any]:
-        found = [_coded(block, column) for column in target]
-        for column, coded in zip(target, found, strict=True):
-            labels.check_distinct(len(coded.values), where(column))
-        return found + [
-            _weights(block, column, table) if role == "sample_weight" else _coded(block, column)
-            for role, column in named.items()
-        ]
-
-    parts = iter(zip(*table.collect(extract), strict=True))
-    columns: dict[Any, Coded] = {}
-    for column, blocks in zip(target, parts, strict=False):
-        coded = labels.renamed(Coded.joined(blocks), relabel, table.read.case_sensitive)
-        if any(isinstance(value, str) for value in coded.values):
-            text = coded.recoded([value if value is None else str(value) for value in coded.values])
-            coded = labels.from_text(text, where(column), table.read.case_sensitive, table.typed)
-        columns[column] = coded
-    values: dict[str, Any] = {}
-    for role, blocks in zip(named, parts, strict=False):
-        if role == "sample_weight":
-            values[role] = np.concatenate(blocks)
-        else:
-            coded = Coded.joined(blocks)
-            values[role] = coded.recoded([key(v, table.read.case_sensitive) for v in coded.values])
+    blocks = table.collect(extract)
+    parts = [[block[at] for block in blocks] for at in range(len(target) + len(named))]
+    columns: dict[Label, LabelColumn] = {
+        column: _joined_labels(table, column, pieces, rules)
+        for column, pieces in zip(target, parts[: len(target)], strict=True)
+    }
+    values = {
+        role: _joined_role(table, role, pieces)
+        for role, pieces in zip(named, parts[len(target) :], strict=True)
+    }
     return columns, values
+
+
+def _block_labels(table: Table, block: Block, column: str, rules: LabelRules) -> LabelColumn:
+    if rules.counts:
+        return label_columns.without_marks(_numbers(table, block, column))
+    coded = _coded(block, column)
+    if len(coded.values) > _MANY_VALUES and rules.allow_probabilities and not rules.relabel:
+        numbers = _unit_numbers(table, coded)
+        if numbers is not None:
+            return numbers
+    labels.check_distinct(len(coded.values), _where(table, column))
+    return coded
+
+
+def _joined_labels(
+    table: Table, column: str, parts: Sequence[LabelColumn], rules: LabelRules
+) -> LabelColumn:
+    where, case_sensitive = _where(table, column), table.read.case_sensitive
+    if any(isinstance(part, np.ndarray) for part in parts):
+        tried = [_unit_numbers(table, p) if isinstance(p, Coded) else p for p in parts]
+        numbers = [part for part in tried if part is not None]
+        if len(numbers) == len(parts):
+            return np.concatenate(numbers)
+
+    coded = Coded.joined(p if isinstance(p, Coded) else Coded.of(p) for p in parts)
+    coded = labels.renamed(coded, rules.relabel, case_sensitive)
+    if not any(isinstance(value, str) for value in coded.values):
+        return label_columns.settled(coded, rules, where)
+    text = coded.recoded([value if value is None else str(value) for value in coded.values])
+    if rules.allow_probabilities and any(_FRACTION_MARK.search(v or "") for v in text.values):
+        spelt = _unit_numbers(table, text)
+        if spelt is not None and label_columns.are_probabilities(spelt):
+            return spelt
+    coded = labels.from_text(text, where, case_sensitive, table.typed)
+    return label_columns.settled(coded, rules, where)
+
+
+def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
+    """Each row's label as a number, if all lie between 0 and 1 in some spelling."""
+    typed = label_columns.distinct_numbers(column)
+    if typed is not None:
+        candidates = [typed]
+    elif table.typed:  # where text is text
+        return None
+    else:
+        text = spelling.present(pl.Series(column.values, dtype=pl.String))
+        spellings = spelling.number_readings(text, table.read).values()
+        candidates = [each.to_numpy() for each in spellings if each.count() == text.count()]
+    for values in candidates:
+        if label_columns.in_unit_range(values):
+            return label_columns.without_marks(values)[column.codes]
+    return None
+
+
+def _block_role(table: Table, block: Block, role: str, column: str) -> Coded | np.ndarray:
+    if role not in NUMERIC_ROLES:
+        return _coded(block, column)
+    values = _numbers(table, block, column)
+    if role == "sample_weight" and (bad := ~(values >= 0)).any():
+        place = block.place(int(bad.argmax()), column)
+        raise DataError(f"{place}: the weight is missing or negative; it must be 0 or more.")
+    return values
+
+
+def _joined_role(
+    table: Table, role: str, parts: Sequence[Coded | np.ndarray]
+) -> Coded | np.ndarray:
+    if role in NUMERIC_ROLES:
+        return np.concatenate([np.zeros(0), *(p for p in parts if isinstance(p, np.ndarray))])
+    coded = Coded.joined(part for part in parts if isinstance(part, Coded))
+    return coded.recoded([key(value, table.read.case_sensitive) for value in coded.values])
 
 
 def _coded(block: Block, column: str) -> Coded:
     cells = block.cells(column)
+    if isinstance(cells.dtype, pl.Decimal) and cells.dtype.scale:
+        cells = cells.cast(pl.Float64)
     typed = cells.dtype.is_integer() or cells.dtype.is_float() or cells.dtype == pl.Boolean
     return Coded.joined([Coded(*distinct(cells if typed else spelling.as_text(block, column)))])
 
 
-def _weights(block: Block, column: str, table: Table) -> np.ndarray:
-    weights = spelling.parse(block, column, "number", None, table.read).fill_null(-1).to_numpy()
-    if (weights < 0).any():
-        place = block.place(int((weights < 0).argmax()), column)
-        raise DataError(f"{place}: the weight is missing or negative; it must be 0 or more.")
-    return weights.astype(np.float64)
+def _numbers(table: Table, block: Block, column: str) -> np.ndarray:
+    """With NaN for a missing cell."""
+    return spelling.parse(block, column, "number", None, table.read).to_numpy().astype(np.float64)
+
+
+def _where(table: Table, column: str) -> str:
+    return f"{table.name}, column {quote(column)}"

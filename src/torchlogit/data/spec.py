@@ -1,14 +1,18 @@
 """How the training data was read, kept so that new data is read the same way."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from torchlogit.data.columns import read_offsets
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_scoring
-from torchlogit.errors import DataError
+from torchlogit.errors import ConfigError, DataError, quote, suggest
 from torchlogit.features.encoder import Encoder
-from torchlogit.options.groups import Options, ReadOptions
+from torchlogit.options import checks
+from torchlogit.options.groups import DataOptions, ReadOptions, checked
+from torchlogit.options.keywords import Label, LabelKeywords, ReadKeywords
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array
 from torchlogit.sources.batches import require_order
@@ -20,18 +24,35 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DataSpec:
-    target: list[str]
-    weight_column: str | None
-    read: ReadOptions
-    relabel: dict[Any, Any] | None
-    positive_named: bool
+    target: list[str] = field(default_factory=list)
+    read: ReadOptions = ReadOptions()
+    relabel: dict[Label, Label] | None = None
+    positive_named: bool = False
+    soft: bool = False
+    weight_column: str | None = None
+    trials: str | float | None = None  # a column, or one number for every row
+    offset: str | float | None = None  # likewise
+    has_offset: bool = False  # true also where it was a vector, which scoring must be given again
 
     @classmethod
-    def of(cls, data: LabelledData, options: Options) -> "DataSpec":
-        column = options.sample_weight if isinstance(options.sample_weight, str) else None
-        # Whether to stream depends on the file at hand, so it is not passed on.
-        read = options.read.updated({"stream": None})
-        return cls(data.target, column, read, options.relabel, options.positive is not None)
+    def of(cls, data: LabelledData, options: DataOptions) -> "DataSpec":
+        def kept(role: str) -> str | float | None:
+            value = getattr(options, role)
+            if isinstance(value, str):
+                return data.role_columns.get(role) or float(value)
+            return value if isinstance(value, float) else None
+
+        return cls(
+            target=data.target,
+            read=options.read.updated({"stream": None}),  # that depends on the file at hand
+            relabel=options.relabel,
+            positive_named=data.order_declared,
+            soft=options.soft,
+            weight_column=data.role_columns.get("sample_weight"),
+            trials=kept("trials"),
+            offset=kept("offset"),
+            has_offset=data.offsets is not None,
+        )
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "DataSpec":
@@ -45,36 +66,76 @@ class DataSpec:
         return asdict(self) | {"relabel": list((self.relabel or {}).items())}  # JSON keys are text
 
     def unlabelled(
-        self, data: Any, encoder: Encoder, read: Mapping[str, Any] | None
+        self, data: object, encoder: Encoder, read: ReadKeywords | None
     ) -> "Array | Table":
         require_order(data, "their predictions")
-        unneeded = [*self.target, *filter(None, [self.weight_column])]
+        unneeded = [*self.target, *self._sizing_columns().values()]
         return open_source(data, self.read.updated(read), encoder.wanted(), unneeded)
+
+    def offsets(self, source: "Array | Table", given: object) -> np.ndarray | None:
+        """Of rows to be scored: as given, or from where the training rows had theirs."""
+        offset = self._offset(given)
+        return None if offset is None else read_offsets(source, offset)
 
     def labelled(
         self,
-        data: Any,
-        y: Any,
+        data: object,
+        y: object,
         encoder: Encoder,
-        classes: list[Any],
+        classes: list[Label],
+        changes: LabelKeywords,
+        *,
         multilabel: bool,
         ranks: Ranks = ONE_PROCESS,
-        **changes: Any,
     ) -> LabelledData:
-        """`changes` override `target`, `sample_weight`, `relabel` or `read`."""
-        given = {"target": self.target or None, "relabel": self.relabel}
+        """`changes` override what was done in training."""
+        known = LabelKeywords.__annotations__
+        if unknown := [key for key in changes if key not in known]:
+            raise ConfigError(f"Unknown option {quote(unknown[0])}. {suggest(unknown[0], known)}")
+        given: dict[str, object] = {
+            "target": self.target or None,
+            "relabel": self.relabel,
+            "soft": self.soft,
+            "trials": None if isinstance(self.trials, str) else self.trials,
+        }
         given |= {key: value for key, value in changes.items() if value is not None}
-        options = Options.of({**given, "read": self.read.updated(changes.get("read"))})
-        loaded = load_scoring(data, y, options, encoder, classes, self.weight_column, ranks)
+        given["offset"] = self._offset(changes.get("offset"))
+        given["read"] = self.read.updated(changes.get("read"))
+        options, if_present = DataOptions.of(given), self._sizing_columns()
+        loaded = load_scoring(data, y, options, encoder, classes, if_present, ranks)
         if loaded.multilabel != multilabel:
             raise DataError(
-                f"Of the model and the labels of {loaded.name}, only one is multi-label."
+                f"Of the model and the labels of {loaded.name}, only one is multi-label. "
+                "For columns of class probabilities, pass soft=True."
             )
+        if loaded.offsets is not None:
+            require_binary_offset(len(classes) == 2 and not multilabel)
         return loaded
 
     def like(
-        self, training: LabelledData, data: Any, y: Any = None, **changes: Any
+        self, training: LabelledData, data: object, y: object, changes: LabelKeywords
     ) -> LabelledData:
         """Validation or test data, read before there is a model."""
-        known = (training.blank_encoder(), training.classes, training.multilabel)
-        return self.labelled(data, y, *known, training.source.ranks, **changes)
+        known = (training.blank_encoder(), training.classes, changes)
+        ranks = training.source.ranks
+        return self.labelled(data, y, *known, multilabel=training.multilabel, ranks=ranks)
+
+    def _sizing_columns(self) -> dict[str, str]:
+        """The columns that say how much a labelled row counts, which new data may lack."""
+        columns = {"sample_weight": self.weight_column, "trials": self.trials}
+        return {role: column for role, column in columns.items() if isinstance(column, str)}
+
+    def _offset(self, given: object) -> object:
+        if given is not None:
+            return checked("offset", checks.per_row_number, given)
+        if self.has_offset and self.offset is None:
+            raise DataError(
+                "The model was trained with an offset, so these rows need theirs too. Pass offset "
+                "with a value for each row, or offset=0 for none."
+            )
+        return self.offset
+
+
+def require_binary_offset(binary: bool) -> None:
+    if not binary:
+        raise ConfigError("offset is added to the one logit of two classes; this model has more.")

@@ -34,7 +34,7 @@ def hold_out(
 
 def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData, LabelledData]]:
     """For each fold, the rows to train on and the rows to score."""
-    totals = data.class_totals(weighted=False)
+    totals = data.class_rows()
     rarest = totals.min(0) if data.multilabel else totals
     if (rows := int(rarest.min())) < number:
         fewer = f"Set folds to {rows}, give" if rows > 1 else "Give"
@@ -89,9 +89,9 @@ def _strata(data: LabelledData) -> tuple[np.ndarray, int]:
     order = np.argsort(totals[1] if data.multilabel else totals, kind="stable")
     ranks = np.argsort(order).astype(np.min_scalar_type(last))
     if data.multilabel:
-        strata = np.where(data.targets, ranks, last - 1).min(1)
+        strata = np.where(data.likeliest(), ranks, last - 1).min(1)
     else:
-        strata = ranks[data.targets]
+        strata = ranks[data.likeliest()]
     if data.active is not None:
         strata[~data.active] = last
     return strata, last

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import TorchlogitError
-from torchlogit.matrix.rows import Chunk
+from torchlogit.matrix.chunk import Chunk
 
 
 def spooled(chunks: Iterable[Chunk]) -> list[Chunk]:

@@ -1,28 +1,26 @@
-"""Labels, weights and groups that are given beside the data, one for each row."""
+"""Labels, weights, offsets and groups that are given beside the data, one for each row."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from torchlogit.data import labels
+from torchlogit.data import label_columns, labels
+from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
-from torchlogit.sources.arrays import Array, as_vector
+from torchlogit.options.keywords import Label
+from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
 from torchlogit.sources.opening import load_array, locate
+from torchlogit.sources.protocol import Source
 
-if TYPE_CHECKING:
-    from torchlogit.sources.table import Table
+NUMERIC_ROLES = ("sample_weight", "offset", "trials")
+GROUP_ROLES = ("groups", "cluster")
 
 
-def label_columns(y: Any, source: "Array | Table") -> dict[Any, Coded]:
+def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, LabelColumn]:
     """By name if `y` is a data frame, else by position."""
-    if y is None:
-        if isinstance(source, Array):
-            raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
-        columns = listing(source.columns, 40)
-        raise ConfigError(f"Name the label column with target. {source.name} has {columns}.")
     if isinstance(y, str) and not y.lower().endswith(".npy"):
         raise ConfigError(f"y must be the labels, or an .npy file. Did you mean target={quote(y)}?")
     array = load_array(locate(y)) if isinstance(y, str | os.PathLike) else as_vector(y, "y")
@@ -31,30 +29,42 @@ def label_columns(y: Any, source: "Array | Table") -> dict[Any, Coded]:
     _check_length(array, "y", source)
     matrix = array.reshape(len(array), -1)
     labels.check_distinct(matrix.shape[1], "y")
-    names = [str(name) for name in y.columns] if hasattr(y, "columns") else range(matrix.shape[1])
-    return {name: Coded.of(column) for name, column in zip(names, matrix.T, strict=True)}
+    names: list[Label] = list(range(matrix.shape[1]))
+    if hasattr(y, "columns"):
+        names = [str(name) for name in y.columns]
+    if len(set(names)) < len(names):
+        raise DataError(f"y has two columns of the same name, among {listing(names)}.")
+    return {
+        name: label_columns.of_vector(column, rules, "y")
+        for name, column in zip(names, matrix.T, strict=True)
+    }
 
 
-def per_row(values: Any, role: str, source: "Array | Table") -> np.ndarray | Coded:
-    vector = as_vector(values, role)
+def read_role(values: object, role: str, source: Source) -> np.ndarray | Coded:
+    """Floats for the numeric roles, where one number stands for every row."""
+    vector = np.full(source.rows, values) if isinstance(values, float) else as_vector(values, role)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
     if vector.ndim != 1:
         raise DataError(f"{role} must have one value for each row, not shape {vector.shape}.")
     _check_length(vector, role, source)
-    if role != "sample_weight":
+    if role not in NUMERIC_ROLES:
         return Coded.of(vector)
     try:
-        weights = vector.astype(np.float64)
+        numbers = vector.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise DataError(f"sample_weight must hold numbers: {error}.") from None
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise DataError(f"{role} must hold numbers: {error}.") from None
+    if role == "sample_weight" and (bad := ~(np.isfinite(numbers) & (numbers >= 0))).any():
         row = int(bad.argmax())
-        raise DataError(f"sample_weight is {weights[row]} at row {row}; weights must be 0 or more.")
-    return weights
+        raise DataError(f"sample_weight is {numbers[row]} at row {row}; weights must be 0 or more.")
+    return numbers
 
 
 def check_pairing(data: Any, vectors: dict[str, Any]) -> None:
     """Vectors pair with rows by position. Refuse those that visibly do not."""
     for role, vector in vectors.items():
+        if isinstance(vector, float):
+            continue
         require_order(data, role)
         ours: Any = getattr(data, "index", None)
         theirs: Any = getattr(vector, "index", None)
@@ -83,7 +93,7 @@ def own_columns(data: Any, vectors: dict[str, Any]) -> list[str]:
     ]
 
 
-def _check_length(array: np.ndarray, name: str, source: "Array | Table") -> None:
+def _check_length(array: np.ndarray, name: str, source: Source) -> None:
     if len(array) != source.rows:
         rows = count(source.rows, "row")
         raise DataError(f"{source.name} has {rows}, but {name} has {len(array):,}.")

@@ -3,14 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torchlogit.data.loading import load_training
 from torchlogit.errors import DataError
-from torchlogit.fitting.problem import Problem
-from torchlogit.model.structure import Structure
+from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.objective.penalty import Strengths
 from torchlogit.options import checks
 from torchlogit.options.groups import Options, checked
 from torchlogit.runtime.devices import own_modes, resolve_device
@@ -20,7 +21,7 @@ from torchlogit.solvers.quasi_newton import QuasiNewton
 
 
 def differentiable_fit(
-    x: Tensor, y: Any, weight_decay: Tensor | float = 1e-2, sample_weight: Tensor | None = None
+    x: Tensor, y: object, weight_decay: Tensor | float = 1e-2, sample_weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The `weight` and `bias` of `fit(x, y, weight_decay=..., standardize=False)`, in x's dtype.
 
@@ -40,22 +41,21 @@ def differentiable_fit(
 class _Optimum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, decay: Tensor, y: Any
+        ctx: Any, x: Tensor, weights: Tensor, decay: Tensor, y: object
     ) -> tuple[Tensor, Tensor]:
         options = Options(sample_weight=weights, standardize=False)
         with own_modes():
             data = load_training(x, y, options)
-            structure = Structure.of(
-                len(data.classes), "multilabel" if data.multilabel else "softmax"
-            )
-            problem = Problem.of(data, structure, options, resolve_device(str(x.device)))
+            device = resolve_device(str(x.device))
+            problem = prepare(data, structure_of(data, options), options, device).problem
             # A constant column's coefficient is zero, but its derivative is not.
-            gain = problem.base.gain.where(problem.base.gain > 0, 1)
-            problem = replace(
-                problem, base=replace(problem.base.in_float64(), gain=gain), stretch=gain
-            )
-            solver = QuasiNewton(problem.objective(decay.item()), problem.start(), EXACT)
-            weight, bias = problem.coefficients(solver.run(options.epochs))
+            gain = problem.coordinates.gain.where(problem.coordinates.gain > 0, 1)
+            problem = replace(problem, coordinates=replace(problem.coordinates, gain=gain))
+            objective = problem.objective(Strengths(decay.item())).in_float64()
+            solver = QuasiNewton(objective, problem.start(), EXACT)
+            weight, bias = problem.coefficients(solver.run())
+        labelled = np.ones(len(x), bool) if data.active is None else data.active
+        ctx.counted = torch.from_numpy(labelled).to(x.device) | (weights == 0)
         ctx.problem, ctx.solver = problem, solver
         ctx.save_for_backward(x, weights, decay, torch.from_numpy(data.targets).to(x.device))
         return weight, bias
@@ -77,7 +77,8 @@ class _Optimum(torch.autograd.Function):
 
             x, weights, decay = inputs = [each.detach().requires_grad_() for each in inputs]
             weight, bias = problem.coefficients(theta)
-            losses = problem.base.likelihood.loss(x @ weight.T + bias, targets)
-            value = weights @ losses / weights.sum() + decay / 2 * weight.square().sum()
+            losses = problem.likelihood.loss(x @ weight.T + bias, targets)
+            counted = weights * ctx.counted  # a row with no label has no weight
+            value = counted @ losses / counted.sum() + decay / 2 * weight.square().sum()
             (gradient,) = torch.autograd.grad(value, theta, create_graph=True)
             return *torch.autograd.grad(gradient, inputs, -adjoint), None

@@ -1,59 +1,43 @@
-"""Choosing a penalty along a warm-started path, scored on held-out rows."""
+"""Choosing a penalty along a warm-started path, scored on held-out rows.
 
-import warnings
+The path runs from strong to weak, as in glmnet (Friedman, Hastie and Tibshirani, 2010).
+"""
+
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.evaluation import score
-from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import TorchlogitWarning
-from torchlogit.fitting.problem import Problem, Validation
-from torchlogit.model.structure import Structure
+from torchlogit.fitting.folds import Fold
+from torchlogit.objective.coordinates import feature_part
+from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options, is_searched
-from torchlogit.solvers import Solver, make_solver
+from torchlogit.solvers import Solver, accuracy_of, make_solver
 from torchlogit.solvers.base import SEARCH
+from torchlogit.training.job import Prepared
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
 _MOST_CANDIDATES = 60
-
-
-@dataclass
-class Fold:
-    problem: Problem
-    held: LabelledData
-    validation: Validation
-    solutions: dict[float, Tensor] = field(default_factory=dict)  # by the strength searched
-
-    @classmethod
-    def of(cls, problem: Problem, held: LabelledData) -> "Fold":
-        return cls(problem, held, Validation.of(held, problem))
+_CLEARLY_WORSE = 0.02  # one loss this far above the best ends the walk
+_WORSE = 0.001  # and so do two in a row this far above it
+_NEGLIGIBLE = 1e-4  # a relative gain in held-out loss that is not worth another fit
+_TINY_FOLD = 20_000  # entries, below which a rough solution saves no time
+_WIDEST_COLUMNS = 10  # whose variance sets the first weight decay
+_UPWARD_REACH = 1e3  # how far above the first weight decay a flat path is followed
 
 
 class Choice(NamedTuple):
-    penalty: dict[str, float]  # weight_decay and l1
-    start: Tensor
+    strengths: Strengths
+    start: Tensor | None  # for the final fit, from the folds' solutions
     path: list[dict[str, float]]
-
-
-def make_folds(
-    data: LabelledData, structure: Structure, options: Options, device: torch.device
-) -> list[Fold]:
-    """Each with its own encoding and scaling. Folds of a matrix share its memory, under masks."""
-    with _no_notices():
-        pairs = splits.folds(data, options.folds, options.seed)
-        return [Fold.of(Problem.of(rest, structure, options, device), held) for rest, held in pairs]
 
 
 def choose_penalty(
     data: LabelledData,
-    problem: Problem,
+    prepared: Prepared,
     own: Fold | None,
     folds: Callable[[], list[Fold]],
     options: Options,
@@ -62,100 +46,82 @@ def choose_penalty(
     decay = options.weight_decay
     if decay is None:
         decay = 0.0 if options.l1 or options.firth else 1 / max(data.total_weight, data.size)
-    penalty = {"weight_decay": decay, "l1": options.l1}
-    if not any(map(is_searched, penalty.values())):
-        return Choice(penalty, problem.start(), [])
-    search = Search([own] if own and options.validation is not None else folds(), penalty, options)
-    path = search.run()
-    # Early stopping and minibatch schedules are meant to begin at zero.
-    start = problem.start() if options.patience or options.minibatch else search.start_for(problem)
-    return Choice(penalty | {search.name: search.best}, start, path)
-
-
-def out_of_fold(
-    folds: list[Fold], penalty: dict[str, float], options: Options
-) -> tuple[Tensor, ...]:
-    """As `score` gives, with each row scored by a model that did not train on it."""
-    parts = []
-    for fold in folds:
-        problem = fold.problem
-        solver = make_solver(
-            problem.objective(**penalty), problem.start(), problem.accuracy, options
-        )
-        weight, bias = problem.coefficients(solver.run(options.epochs))
-        with _no_notices():
-            parts.append(score(problem.encoder, weight, bias, fold.held))
-    return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-
-def _no_notices() -> AbstractContextManager[Any]:
-    """The full fit says what there is to say, and a level that one fold lacks is no news."""
-    return warnings.catch_warnings(action="ignore", category=TorchlogitWarning)
+    given = {"weight_decay": decay, "l1": options.l1}
+    fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
+    for name, candidates in given.items():
+        if is_searched(candidates):
+            scored_on = [own] if own and options.validation is not None else folds()
+            search = Search(scored_on, name, fixed)
+            path = search.run(candidates)
+            return Choice(search.strengths(search.best), search.start_for(prepared), path)
+    return Choice(fixed, None, [])
 
 
 class Search:
     """Walks from strong penalties to weak ones, until the held-out loss has clearly turned."""
 
-    def __init__(self, folds: list[Fold], penalty: dict[str, Any], options: Options) -> None:
-        self.folds, self.penalty = folds, penalty
-        self.name = "l1" if is_searched(penalty["l1"]) else "weight_decay"
-        self.options = replace(
-            options, solver="auto", lr=None, batch_size=None, max_epochs=None, trainer=None
-        )
+    def __init__(self, folds: list[Fold], name: str, fixed: Strengths) -> None:
+        self.folds = folds
+        self.name = name  # of the strength that is searched
+        self.fixed = fixed
         self.path: dict[float, dict[str, float]] = {}
+        self.solutions: dict[float, list[Tensor]] = {}  # a theta for each fold
         # Folds whose features are the first one's can borrow its work.
-        names = folds[0].problem.encoder.names
-        self.alike = [fold.problem.encoder.names == names for fold in folds]
+        self.alike = [fold.prepared.has_features_of(folds[0].prepared) for fold in folds]
 
     @property
     def best(self) -> float:
         return min(self.path, key=lambda value: (self.path[value]["val_loss"], -value))
 
-    def run(self) -> list[dict[str, float]]:
-        candidates = self.penalty[self.name]
+    def strengths(self, value: float) -> Strengths:
+        return self.fixed._replace(**{self.name: value})
+
+    def run(self, candidates: str | list[float]) -> list[dict[str, float]]:
         if isinstance(candidates, list):
             for value in sorted(set(candidates), reverse=True):
                 self._try(value)
         else:
-            ratio, (top, floor) = _RATIO[self.name], self._range()
+            ratio = _RATIO[self.name]
+            top, floor = self._range()
             self._walk(top, 1 / ratio, floor)
             if self.best == top and self.name == "weight_decay":
-                self._walk(top * ratio, ratio, top * 1e3)
+                self._walk(top * ratio, ratio, top * _UPWARD_REACH)
             self._refine(ratio)
         return [self.path[value] for value in sorted(self.path, reverse=True)]
 
-    def start_for(self, problem: Problem) -> Tensor:
+    def start_for(self, prepared: Prepared) -> Tensor | None:
         """For the final fit: the folds' mean solution, if their features are its own."""
-        names = problem.encoder.names
-        known = [f.solutions[self.best] for f in self.folds if f.problem.encoder.names == names]
+        pairs = zip(self.folds, self.solutions[self.best], strict=True)
+        known = [theta for fold, theta in pairs if fold.prepared.has_features_of(prepared)]
         if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
-            return problem.start()
+            return None
         return torch.stack(known).mean(0)
 
     def _range(self) -> tuple[float, float]:
         """Where to start, and the strength below which a flat path has nothing more to give."""
-        problem = self.folds[0].problem
-        free = problem.base.gain > 0
+        problem = self.folds[0].prepared.problem
+        free = feature_part(problem.coordinates.free)
         stretch, rows = problem.stretch[free], problem.rows.count
         if not len(stretch):
             return 1.0, 1.0
         if self.name == "l1":  # the weakest penalty that keeps every coefficient at zero
-            gradient = problem.objective(0.0).evaluate(problem.start()).gradient
-            top = max(1e-12, float((gradient[:, :-1][:, free].abs() / stretch).max()))
+            gradient = feature_part(problem.objective().evaluate(problem.start()).gradient)
+            top = max(1e-12, float((gradient[:, free].abs() / stretch).max()))
             return top, min(top / 100, 1 / rows / float(stretch.median()))
         variances = stretch**-2
-        top = float(variances.topk(min(10, len(variances))).values.mean()) / 10
-        return 10 ** (round(2 * np.log10(top)) / 2), float(variances.min()) / rows / 10
+        top = float(variances.topk(min(_WIDEST_COLUMNS, len(variances))).values.mean()) / 10
+        on_grid = 10 ** (round(2 * np.log10(top)) / 2)
+        return on_grid, float(variances.min()) / rows / 10
 
     def _walk(self, value: float, ratio: float, bound: float) -> None:
         losses: list[float] = []
         while len(self.path) < _MOST_CANDIDATES:
             losses.append(self._try(value))
             best = self.path[self.best]["val_loss"]
-            worse = [loss / best - 1 for loss in losses[-2:]]
-            turned = worse[-1] > 0.02 or (len(losses) > 1 and min(worse) > 0.001)
+            excess = [loss / best - 1 for loss in losses[-2:]]
+            turned = excess[-1] > _CLEARLY_WORSE or (len(losses) > 1 and min(excess) > _WORSE)
             past = value <= bound if ratio < 1 else value >= bound
-            flat = len(losses) > 1 and losses[-2] - losses[-1] < 1e-4 * losses[0]
+            flat = len(losses) > 1 and losses[-2] - losses[-1] < _NEGLIGIBLE * losses[0]
             if turned or (past and flat):
                 return
             value *= ratio
@@ -168,38 +134,42 @@ class Search:
             below, best, above = (self.path[v]["val_loss"] for v in values[at - 1 : at + 2])
             bend = below - 2 * best + above
             offset = (below - above) / (2 * bend) if bend > 0 else 0
-            if bend * offset**2 / 2 > 1e-4 * best:
+            if bend * offset**2 / 2 > _NEGLIGIBLE * best:
                 self._try(self.best * ratio**offset)
 
     def _try(self, value: float) -> float:
-        nearest = min(self.path, key=lambda tried: abs(np.log(tried / value)), default=None)
-        penalty, losses, nonzero = {**self.penalty, self.name: value}, [], []
-        leader: Solver | None = None
-        for fold, alike in zip(self.folds, self.alike, strict=True):
-            problem = fold.problem
-            start = problem.start() if nearest is None else fold.solutions[nearest]
-            if leader and alike and nearest is None:
-                start = leader.theta
-            elif leader and alike and nearest and self.name == "weight_decay":
-                start = (
-                    start + leader.theta - self.folds[0].solutions[nearest]
-                )  # paths run parallel
-            accuracy = problem.accuracy if problem.rows.entries < 20_000 else SEARCH
-            solver = make_solver(problem.objective(**penalty), start, accuracy, self.options)
-            if leader and alike:
-                solver.learn_from(leader)
-            fold.solutions[value] = solver.run(self.options.epochs)
-            leader = leader or solver
-            losses.append(fold.validation.loss(*problem.coefficients(solver.theta)))
-            nonzero.append(int(solver.theta[:, :-1].count_nonzero()))
-        loss = float(
-            np.average(losses, weights=[fold.validation.rows.total for fold in self.folds])
-        )
-        error = np.std(losses, ddof=1) / len(losses) ** 0.5 if losses[1:] else 0
+        thetas = self.solutions[value] = self._solve(value)
+        losses = [
+            fold.validation.loss(*fold.prepared.problem.coefficients(theta))
+            for fold, theta in zip(self.folds, thetas, strict=True)
+        ]
+        sizes = [fold.validation.rows.total for fold in self.folds]
+        error = np.std(losses, ddof=1) / len(losses) ** 0.5 if len(losses) > 1 else 0
+        nonzero = [int(feature_part(theta).count_nonzero()) for theta in thetas]
         self.path[value] = {
             self.name: value,
-            "val_loss": loss,
+            "val_loss": float(np.average(losses, weights=sizes)),
             "val_loss_se": float(error),
             "nonzero": float(np.mean(nonzero)),
         }
-        return loss
+        return self.path[value]["val_loss"]
+
+    def _solve(self, value: float) -> list[Tensor]:
+        nearest = min(self.solutions, key=lambda tried: abs(np.log(tried / value)), default=None)
+        earlier = None if nearest is None else self.solutions[nearest]
+        solvers: list[Solver] = []
+        for at, fold in enumerate(self.folds):
+            problem = fold.prepared.problem
+            start = problem.start() if earlier is None else earlier[at]
+            leader = solvers[0] if solvers and self.alike[at] else None
+            if leader and earlier is None:
+                start = leader.theta
+            elif leader and earlier and self.name == "weight_decay":
+                start = start + leader.theta - earlier[0]  # the folds' paths run parallel
+            accuracy = accuracy_of(problem) if problem.rows.entries < _TINY_FOLD else SEARCH
+            solver = make_solver(problem.objective(self.strengths(value)), start, accuracy)
+            if leader:
+                solver.learn_from(leader)
+            solver.run()
+            solvers.append(solver)
+        return [solver.theta for solver in solvers]

@@ -1,116 +1,169 @@
 """`fit`: read, split, encode, choose the penalty, train, choose the threshold."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from functools import cache, partial
-from typing import Any
+from typing import Unpack, cast
+
+from torch import Tensor
 
 from torchlogit.classifier import thresholds
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.evaluation import score
+from torchlogit.classifier.scoring import score
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
 from torchlogit.errors import ConfigError, ConvergenceWarning, warn
-from torchlogit.fitting import search
-from torchlogit.fitting.problem import Problem, structure_of
+from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
+from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.fitting.search import Choice, choose_penalty
+from torchlogit.fitting.uncertainty import uncertainty_of
+from torchlogit.fitting.warm_start import start_from
 from torchlogit.inference.collinearity import redundant_columns
-from torchlogit.inference.covariance import infer
 from torchlogit.inference.separation import check_separation
-from torchlogit.options.groups import Options
+from torchlogit.options.groups import Options, TrainingOptions
+from torchlogit.options.keywords import FitKeywords, LabelKeywords
 from torchlogit.runtime.devices import own_modes
-from torchlogit.solvers import make_solver
-from torchlogit.sources.opening import home_of
-from torchlogit.training import launch
-from torchlogit.training.loop import Loop, Trained, check_trainer
+from torchlogit.training import placement
+from torchlogit.training.entry import join_ranks, train
+from torchlogit.training.job import Job, Prepared, Trained
+
+_EARLY_STOPPING_SHARE = 0.1  # of the rows, where early stopping is given no validation rows
+_VALIDATION_PARTS = ("x", "y", "sample_weight")
 
 
-def fit(x: Any, y: Any = None, **keywords: Any) -> Classifier:
+def fit(x: object, y: object = None, **keywords: Unpack[FitKeywords]) -> Classifier:
     """Fit a logistic regression.
 
     `x` is a tensor, an array, a sparse matrix, a data frame, a path, a `Dataset` or a
-    `DataLoader`. Give the labels as `y`, or name their column with `target`. The keywords are the
-    fields of `torchlogit.config.Options`, which docs/configs.md describes.
+    `DataLoader`. Give the labels as `y`, or name their column with `target`. docs/configs.md
+    describes the keywords.
     """
     options = Options.of(keywords)
-    check_trainer(options)
     with own_modes():
-        ranks = launch.assemble(options)
-        return fit_labelled(load_training(x, y, options, ranks), options, Loop())
+        ranks = join_ranks(options)
+        return fit_labelled(load_training(x, y, options, ranks), options)
 
 
-def fit_labelled(data: LabelledData, options: Options, train: Callable[..., Trained]) -> Classifier:
-    device = launch.device_for(options, data.source.ranks, home_of(data.source))
-    structure, data_spec = structure_of(data, options), DataSpec.of(data, options)
+def fit_labelled(
+    data: LabelledData,
+    options: Options,
+    train: Callable[[Job, TrainingOptions], Trained] = train,
+) -> Classifier:
+    device = placement.device_for(options, data.source.ranks, data.source.device)
+    structure = structure_of(data, options)
+    data_spec = DataSpec.of(data, options)
 
     data, held = _split(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)
-    problem = Problem.of(data, structure, options, device)
-    if options.maximum_likelihood:
-        problem = problem.holding(redundant_columns(problem.base, problem.encoder.names))
+    prepared = prepare(data, structure, options, device)
+    if options.unpenalised_optimum:
+        prepared = _without_redundant_columns(prepared)
+    init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
-    own = search.Fold.of(problem, held) if held else None
-    folds = cache(partial(search.make_folds, data, structure, options, device))
-    choice = search.choose_penalty(data, problem, own, folds, options)
+    own = Fold.of(prepared, held) if held else None
+    folds = cache(partial(make_folds, data, structure, options, device))
+    choice = choose_penalty(data, prepared, own, folds, options)
 
-    solver = make_solver(
-        problem.objective(**choice.penalty), choice.start, problem.accuracy, options
+    start = _start(prepared, choice, init, options)
+    trained = train(
+        Job(prepared, choice.strengths, start, own.validation if own else None), options
     )
-    trained = train(solver, problem, own and own.validation, options)
-    if not (trained.optimal or options.minibatch or options.patience):
-        warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
-    if options.maximum_likelihood and trained.optimal and not options.firth:
-        check_separation(solver.objective, solver.theta, problem.encoder.names)
-    optimum = solver.theta if trained.optimal else None
-    inference = infer(solver.objective, optimum, problem.origin, data, structure, options)
+    _check_optimum(prepared, trained, options)
+    uncertainty = uncertainty_of(prepared, trained.optimum, data, options)
 
     if thresholds.is_goal(options.threshold):
         if held:
-            rows = score(problem.encoder, trained.weight, trained.bias, held)
+            scores = score(prepared.encoder, trained.weight, trained.bias, held)
         else:
-            rows = search.out_of_fold(folds(), choice.penalty, options)
-        rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *rows)
+            scores = out_of_fold(folds(), choice.strengths, options)
+        rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
 
     return Classifier(
         weight=trained.weight,
         bias=trained.bias,
         classes=data.classes,
         rule=rule,
-        encoder=problem.encoder,
+        encoder=prepared.encoder,
         data_spec=data_spec,
-        feature_means=problem.moments.mean.cpu(),
-        feature_deviations=problem.moments.deviation.cpu(),
-        weight_decay=choice.penalty["weight_decay"],
-        l1=choice.penalty["l1"],
+        feature_means=prepared.problem.moments.mean.cpu(),
+        feature_deviations=prepared.problem.moments.deviation.cpu(),
+        weight_decay=choice.strengths.weight_decay,
+        l1=choice.strengths.l1,
         history=trained.history,
         best_epoch=trained.best_epoch,
         path=choice.path,
-        standard_errors=inference.errors,
-        statistics=inference.statistics,
-        caveat=inference.caveat,
-        float32=problem.suits_float32,
+        standard_errors=uncertainty.errors,
+        statistics=uncertainty.statistics,
+        caveat=uncertainty.caveat,
+        float32=prepared.problem.suits_float32,
+        intercept=options.intercept,
     )
 
 
 def _split(
-    data: LabelledData, data_spec: DataSpec, options: Options
+    data: LabelledData, data_spec: DataSpec, options: TrainingOptions
 ) -> tuple[LabelledData, LabelledData | None]:
     """The rows to train on, and those to validate on."""
-    given = 0.1 if options.validation is None and options.patience else options.validation
+    given = options.validation
+    if given is None and options.patience:
+        given = _EARLY_STOPPING_SHARE
     if given is None:
         return data, None
     if isinstance(given, float):
         return splits.hold_out(data, given, options.seed, "validation")
-    parts = given if isinstance(given, tuple | list) else [given]
-    if not 1 <= len(parts) <= 3:
-        raise ConfigError("validation must be a fraction, a table, (x, y) or (x, y, weights).")
-    x, y, weights = (*parts, None, None)[:3]
-    return data, data_spec.like(data, x, y, sample_weight=weights)
+    parts = _validation_parts(given)
+    x, y = parts.pop("x"), parts.pop("y", None)
+    return data, data_spec.like(data, x, y, cast("LabelKeywords", parts))
 
 
-# So that `help(fit)` and editors list the keywords.
+def _validation_parts(given: object) -> dict[str, object]:
+    if isinstance(given, Mapping):
+        parts = dict(given)
+    elif isinstance(given, tuple | list):
+        fitting = len(given) <= len(_VALIDATION_PARTS)
+        parts = dict(zip(_VALIDATION_PARTS, given, strict=False)) if fitting else {}
+    else:
+        parts = {"x": given}
+    if "x" not in parts:
+        raise ConfigError(
+            "validation must be a fraction, a table, (x, y), (x, y, weights), or a mapping such "
+            'as {"x": x, "y": y, "offset": offset}.'
+        )
+    return parts
+
+
+def _without_redundant_columns(prepared: Prepared) -> Prepared:
+    """With no penalty to share an effect among collinear columns, the later ones are held at 0."""
+    columns = redundant_columns(prepared.problem.objective(), prepared.encoder.names)
+    return replace(prepared, problem=prepared.problem.holding(columns))
+
+
+def _start(
+    prepared: Prepared, choice: Choice, init: Tensor | None, options: TrainingOptions
+) -> Tensor:
+    cold = prepared.problem.start()
+    if options.minibatch or options.patience:  # the result depends on where these begin
+        return cold if init is None else init
+    start = cold if choice.start is None else choice.start
+    if init is None:
+        return start
+    # The optimum is the same from anywhere, and a model of other data can be a worse start.
+    objective = prepared.problem.objective(choice.strengths)
+    return min(start, init, key=lambda theta: objective.evaluate(theta).value)
+
+
+def _check_optimum(prepared: Prepared, trained: Trained, options: Options) -> None:
+    if trained.optimum is None:
+        if not (options.minibatch or options.patience):
+            warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
+    elif options.maximum_likelihood and not options.firth:
+        check_separation(prepared.problem.objective(), trained.optimum, prepared.encoder.names)
+
+
+# So that `help(fit)` lists the keywords with their defaults.
 fit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
         *list(inspect.signature(fit).parameters.values())[:2],

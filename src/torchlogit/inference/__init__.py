@@ -1,1 +1,1 @@
-"""What a fit means: that it exists, how certain it is, and what each column contributes."""
+"""What a fit means: that it exists, and how certain it is."""

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from torchlogit.errors import InferenceWarning, count, listing, quote, warn
 from torchlogit.matrix import kernels
+from torchlogit.objective.coordinates import bias_first
 from torchlogit.objective.objective import Objective
 
 
 def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
     """The columns that earlier ones determine. Warns of them, and of constant ones."""
-    rows, constant = objective.rows, (objective.gain == 0).nonzero()[:, 0].tolist()
+    rows, constant = objective.rows, (objective.coordinates.gain == 0).nonzero()[:, 0].tolist()
     if constant:
         warn(
             InferenceWarning,
@@ -42,10 +43,11 @@ def _correlations(objective: Objective, chance: float) -> Tensor:
             chunk = chunk.sample(rows.zeros(len(chunk)) + chance, salt=0)[0]
         roots = chunk.row_weights().sqrt()[:, None]
         for part, x in objective.standardised_blocks(chunk, rows.width):
-            total += kernels.gram(torch.cat([roots[part], x * roots[part]], 1))
+            total += kernels.gram(x * roots[part])
     total = rows.ranks.sum(total)[0] / rows.total
-    total.diagonal()[1:].masked_fill_(objective.gain == 0, 1)
-    return total
+    total.diagonal().masked_fill_(~objective.coordinates.free, 1)
+    order = bias_first(torch.arange(len(total), device=rows.device))
+    return total[order][:, order]
 
 
 def _relations(gram: Tensor) -> dict[int, list[int]]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import SeparationError, listing
+from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective
 
 _FLAT = 1e-6  # fitted curvature, relative to that at zero
@@ -23,7 +24,7 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
     direction = _separating_direction(objective, theta)
     if direction is None:
         return
-    sizes = direction[:, :-1].abs().amax(0) * (objective.gain > 0)
+    sizes = feature_part(direction * objective.coordinates.free).abs().amax(0)
     order = sizes.argsort(descending=True)
     columns = [names[column] for column in order[sizes[order] >= 0.25 * sizes.max()].tolist()]
     complete = objective.evaluate(theta).loss < 1e-9
@@ -81,7 +82,7 @@ def _margins(objective: Objective, direction: Tensor) -> Tensor:
         (
             objective.likelihood.margins(logits, chunk.targets) * (chunk.row_weights() > 0)[:, None]
         ).flatten()
-        for chunk, logits in objective.logits(direction)
+        for chunk, logits in objective.changes(direction)
     ]
     return torch.cat([direction.new_zeros(1), *margins])
 

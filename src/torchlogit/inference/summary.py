@@ -8,6 +8,8 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from torchlogit.objective.coordinates import bias_first, feature_part
+
 
 def coefficient_table(
     names: list[str],
@@ -15,10 +17,13 @@ def coefficient_table(
     coefficients: Tensor,
     errors: Tensor | None,
     level: float,
+    *,
+    intercept: bool = True,
 ) -> pl.DataFrame:
-    """Both tensors are (outputs, features + 1), bias last. With no errors, tests are null."""
-    coef = coefficients.roll(1, 1).flatten()
-    se = torch.full_like(coef, torch.nan) if errors is None else errors.roll(1, 1).flatten()
+    """Both tensors are in the shape of theta. With no errors, tests are null."""
+    shown = bias_first if intercept else feature_part
+    coef = shown(coefficients).flatten()
+    se = torch.full_like(coef, torch.nan) if errors is None else shown(errors).flatten()
     reach = NormalDist().inv_cdf((1 + level) / 2) * se
     columns = {
         "coef": coef,
@@ -31,7 +36,7 @@ def coefficient_table(
         "odds_low": (coef - reach).exp(),
         "odds_high": (coef + reach).exp(),
     }
-    terms = ["Intercept", *names]
+    terms = ["Intercept", *names] if intercept else names
     table = pl.DataFrame(
         {"term": terms * len(coefficients)} | {k: v.numpy() for k, v in columns.items()}
     )

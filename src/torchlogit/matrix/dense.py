@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchlogit.matrix import kernels
 
@@ -20,11 +19,12 @@ class Dense:
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
 
+    @property
+    def tensor(self) -> Tensor:
+        return self.values
+
     def times(self, weight: Tensor) -> Tensor:
         return kernels.forward(self.values, weight)
-
-    def linear(self, weight: Tensor) -> Tensor:
-        return F.linear(self.values, weight)
 
     def transposed_times(self, residual: Tensor) -> Tensor:
         return kernels.backward(self.values, residual)

@@ -1,4 +1,4 @@
-"""How rows are stored: dense or CSR, behind one protocol."""
+"""What the objective asks of stored rows, whether they are dense or sparse."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self
@@ -17,11 +17,12 @@ class Matrix(Protocol):
     def values(self) -> Tensor:
         """The stored entries."""
 
+    @property
+    def tensor(self) -> Tensor:
+        """As `LogisticRegression` takes it: strided, or sparse CSR."""
+
     def times(self, weight: Tensor) -> Tensor:
         """(outputs, features) -> (rows, outputs)"""
-
-    def linear(self, weight: Tensor) -> Tensor:
-        """As `times`, for autograd."""
 
     def transposed_times(self, residual: Tensor) -> Tensor:
         """(rows, outputs) -> (outputs, features), in float64"""

@@ -3,93 +3,17 @@
 Everything a solver needs is a sum over chunks, then over ranks, divided once at the end.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from torchlogit.matrix.protocol import Matrix
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 
-_GOLDEN = 0.6180339887498949
-_SETTLED_ENTRIES = 2**25
-
-
-@dataclass(frozen=True)
-class Chunk:
-    x: Matrix
-    targets: Tensor
-    weights: Tensor | None  # None is all ones; a boolean mask leaves rows out without a copy
-    ids: range | Tensor  # each row's place in the data set
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def weighted(self, values: Tensor) -> Tensor:
-        """`values`, one row of them for each row here, times the row weights."""
-        if self.weights is None:
-            return values
-        weights = self.weights.to(values.dtype)
-        return values * (weights if values.ndim == 1 else weights[:, None])
-
-    def row_weights(self) -> Tensor:
-        return self.weighted(self.x.values.new_ones(len(self)))
-
-    def row_ids(self) -> Tensor:
-        if isinstance(self.ids, Tensor):
-            return self.ids
-        return torch.arange(self.ids.start, self.ids.stop, device=self.targets.device)
-
-    def take(self, rows: Tensor | slice) -> "Chunk":
-        def part(values: Tensor) -> Tensor:
-            return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
-
-        ids: range | Tensor
-        if isinstance(self.ids, Tensor):
-            ids = part(self.ids)
-        else:
-            ids = self.ids[rows] if isinstance(rows, slice) else rows + self.ids.start
-        weights = None if self.weights is None else part(self.weights)
-        return Chunk(self.x.take(rows), part(self.targets), weights, ids)
-
-    def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
-        """Keep each row with its chance, reweighted so that sums stay unbiased.
-
-        The draw depends on the row's id alone, so any chunking or sharding keeps the same rows.
-        Multiples of an irrational number fall in step with no periodic pattern in the data.
-        """
-        draws = self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
-        kept = (draws < chances).nonzero()[:, 0]
-        chunk = self.take(kept)
-        return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1))), kept
-
-    def important(self, losses: Tensor, rate: float) -> tuple["Chunk", Tensor | slice]:
-        """A sample in which each row has the chance rate x weight x loss.
-
-        A row's curvature is at most about its loss, so this keeps rare classes and the few rows
-        near the boundary that hold all the curvature of a nearly separable problem.
-        """
-        if rate == torch.inf:
-            return self, slice(None)
-        return self.sample(self.weighted(losses) * rate, salt=0)
-
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":
-        weights = None if self.weights is None else move(self.weights)
-        ids = move(self.ids) if isinstance(self.ids, Tensor) else self.ids
-        return Chunk(self.x.moved(move), move(self.targets), weights, ids)
-
-
-def join(chunks: list[Chunk]) -> Chunk:
-    """One chunk from several, of which all or none have weights."""
-    weights = [chunk.weights for chunk in chunks if chunk.weights is not None]
-    return Chunk(
-        chunks[0].x.joined([chunk.x for chunk in chunks[1:]]),
-        torch.cat([chunk.targets for chunk in chunks]),
-        torch.cat(weights) if weights else None,
-        torch.cat([chunk.row_ids() for chunk in chunks]),
-    )
+_SETTLED_ENTRIES = 2**25  # a copy of this many, at most 256 MB, is cheaper than converting again
 
 
 @dataclass(frozen=True)
@@ -107,7 +31,7 @@ class Rows:
     def __iter__(self) -> Iterator[Chunk]:
         for chunk in self.on_device():
             x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
-            yield Chunk(x.cast(self.dtype, self.shift), chunk.targets, chunk.weights, chunk.ids)
+            yield chunk.with_x(x.cast(self.dtype, self.shift))
 
     def on_device(self) -> Iterator[Chunk]:
         """The chunks as stored, without a cast."""

@@ -45,9 +45,6 @@ class Sparse:
             return (self.tensor @ weight[0])[:, None]
         if weight.dtype == torch.float64:
             return self.tensor @ weight.T.contiguous()
-        return self.linear(weight)
-
-    def linear(self, weight: Tensor) -> Tensor:
         return F.embedding_bag(
             self.indices,
             weight.T.contiguous(),

@@ -1,26 +1,40 @@
 """Log loss from logits, with the derivatives that the full-batch solvers use.
 
 `loss` is the definition, and autograd differentiates it. Tests hold the rest to it.
+
+Logits are (rows, outputs). Targets take the forms that torch's own losses take:
+
+| structure            | whole numbers         | floats                                       |
+| -------------------- | --------------------- | -------------------------------------------- |
+| binary               | (rows,) of 0 and 1    | (rows,): the probability of class 1          |
+| multi-label          | (rows, labels) of 0/1 | (rows, labels); NaN is a cell with no label  |
+| softmax, ovr, nested | (rows,) class indices | (rows, classes): each row's probabilities    |
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlogit.matrix import kernels
 from torchlogit.model.structure import Structure
 
-_NEGLIGIBLE = -60.0  # exp of less would give denormal numbers, which slow every product
+_NEGLIGIBLE_LOGIT = -60.0  # exp of less would give denormal numbers, which slow every product
+_LINEAR_SOFTPLUS = 40  # from here on softplus(z) equals z, even in float64
+_LIKELY = 0.5  # at most one class of a row has more, and only there does 1 - p lose digits
 
 
 class Likelihood(Protocol):
-    """Logits are (rows, outputs). Targets are class indices, or a 0/1 matrix of labels."""
+    coupled: ClassVar[bool]  # whether outputs share one normalisation, so only differences matter
 
-    outputs: int
-    coupled: bool  # whether outputs share one normalisation, so only their differences matter
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def smoothing(self) -> float:
+        """The share of each label that is spread over all classes."""
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Log loss of each row. (rows,)"""
@@ -28,128 +42,186 @@ class Likelihood(Protocol):
     def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """`loss`, and its derivative with respect to the logits."""
 
+    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The diagonal of each row's second derivative. (rows, outputs)"""
+
     def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
         """Multiplies a change of the logits by each row's second derivative."""
 
-    def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """The diagonal blocks of the weighted second derivative for coefficients of dense `x`."""
+    def margins(self, change: Tensor, targets: Tensor) -> Tensor:
+        """Linear in a change of the logits. If none is negative, no row ever fits worse for it."""
 
-    def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """How far each logit favours the true outcome. Linear in the logits. (rows, outputs)"""
-
-    def base_logits(self, counts: Tensor) -> Tensor:
+    def base_logits(self, totals: Tensor) -> Tensor:
         """The best bias without features, from the weight of each class. (outputs,)"""
 
 
+@dataclass(frozen=True)
 class Bernoulli:
-    """Independent yes/no outcomes: binary, multi-label, one-vs-rest and nested."""
+    """Independent yes/no outcomes: binary, multi-label, one-vs-rest and nested.
 
-    coupled = False
+    A target puts some of a row's weight on yes and some on no, for each output. An output that
+    gets neither, such as a cell with no label or a split off the row's path, has no loss.
+    """
 
-    def __init__(self, outputs: int, signs: Tensor | None = None) -> None:
-        """`signs` maps a class to its outcomes, as in `Structure.signs`."""
-        self.outputs, self.signs = outputs, signs
+    outputs: int
+    smoothing: float = 0.0
+    pos_weight: Tensor | None = None  # multiplies the weight on yes, as in torch's BCE
+    signs: Tensor | None = None  # maps a class to its outcomes, as in `Structure.signs`
+    coupled: ClassVar[bool] = False
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if self.signs is None:
+        if self._is_certain(targets):
             outcomes = targets.reshape(logits.shape).to(logits.dtype)
             return _row_sums(F.binary_cross_entropy_with_logits(logits, outcomes, reduction="none"))
-        signs = self._signs(logits, targets)
-        losses = F.binary_cross_entropy_with_logits(logits, signs.relu(), reduction="none")
-        return (losses * signs.abs()).sum(1)
+        yes, no = self._outcomes(logits, targets)
+        return -_row_sums(yes * F.logsigmoid(logits) + no * F.logsigmoid(-logits))
 
     def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        # Through the chance of being wrong, which keeps its digits where 1 - p would lose them.
-        against = self._signs(logits, targets).neg_()
-        errors = (logits * against).clamp_(min=_NEGLIGIBLE)
-        losses = self._masked(F.softplus(errors, threshold=40), against)
-        return _row_sums(losses), errors.sigmoid_().mul_(against)
+        if self._is_certain(targets):
+            against = 1 - 2 * targets.reshape(logits.shape).to(logits.dtype)
+            losses, chances = _mistakes(logits * against)
+            return _row_sums(losses), chances.mul_(against)
+        yes, no = self._outcomes(logits, targets)
+        loss_if_yes, chance_of_no = _mistakes(-logits)
+        loss_if_no, chance_of_yes = _mistakes(logits)
+        losses = yes * loss_if_yes + no * loss_if_no
+        return _row_sums(losses), no * chance_of_yes - yes * chance_of_no
+
+    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smaller = logits.abs().neg_().clamp_(min=_NEGLIGIBLE_LOGIT).sigmoid_()
+        variances = smaller.addcmul_(smaller, smaller, value=-1)
+        if self._is_certain(targets):
+            return variances
+        yes, no = self._outcomes(logits, targets)
+        return variances.mul_(yes + no)
 
     def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        return variance(self.loss_and_residual(logits, targets)[1]).mul
+        return self.variances(logits, targets).mul
 
-    def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        roots = self.curvature(logits, targets)(weights[:, None]).sqrt_()
-        return torch.stack([kernels.gram(x * root[:, None]) for root in roots.T])
+    def margins(self, change: Tensor, targets: Tensor) -> Tensor:
+        yes, no = self._outcomes(change, targets)
+        if self._is_certain(targets):
+            return change * (yes - no)
+        return torch.cat([change * (yes > 0), -change * (no > 0)], 1)
 
-    def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return logits * self._signs(logits, targets)
-
-    def base_logits(self, counts: Tensor) -> Tensor:
+    def base_logits(self, totals: Tensor) -> Tensor:
+        """For multi-label, `totals` is (2, labels): the noes, then the yeses."""
         if self.signs is None:
-            no, yes = counts.view(2, -1)
+            no, yes = _smoothed(totals.view(2, -1).T, self.smoothing).T
         else:
-            signs = self.signs.to(counts)
-            no, yes = counts @ (-signs).relu(), counts @ signs.relu()
+            signs = self.signs.to(totals)
+            totals = _smoothed(totals, self.smoothing)
+            no, yes = totals @ (-signs).relu(), totals @ signs.relu()
         return (yes / no).log()
 
-    def _signs(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _is_certain(self, targets: Tensor) -> bool:
+        """Whether each output has one outcome of weight 1, which takes half the arithmetic."""
+        plain = self.signs is None and self.pos_weight is None and not self.smoothing
+        return plain and not targets.is_floating_point()
+
+    def _outcomes(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight on yes and on no, each in the shape of the logits."""
         if self.signs is None:
-            return (targets.reshape(logits.shape).to(logits.dtype) * 2).sub_(1)
-        return self.signs.to(logits).index_select(0, targets.long())
+            shares = targets.reshape(logits.shape).to(logits.dtype)
+            yes = shares * (1 - self.smoothing) + self.smoothing / 2
+            yes, no = yes.nan_to_num(0), (1 - yes).nan_to_num(0)
+        else:
+            signs = self.signs.to(logits)
+            yes, no = (self._share_of(classes, targets) for classes in (signs > 0, signs < 0))
+            yes, no = yes.to(logits.dtype), no.to(logits.dtype)
+        return yes if self.pos_weight is None else yes * self.pos_weight.to(logits), no
 
-    def _masked(self, values: Tensor, signs: Tensor) -> Tensor:
-        return values if self.signs is None else values * signs.abs()
+    def _share_of(self, classes: Tensor, targets: Tensor) -> Tensor:
+        """How much of each row is in the classes that each output marks."""
+        if targets.is_floating_point():
+            shares = targets @ classes.to(targets.dtype)
+        else:
+            shares = classes.index_select(0, targets.long())
+        if not self.smoothing:
+            return shares
+        return shares.double().lerp(classes.double().mean(0), self.smoothing)
 
 
+@dataclass(frozen=True)
 class Categorical:
     """One class out of several: softmax."""
 
-    coupled = True
-
-    def __init__(self, outputs: int) -> None:
-        self.outputs = outputs
+    outputs: int
+    smoothing: float = 0.0
+    coupled: ClassVar[bool] = True
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets.long(), reduction="none")
+        targets = targets.to(logits.dtype if targets.is_floating_point() else torch.int64)
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
 
     def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        true = targets.long()[:, None]
         log_p = logits.log_softmax(1)
+        if self.smoothing or targets.is_floating_point():
+            shares = self._shares(logits, targets)
+            losses = -(shares * log_p).sum(1)
+            return losses, log_p.clamp_(min=_NEGLIGIBLE_LOGIT).exp_().sub_(shares)
+        true = targets.long()[:, None]
         losses = log_p.gather(1, true).neg_()
-        residual = log_p.clamp_(min=_NEGLIGIBLE).exp_().scatter_(1, true, 0)
-        wrong = residual.sum(1, keepdim=True).neg_()  # p - 1, with its digits kept
-        losses = torch.where(wrong > -0.5, -wrong.log1p(), losses)
-        return losses[:, 0], residual.scatter_(1, true, wrong)
+        residual = log_p.clamp_(min=_NEGLIGIBLE_LOGIT).exp_().scatter_(1, true, 0)
+        wrong = residual.sum(1, keepdim=True)  # 1 - p of the true class, with its digits kept
+        losses = torch.where(wrong < _LIKELY, -(-wrong).log1p(), losses)
+        return losses[:, 0], residual.scatter_(1, true, -wrong)
+
+    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
+        p = self.probabilities(logits)
+        likely = p > _LIKELY
+        others = p.masked_fill(likely, 0).sum(1, keepdim=True)
+        return p * torch.where(likely, others, 1 - p)
 
     def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        p = self._probabilities(logits)
+        p = self.probabilities(logits)
         return lambda change: p * (change - (p * change).sum(1, keepdim=True))
 
-    def hessian(self, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        k, d = self.outputs, x.shape[1]
-        p = squarable_softmax(logits) * weights.sqrt()[:, None]
-        blocks = kernels.gram((p[:, :, None] * x[:, None, :]).flatten(1)).neg_().reshape(k, d, k, d)
-        # Each block row sums to zero, which gives the diagonal blocks without cancellation.
-        diagonal = blocks.diagonal(dim1=0, dim2=2).zero_()
-        diagonal.copy_(-blocks.sum(2).permute(1, 2, 0))
-        return blocks.view(1, k * d, k * d)
+    def margins(self, change: Tensor, targets: Tensor) -> Tensor:
+        # No class may rise above the mean of those that the row is in, so these all rise alike.
+        members = self._shares(change, targets) > 0
+        mean = (change * members).sum(1, keepdim=True) / members.sum(1, keepdim=True)
+        return mean - change
 
-    def margins(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return logits.gather(1, targets.long()[:, None]) - logits
+    def base_logits(self, totals: Tensor) -> Tensor:
+        logits = _smoothed(totals, self.smoothing).log()
+        return logits - logits.mean()
 
-    def base_logits(self, counts: Tensor) -> Tensor:
-        return counts.log() - counts.log().mean()
+    @staticmethod
+    def probabilities(logits: Tensor) -> Tensor:
+        return logits.log_softmax(1).clamp_(min=_NEGLIGIBLE_LOGIT).exp_()
 
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(1).clamp_(min=_NEGLIGIBLE).exp_()
+    def _shares(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Each row's class probabilities. (rows, classes)"""
+        if not targets.is_floating_point():
+            targets = torch.zeros_like(logits).scatter_(1, targets.long()[:, None], 1)
+        return _smoothed(targets.to(logits.dtype), self.smoothing)
 
 
-def likelihood_of(structure: Structure, device: torch.device) -> Likelihood:
+def likelihood_of(
+    structure: Structure,
+    device: torch.device,
+    smoothing: float = 0.0,
+    pos_weight: Tensor | None = None,
+) -> Likelihood:
     if structure.kind == "softmax":
-        return Categorical(structure.outputs)
-    return Bernoulli(structure.outputs, None if structure.thresholded else structure.signs(device))
+        return Categorical(structure.outputs, smoothing)
+    signs = None if structure.thresholded else structure.signs(device)
+    return Bernoulli(structure.outputs, smoothing, pos_weight, signs)
 
 
-def squarable_softmax(logits: Tensor) -> Tensor:
-    """Probabilities with a floor that keeps their products from being denormal."""
-    return logits.softmax(1).clamp_(min=1e4 * torch.finfo(logits.dtype).tiny ** 0.5)
+def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the chance of being wrong, for logits that argue for the wrong outcome.
+
+    Working from the wrong side keeps the digits that 1 - p would lose.
+    """
+    logits = logits.clamp(min=_NEGLIGIBLE_LOGIT)
+    return F.softplus(logits, threshold=_LINEAR_SOFTPLUS), logits.sigmoid_()
 
 
-def variance(residual: Tensor) -> Tensor:
-    """p (1 - p), the diagonal of each row's second derivative. A residual is one or the other."""
-    size = residual.abs()
-    return size.addcmul_(size, size, value=-1)
+def _smoothed(shares: Tensor, smoothing: float) -> Tensor:
+    """Mixed with equal shares along the last dimension (Szegedy and others, 2016)."""
+    return shares.lerp(shares.mean(-1, keepdim=True), smoothing) if smoothing else shares
 
 
 def _row_sums(values: Tensor) -> Tensor:

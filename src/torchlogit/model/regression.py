@@ -1,12 +1,11 @@
 """The model: one linear layer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError
-from torchlogit.model.structure import Structure, leaves
+from torchlogit.model.structure import Nesting, Structure, leaves
 
 
 class LogisticRegression(nn.Module):
@@ -21,37 +20,78 @@ class LogisticRegression(nn.Module):
         in_features: int,
         num_classes: int = 2,
         *,
-        multiclass: Any = "softmax",
+        multiclass: "str | Nesting" = "softmax",
+        bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if in_features < 1 or num_classes < (1 if multiclass == "multilabel" else 2):
-            raise ConfigError(
-                f"A model needs a feature and two classes, not {in_features} and {num_classes}."
-            )
-        named = multiclass in ("softmax", "ovr", "multilabel")
-        if not named and sorted(leaves(multiclass)) != list(range(num_classes)):
-            raise ConfigError(
-                'multiclass must be "softmax", "ovr", "multilabel" or a nesting of the class '
-                f"indices, not {multiclass!r}."
-            )
+        check_shape(in_features, num_classes, multiclass)
         self.structure = Structure.of(num_classes, multiclass)
         outputs = self.structure.outputs
-        self.linear = nn.Linear(in_features, outputs, device="meta")  # draws no random numbers
+        self.linear = nn.Linear(in_features, outputs, bias, "meta")  # draws no random numbers
         weight = torch.zeros(outputs, in_features, device=device, dtype=dtype)
         self.linear.weight = nn.Parameter(weight)
-        self.linear.bias = nn.Parameter(weight.new_zeros(outputs))
+        if bias:
+            self.linear.bias = nn.Parameter(weight.new_zeros(outputs))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Logits. (rows, features) -> (rows, outputs), with one output for two classes."""
-        return self.linear(x.to(self.linear.weight.dtype))
+    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        """Logits. (rows, features) -> (rows, outputs), with one output for two classes.
 
-    def predict_proba(self, x: Tensor) -> Tensor:
+        `x` may be a sparse CSR tensor. `offset` is added: one for each row, or for each logit.
+        """
+        x = x.to(self.linear.weight.dtype)
+        logits = self._sparse_linear(x) if x.layout == torch.sparse_csr else self.linear(x)
+        if offset is None:
+            return logits
+        return logits + offset.to(x.dtype).reshape(logits.shape)
+
+    def predict_proba(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         """(rows, features) -> (rows, classes)"""
-        return self.structure.probabilities(self(x))
+        return self.structure.probabilities(self(x, offset))
+
+    def coefficients(self) -> tuple[Tensor, Tensor]:
+        """Copies of the weight and bias in float64. The bias of a model without one is zero."""
+        return coefficients_of(self.linear)
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         self.linear.weight.copy_(weight)
-        self.linear.bias.copy_(bias)
+        if self.linear.bias is not None:
+            self.linear.bias.copy_(bias)
+
+    def _sparse_linear(self, x: Tensor) -> Tensor:
+        """As `self.linear(x)`, whose backward pass through CSR is some thirty times slower."""
+        logits = F.embedding_bag(
+            x.col_indices(),
+            self.linear.weight.T.contiguous(),
+            x.crow_indices()[:-1],
+            mode="sum",
+            per_sample_weights=x.values(),
+        )
+        return logits if self.linear.bias is None else logits + self.linear.bias
+
+
+def coefficients_of(linear: nn.Linear) -> tuple[Tensor, Tensor]:
+    """Copies of a layer's weight and bias in float64, on the CPU."""
+    weight = linear.weight.detach().cpu().to(torch.float64, copy=True)
+    if linear.bias is None:
+        return weight, weight.new_zeros(len(weight))
+    return weight, linear.bias.detach().cpu().to(torch.float64, copy=True)
+
+
+def check_shape(in_features: int, num_classes: int, multiclass: "str | Nesting") -> None:
+    fewest_classes = 1 if multiclass == "multilabel" else 2
+    if in_features < 1 or num_classes < fewest_classes:
+        raise ConfigError(
+            f"A model needs a feature and two classes, not {in_features} and {num_classes}."
+        )
+    if isinstance(multiclass, str):
+        known = multiclass in ("softmax", "ovr", "multilabel")
+    else:
+        known = sorted(leaves(multiclass)) == list(range(num_classes))
+    if not known:
+        raise ConfigError(
+            'multiclass must be "softmax", "ovr", "multilabel" or a nesting of the class '
+            f"indices, not {multiclass!r}."
+        )

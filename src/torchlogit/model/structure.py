@@ -1,32 +1,36 @@
 """How a model's outputs relate to its classes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 Kind = Literal["binary", "softmax", "ovr", "nested", "multilabel"]
+Tree: TypeAlias = "int | Nesting"
+Nesting: TypeAlias = (
+    "list[Tree] | tuple[Tree, ...]"  # pairs within pairs of classes, such as [[0, 1], 2]
+)
 
 
 @dataclass(frozen=True)
 class Structure:
     kind: Kind
     classes: int
-    tree: Any = None  # for "nested": pairs within pairs of class indices, such as [[0, 1], 2]
+    tree: "Nesting | None" = None
 
     @classmethod
-    def of(cls, classes: int, multiclass: Any = "softmax") -> "Structure":
+    def of(cls, classes: int, multiclass: "str | Nesting" = "softmax") -> "Structure":
         """`multiclass` is "softmax", "ovr", "multilabel" or a nesting of class indices."""
         if classes == 2 and multiclass != "multilabel":
             return cls("binary", 2)
-        if isinstance(multiclass, list | tuple):
-            return cls("nested", classes, multiclass)
-        return cls(multiclass, classes)
+        if isinstance(multiclass, str):
+            return cls(cast("Kind", multiclass), classes)
+        return cls("nested", classes, multiclass)
 
     @property
-    def multiclass(self) -> Any:
+    def multiclass(self) -> "str | Nesting":
         """The argument that makes this structure."""
         return self.tree or ("softmax" if self.kind == "binary" else self.kind)
 
@@ -41,7 +45,7 @@ class Structure:
 
     def splits(self) -> list[tuple[list[int], list[int]]]:
         """For each output of a nesting, root first: the classes it is for, and those against."""
-        return _splits(self.tree)
+        return _splits(self.tree) if self.tree else []
 
     def signs(self, device: torch.device) -> Tensor:
         """1 where an output should say yes to a class, -1 no, 0 neither. (classes, outputs)"""
@@ -71,13 +75,13 @@ class Structure:
         return self.class_logits(logits).softmax(-1)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Tree) -> list[int]:
     if isinstance(tree, list | tuple):
         return [leaf for branch in tree for leaf in leaves(branch)]
     return [tree]
 
 
-def _splits(tree: Any) -> list[tuple[list[int], list[int]]]:
+def _splits(tree: Tree) -> list[tuple[list[int], list[int]]]:
     if not isinstance(tree, list | tuple):
         return []
     first, second = tree

@@ -1,1 +1,1 @@
-"""The function that every solver minimises: a design, a likelihood and a penalty, over rows."""
+"""The function that every solver minimises: a likelihood and a penalty, summed over rows."""

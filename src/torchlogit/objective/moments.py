@@ -18,6 +18,12 @@ class Moments:
         return torch.where(self.deviation > 0, 1 / self.deviation, 0)
 
     @property
+    def uncentred_gain(self) -> Tensor:
+        """1 / root mean square, or 0 for a column of zeros."""
+        size = self.mean.hypot(self.deviation)
+        return torch.where(size > 0, 1 / size, 0)
+
+    @property
     def in_float32_range(self) -> bool:
         return bool(torch.stack([self.mean.abs(), self.deviation, self.gain]).max() < 1e12)
 

@@ -1,8 +1,4 @@
-"""Mean log loss plus the penalty, as a function of standardised parameters.
-
-`theta` is (outputs, features + 1) in float64, bias last, and multiplies (x - mean) / deviation.
-The standardising is folded into the weights of each product, so the data is not copied.
-"""
+"""Mean log loss plus the penalty, as a function of a solver's parameters."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,13 +7,16 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from torchlogit.matrix.rows import Chunk, Rows, join
+from torchlogit.matrix.chunk import Chunk, join, logits_of
+from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import Likelihood
+from torchlogit.objective.coordinates import Coordinates
+from torchlogit.objective.hessian import hessian_blocks
 from torchlogit.objective.penalty import Penalty
 
-_BLOCK_ENTRIES = 2**22
+_BLOCK_ENTRIES = 2**22  # of rows that are made dense at once: 32 MB in float64
+_FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
 
 
 class Point(NamedTuple):
@@ -32,46 +31,47 @@ class Objective:
     rows: Rows
     likelihood: Likelihood
     penalty: Penalty
-    centre: Tensor  # of `rows` as they are iterated: their mean, or for some columns the median
-    gain: Tensor  # 1 / deviation, or 0 for a column whose coefficient is held at 0
+    coordinates: Coordinates
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.likelihood.outputs, self.rows.width + 1
+        """Of theta."""
+        return self.likelihood.outputs, len(self.coordinates.free)
 
     def evaluate(self, theta: Tensor) -> Point:
         """One pass. Each chunk gives its logits and its gradient while it is still in cache."""
-        loss, pulled = self.rows.zeros(), self.rows.zeros(*self.shape)
+        loss, gradient = self.rows.zeros(), _Gradient(self)
         for chunk, logits in self.logits(theta):
             losses, residual = self.likelihood.loss_and_residual(logits, chunk.targets)
             loss += chunk.weighted(losses).sum(dtype=torch.float64)
-            _pull_back(pulled, chunk, residual)
-        loss, pulled = self.rows.ranks.sum(loss, pulled)
-        loss = loss / self.rows.total  # Sum, then divide: ranks hold different numbers of rows.
-        gradient = self._standardised(pulled).addcmul_(self.penalty.l2, theta)
+            gradient.add(chunk, residual)
+        # Sum, then divide: ranks hold different numbers of rows.
+        loss, summed = self.rows.ranks.sum(loss, gradient.total())
+        loss = loss / self.rows.total
         mean, value = torch.stack([loss, loss + self.penalty.value(theta)]).tolist()
-        return Point(theta, mean, value, gradient)
-
-    def linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give theta's logits from the rows."""
-        weight = theta[:, :-1] * self.gain
-        return weight, theta[:, -1] - weight @ self.centre
+        return Point(theta, mean, value, self._penalised(summed, theta))
 
     def logits(self, theta: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
-        weight, bias = (part.to(self.rows.dtype) for part in self.linear(theta))
+        weight, bias = self._linear(theta)
         for chunk in self.rows:
-            yield chunk, chunk.x.times(weight).add_(bias)
+            yield chunk, chunk.logits(weight, bias)
+
+    def changes(self, direction: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
+        """How a step of theta moves the logits. Offsets play no part."""
+        weight, bias = self._linear(direction)
+        for chunk in self.rows:
+            yield chunk, logits_of(chunk.x, weight, bias)
 
     def hessian_product(self, theta: Tensor) -> Callable[[Tensor], Tensor]:
         """v -> H v, at one pass each. Keeps a number for each row and output."""
         kept = [self.likelihood.curvature(z, chunk.targets) for chunk, z in self.logits(theta)]
 
         def product(direction: Tensor) -> Tensor:
-            pulled = self.rows.zeros(*self.shape)
-            for (chunk, change), curvature in zip(self.logits(direction), kept, strict=True):
-                _pull_back(pulled, chunk, curvature(change))
-            (pulled,) = self.rows.ranks.sum(pulled)
-            return self._standardised(pulled).addcmul_(self.penalty.l2, direction)
+            gradient = _Gradient(self)
+            for (chunk, change), curvature in zip(self.changes(direction), kept, strict=True):
+                gradient.add(chunk, curvature(change))
+            (summed,) = self.rows.ranks.sum(gradient.total())
+            return self._penalised(summed, direction)
 
         return product
 
@@ -92,21 +92,20 @@ class Objective:
             weights = chunk.row_weights()
             for rows, x in self.standardised_blocks(chunk, size):
                 parts = (logits[rows], chunk.targets[rows], weights[rows])
-                total += self.likelihood.hessian(F.pad(x, (0, 1), value=1.0), *parts)
+                total += hessian_blocks(self.likelihood, x, *parts)
         return self.rows.ranks.sum(total)[0].div_(self.rows.total)
 
     def standardised_blocks(
         self, chunk: Chunk, size: int, columns: Tensor | None = None
     ) -> Iterator[tuple[slice, Tensor]]:
-        """A chunk's standardised rows, dense, few enough at a time to spread `size` wide."""
-        x, centre, gain = chunk.x, self.centre, self.gain
+        """A chunk's rows as theta multiplies them, few enough at a time to spread `size` wide."""
+        x, coordinates = chunk.x, self.coordinates
         if columns is not None:
-            x, centre, gain = x.columns(columns), centre[columns], gain[columns]
-        centre, gain = centre.to(self.rows.dtype), gain.to(self.rows.dtype)
-        step = max(256, _BLOCK_ENTRIES // size)
+            x, coordinates = x.columns(columns), coordinates.of_columns(columns)
+        step = max(_FEWEST_BLOCK_ROWS, _BLOCK_ENTRIES // size)
         for start in range(0, len(chunk), step):
             rows = slice(start, start + step)
-            yield rows, (x.take(rows).dense() - centre).mul_(gain)
+            yield rows, coordinates.standardised(x.take(rows).dense())
 
     def sample(self, bias: Tensor, size: int) -> Self:
         """The objective on about `size` rows, favouring classes that `bias` makes unlikely."""
@@ -127,30 +126,41 @@ class Objective:
 
     def restricted(self, columns: Tensor) -> Self:
         """The objective of some columns and the bias, with the others held at zero."""
-        rows, with_bias = self.rows, F.pad(columns, (0, 1), value=self.rows.width)
+        rows = self.rows
         shift = None if rows.shift is None else rows.shift[columns]
-        penalty, some = (
-            self.penalty,
-            replace(rows, columns=columns, width=len(columns), shift=shift),
-        )
+        some = replace(rows, columns=columns, width=len(columns), shift=shift)
         return replace(
             self,
             rows=some.settled(some.width / rows.width),
-            penalty=replace(penalty, l2=penalty.l2[with_bias], l1=penalty.l1[with_bias]),
-            centre=self.centre[columns],
-            gain=self.gain[columns],
+            penalty=self.penalty.at(self.coordinates.places(columns)),
+            coordinates=self.coordinates.of_columns(columns),
         )
 
     def in_float64(self) -> Self:
         return replace(self, rows=replace(self.rows, dtype=torch.float64))
 
-    def _standardised(self, pulled: Tensor) -> Tensor:
-        """From sums against the rows as stored to a mean gradient in theta, in place."""
-        pulled[:, :-1].addcmul_(pulled[:, -1:], self.centre, value=-1).mul_(self.gain)
-        return pulled.div_(self.rows.total)
+    def _linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        weight, bias = self.coordinates.linear(theta)
+        return weight.to(self.rows.dtype), bias.to(self.rows.dtype)
+
+    def _penalised(self, summed: Tensor, theta: Tensor) -> Tensor:
+        """The mean of a summed gradient, plus that of the L2 term. In place."""
+        return summed.div_(self.rows.total).addcmul_(self.penalty.l2, theta)
 
 
-def _pull_back(total: Tensor, chunk: Chunk, residual: Tensor) -> None:
-    residual = chunk.weighted(residual)
-    total[:, :-1].add_(chunk.x.transposed_times(residual))
-    total[:, -1].add_(residual.sum(0))
+class _Gradient:
+    """Adds up this rank's gradient in float64, from each chunk's derivative by its logits."""
+
+    def __init__(self, objective: Objective) -> None:
+        rows, outputs = objective.rows, objective.likelihood.outputs
+        self.coordinates = objective.coordinates
+        self.by_weight = rows.zeros(outputs, rows.width)
+        self.by_bias = rows.zeros(outputs)
+
+    def add(self, chunk: Chunk, residual: Tensor) -> None:
+        residual = chunk.weighted(residual)
+        self.by_weight += chunk.x.transposed_times(residual)
+        self.by_bias += residual.sum(0)
+
+    def total(self) -> Tensor:
+        return self.coordinates.gradient(self.by_weight, self.by_bias)

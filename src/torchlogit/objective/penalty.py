@@ -1,18 +1,30 @@
 """The elastic-net penalty, with a strength for each column."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
+class Strengths(NamedTuple):
+    """As the user gives them."""
+
+    weight_decay: float = 0.0
+    l1: float = 0.0
+
+
 @dataclass(frozen=True)
 class Penalty:
-    """sum(l2 / 2 * theta^2 + l1 * |theta|). Both are (features + 1,), with 0 for the bias."""
+    """sum(l2 / 2 * theta^2 + l1 * |theta|). Each is (features + 1,), and spares the bias."""
 
     l2: Tensor
     l1: Tensor
     has_l1: bool
+
+    def at(self, places: Tensor) -> "Penalty":
+        """The penalty on some of the parameters."""
+        return Penalty(self.l2[places], self.l1[places], self.has_l1)
 
     def value(self, theta: Tensor) -> Tensor:
         value = (self.l2 * theta * theta).sum() / 2

@@ -13,14 +13,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchlogit import limits
+from torchlogit.options.keywords import Label
 
 Check = Callable[[Any], Any]
+_LARGEST_INTEGER = 2**62  # well within int64
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 
 
-def number(low: float, high: float = math.inf, *, strict: bool = False) -> Check:
+def number(
+    low: float, high: float = math.inf, *, strict: bool = False
+) -> Callable[[object], float]:
     def check(value: Any) -> float:
         try:
             result = math.nan if isinstance(value, bool) else float(value)
@@ -28,24 +32,28 @@ def number(low: float, high: float = math.inf, *, strict: bool = False) -> Check
             result = math.nan
         if math.isfinite(result) and (low < result < high if strict else low <= result <= high):
             return result
+        if low == -math.inf:
+            raise ValueError("a finite number")
         if high == math.inf:
             raise ValueError(f"a number {'above' if strict else 'of at least'} {low:g}")
-        raise ValueError(f"a number {'strictly ' * strict}between {low:g} and {high:g}")
+        between = "strictly between" if strict else "between"
+        raise ValueError(f"a number {between} {low:g} and {high:g}")
 
     return check
 
 
-def integer(low: int, high: int = 2**62) -> Check:
+def integer(low: int, high: int = _LARGEST_INTEGER) -> Callable[[object], int]:
     def check(value: Any) -> int:
         whole = isinstance(value, numbers.Integral) and value is not True
         if (whole or re.fullmatch(r"[0-9]{1,19}", str(value))) and low <= int(value) <= high:
             return int(value)
-        raise ValueError(f"a whole number from {low}" + f" to {high}" * (high < 2**62))
+        upper = f" to {high}" if high < _LARGEST_INTEGER else ""
+        raise ValueError(f"a whole number from {low}{upper}")
 
     return check
 
 
-def choice(*names: str) -> Check:
+def choice(*names: str) -> Callable[[object], str]:
     def check(value: Any) -> str:
         if isinstance(value, str) and value.lower() in names:
             return value.lower()
@@ -105,6 +113,25 @@ def label(value: Any) -> Any:
     return value
 
 
+def labels(values: Any) -> list[Label]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    try:
+        found = several(label)(list(values) if isinstance(values, range) else values)
+    except ValueError:
+        found = []
+    if not len(set(found)) == len(found) > 1:
+        raise ValueError("a list of two or more different labels")
+    return found
+
+
+def model_or_path(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return name(value)
+    if not hasattr(value, "feature_names"):
+        raise ValueError("a Classifier or its file (Classifier.from_linear takes a layer)")
+    return value
+
+
 def name(value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str | numbers.Integral) or "\0" in str(value):
@@ -125,6 +152,13 @@ def column_or_vector(value: Any) -> Any:
     if isinstance(value, Mapping) or not hasattr(value, "__len__"):
         raise ValueError("a column name or one value for each row")
     return value
+
+
+def per_row_number(value: Any) -> Any:
+    """A column, a vector, or one number for every row."""
+    if isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0:
+        return number(-math.inf)(value)
+    return column_or_vector(value)
 
 
 def device(value: Any) -> str:

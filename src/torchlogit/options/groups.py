@@ -1,11 +1,21 @@
-"""The options. One field is a `fit` keyword, a YAML key, a flag and its help."""
+"""The options, in groups. One field is a `fit` keyword, a YAML key, a flag and its help."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
 
+from torchlogit import limits
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options import checks as c
+from torchlogit.options.keywords import Label, LabelTree, PerRow, Threshold
+
+if TYPE_CHECKING:
+    from torchlogit.classifier.classifier import Classifier
+
+T = TypeVar("T")
+
+_MINIBATCH_EPOCHS = 100
+_MINIBATCH_PATIENCE = 10  # epochs
 
 
 def option(default: Any, check: c.Check, help: str, *, verbatim: bool = False) -> Any:
@@ -13,7 +23,7 @@ def option(default: Any, check: c.Check, help: str, *, verbatim: bool = False) -
     return field(default=default, metadata={"check": check, "help": help, "verbatim": verbatim})
 
 
-def checked(name: str, check: c.Check, value: Any) -> Any:
+def checked(name: str, check: Callable[[object], T], value: object) -> T:
     try:
         return check(value)
     except ConfigError:
@@ -36,7 +46,7 @@ class Settings:
                 object.__setattr__(self, each.name, value)
 
     @classmethod
-    def of(cls, values: Any) -> Self:
+    def of(cls, values: object) -> Self:
         if isinstance(values, cls):
             return values
         if not isinstance(values, Mapping):
@@ -64,63 +74,111 @@ class ReadOptions(Settings):
     case_sensitive: bool = option(False, c.boolean, "keep names, labels and levels apart by case")
     stream: bool | None = option(None, c.boolean, "read in chunks (default: above 256 MB)")
 
-    def updated(self, changes: Mapping[str, Any] | None) -> "ReadOptions":
+    def updated(self, changes: Mapping[str, object] | None) -> "ReadOptions":
         return ReadOptions.of(
             {**self.values(), **checked("read", c.mapping(lambda v: v), changes or {})}
         )
 
 
 @dataclass(frozen=True)
-class Options(Settings):
-    """The keywords of `fit`."""
+class DataOptions(Settings):
+    """Which rows have which labels, and what else comes with each row."""
 
     target: str | list[str] | None = option(
         None, c.either(c.name, c.names), "label column; a list is multi-label", verbatim=True
     )
-    positive: Any = option(None, c.label, "the positive label of two", verbatim=True)
-    relabel: dict[Any, Any] | None = option(None, c.mapping(c.label), "rename labels: {old: new}")
-    sample_weight: Any = option(None, c.column_or_vector, "column of row weights", verbatim=True)
-    features: list[str] | None = option(None, c.names, "use only these columns")
-    ignore: list[str] | None = option(None, c.names, "leave these columns out")
-    categorical: list[str] | None = option(None, c.names, "treat these columns as categories")
-    text: list[str] | None = option(None, c.names, "turn these columns into TF-IDF word features")
-    reference: dict[str, Any] | None = option(
-        None, c.mapping(c.label), "level to drop in an unpenalised fit: {column: level}"
+    positive: Label | None = option(None, c.label, "the positive label of two", verbatim=True)
+    classes: list[Label] | None = option(None, c.labels, "the labels in order")
+    relabel: dict[Label, Label] | None = option(
+        None, c.mapping(c.label), "rename labels: {old: new}"
+    )
+    soft: bool = option(False, c.boolean, "the target columns hold each row's class probabilities")
+    trials: "PerRow | None" = option(
+        None, c.per_row_number, "column of trials; the label counts successes", verbatim=True
+    )
+    sample_weight: "PerRow | None" = option(
+        None, c.column_or_vector, "column of row weights", verbatim=True
+    )
+    offset: "PerRow | None" = option(
+        None, c.per_row_number, "column added to a binary model's logit", verbatim=True
+    )
+    groups: "PerRow | None" = option(
+        None, c.column_or_vector, "column whose groups no split divides", verbatim=True
+    )
+    cluster: "PerRow | None" = option(
+        None, c.column_or_vector, "column to cluster standard errors by", verbatim=True
     )
     read: ReadOptions = option(
         ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
     )
 
-    weight_decay: Any = option(
+
+@dataclass(frozen=True)
+class FeatureOptions(Settings):
+    """Which columns of a table become features, and how."""
+
+    features: list[str] | None = option(None, c.names, "use only these columns")
+    ignore: list[str] | None = option(None, c.names, "leave these columns out")
+    categorical: list[str] | None = option(None, c.names, "treat these columns as categories")
+    text: list[str] | None = option(None, c.names, "turn these columns into TF-IDF word features")
+    reference: dict[str, Label] | None = option(
+        None, c.mapping(c.label), "level to drop in an unpenalised fit: {column: level}"
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions(Settings):
+    """The objective."""
+
+    weight_decay: float | str | list[float] | None = option(
         None, c.penalty, 'L2 strength, "auto", or a list to choose from (default: 1 / rows)'
     )
-    l1: Any = option(0.0, c.penalty, 'L1 strength, "auto", or a list to choose from')
+    l1: float | str | list[float] = option(
+        0.0, c.penalty, 'L1 strength, "auto", or a list to choose from'
+    )
     standardize: bool = option(True, c.boolean, "penalise standardised coefficients")
+    intercept: bool = option(True, c.boolean, "fit a bias")
+    label_smoothing: float = option(
+        0.0, c.number(0, 1), "the share of each label that is spread over all classes"
+    )
     firth: bool = option(False, c.boolean, "bias-reduced binary fit, finite under separation")
-    multiclass: Any = option(
+    multiclass: "str | list[LabelTree]" = option(
         "softmax",
         c.either(c.choice("softmax", "ovr"), c.nesting),
         "softmax, ovr, or a nesting such as [[A, B], C]",
     )
-    threshold: Any = option(0.5, c.threshold, "a probability, f1, or a goal: {min_recall: 0.8}")
-    class_weight: Any = option(
+    inference: bool | None = option(
+        None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
+    )
+
+    @property
+    def unpenalised(self) -> bool:
+        return self.firth or (self.weight_decay == 0 and self.l1 == 0)
+
+
+@dataclass(frozen=True)
+class DecisionOptions(Settings):
+    """From probabilities to decisions."""
+
+    threshold: Threshold = option(
+        0.5, c.threshold, "a probability, f1, or a goal: {min_recall: 0.8}"
+    )
+    class_weight: str | dict[Label, float] | None = option(
         None,
         c.either(c.choice("balanced"), c.mapping(c.number(0, strict=True))),
         "balanced or {label: weight}; moves decisions, not probabilities",
     )
 
-    validation: Any = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
-    folds: int = option(5, c.integer(2, 100), "cross-validation folds")
-    groups: Any = option(
-        None, c.column_or_vector, "column whose groups no split divides", verbatim=True
-    )
-    inference: bool | None = option(
-        None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
-    )
-    cluster: Any = option(
-        None, c.column_or_vector, "column to cluster standard errors by", verbatim=True
-    )
 
+@dataclass(frozen=True)
+class TrainingOptions(Settings):
+    """How the objective is minimised, and where."""
+
+    validation: object = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
+    folds: int = option(5, c.integer(2, 100), "cross-validation folds")
+    init: "Classifier | str | None" = option(
+        None, c.model_or_path, "a model to start from", verbatim=True
+    )
     solver: str = option("auto", c.choice("auto", "sgd", "adam"), "auto (full batch), sgd or adam")
     batch_size: int | None = option(None, c.integer(1), "rows in a minibatch")
     lr: float | None = option(None, c.number(0, strict=True), "first learning rate of sgd or adam")
@@ -134,6 +192,37 @@ class Options(Settings):
         None, c.mapping(lambda value: value), "lightning.Trainer arguments; also --trainer.KEY"
     )
 
+    @property
+    def minibatch(self) -> bool:
+        return self.solver != "auto"
+
+    @property
+    def patience(self) -> int:
+        if self.early_stopping is not None:
+            return self.early_stopping
+        return _MINIBATCH_PATIENCE if self.minibatch else 0
+
+    @property
+    def epochs(self) -> int:
+        given = self.max_epochs or (self.trainer or {}).get("max_epochs")
+        if given is not None:
+            return checked("max_epochs", c.integer(1), given)
+        return _MINIBATCH_EPOCHS if self.minibatch else limits.EPOCHS
+
+    @property
+    def asks_for_float64(self) -> bool:
+        return str((self.trainer or {}).get("precision")) in ("64", "64-true")
+
+    @property
+    def needs_trainer(self) -> bool:
+        """A plain full-batch fit has nothing for a Lightning Trainer to do."""
+        return self.minibatch or self.patience > 0 or self.trainer is not None
+
+
+@dataclass(frozen=True)
+class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, DataOptions):
+    """The keywords of `fit`: every group, and the checks that span them."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.firth and (self.weight_decay or self.l1 or self.minibatch):
@@ -145,32 +234,20 @@ class Options(Settings):
         if (self.inference or self.cluster is not None) and not self.maximum_likelihood:
             raise ConfigError(
                 "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "
-                "with solver auto and no early stopping."
+                "with solver auto, no early stopping and no label_smoothing."
             )
         if self.reference and not self.unpenalised:
             raise ConfigError("reference needs weight_decay=0: a penalised fit keeps every level.")
 
     @property
-    def minibatch(self) -> bool:
-        return self.solver != "auto"
-
-    @property
-    def patience(self) -> int:
-        return 10 * self.minibatch if self.early_stopping is None else self.early_stopping
-
-    @property
-    def epochs(self) -> int:
-        given = self.max_epochs or (self.trainer or {}).get("max_epochs")
-        return checked("max_epochs", c.integer(1), given or (100 if self.minibatch else 5000))
-
-    @property
-    def unpenalised(self) -> bool:
-        return self.firth or (self.weight_decay == 0 and self.l1 == 0)
+    def unpenalised_optimum(self) -> bool:
+        """Whether the fit goes all the way with no penalty, so that its optimum may not exist."""
+        return self.unpenalised and not self.minibatch and not self.patience
 
     @property
     def maximum_likelihood(self) -> bool:
-        """Whether the fit ends at the unpenalised optimum, where standard errors are valid."""
-        return self.unpenalised and not self.minibatch and not self.patience
+        """Whether the fit ends where standard errors are valid."""
+        return self.unpenalised_optimum and not self.label_smoothing
 
 
 @dataclass(frozen=True)
@@ -184,5 +261,5 @@ class Run(Options):
     overwrite: bool = option(False, c.boolean, "replace the run already in that folder")
 
 
-def is_searched(strength: Any) -> bool:
+def is_searched(strength: object) -> TypeGuard[str | list[float]]:
     return isinstance(strength, str | list)

@@ -12,7 +12,6 @@ from torchlogit.options.groups import Options, is_searched
 from torchlogit.probing.extraction import Unpack, extract
 from torchlogit.runtime.devices import own_modes
 from torchlogit.sources.batches import pair, require_order
-from torchlogit.training.loop import plain_loop
 
 
 def probe(
@@ -43,7 +42,7 @@ def probe(
 
     options = Options.of({**options.values(), "validation": val})
     with own_modes():
-        classifier = fit_labelled(load_training(*train, options), options, plain_loop)
+        classifier = fit_labelled(load_training(*train, options), options)
     tuned = (
         is_searched(options.weight_decay) or is_searched(options.l1) or is_goal(options.threshold)
     )

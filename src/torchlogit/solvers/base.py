@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from torchlogit import limits
 from torchlogit.errors import ConvergenceError
 from torchlogit.objective.objective import Objective, Point
 
@@ -23,18 +23,17 @@ PROMISED = Accuracy(1e-6)
 EXACT = Accuracy(1e-6, polish=True)
 
 
-class Solver(torch.optim.Optimizer):
-    """An optimiser whose `step` is one epoch. It owns its objective, so it needs no closure."""
+class Solver:
+    """Minimises an objective, one `step` for each epoch."""
 
     #: The attributes that a checkpoint must hold: tensors, plain values and containers of them.
     resumable: tuple[str, ...] = ()
 
     def __init__(self, objective: Objective, start: Tensor) -> None:
         self.objective = objective
-        self.theta = start * F.pad(objective.gain > 0, (0, 1), value=True)
+        self.theta = start * objective.coordinates.free
         self.losses: list[float] = []  # mean log loss after each epoch
         self.converged = False
-        super().__init__([self.theta], {})
 
     def advance(self) -> Point:
         """Do one epoch's work, and return the point reached."""
@@ -43,17 +42,13 @@ class Solver(torch.optim.Optimizer):
     def learn_from(self, other: "Solver") -> None:
         """Borrow from a finished solver of the same kind, on nearly the same problem."""
 
-    def step(self, closure: Any = None) -> Any:
-        if closure is not None:  # Lightning always passes one
-            closure()
-        with torch.no_grad():
-            point = self.advance()
-            self.theta.copy_(point.theta)
+    def step(self) -> None:
+        point = self.advance()
+        self.theta = point.theta
         self.losses.append(point.loss)
-        return point.value
 
-    def run(self, epochs: int) -> Tensor:
-        """The plain loop, for paths, folds and probes."""
+    def run(self, epochs: int = limits.EPOCHS) -> Tensor:
+        """Step until the optimum is reached."""
         for _ in range(epochs):
             self.step()
             if self.converged:
@@ -71,7 +66,6 @@ class Solver(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        # Not the base class's, which would cast every tensor to the parameter's dtype.
         state = {name: getattr(self, name) for name in ("losses", "converged", *self.resumable)}
         plain = {key: tuple(v) if isinstance(v, Point) else v for key, v in state.items()}
         wide = self.objective.rows.dtype == torch.float64
@@ -81,7 +75,7 @@ class Solver(torch.optim.Optimizer):
         for name in ("losses", "converged", *self.resumable):
             value = state_dict[name]
             setattr(self, name, Point(*value) if name == "point" and value else value)
-        self.theta.copy_(state_dict["theta"])
+        self.theta = state_dict["theta"]
         if state_dict["float64"]:
             self.objective = self.objective.in_float64()
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix import kernels
-from torchlogit.matrix.rows import Chunk
-from torchlogit.model.likelihood import squarable_softmax, variance
+from torchlogit.matrix.chunk import Chunk
+from torchlogit.objective.coordinates import feature_part
+from torchlogit.objective.hessian import squarable_softmax
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.preconditioners import (
     Blocks,
@@ -120,8 +121,8 @@ def survey(
     shared, own = rows.zeros(likelihood.outputs, likelihood.outputs), rows.zeros(likelihood.outputs)
     sums, squares = rows.zeros(likelihood.outputs, rows.width), rows.zeros(rows.width)
     for chunk, logits in objective.logits(theta):
-        losses, residual = likelihood.loss_and_residual(logits, chunk.targets)
-        variances = variance(residual)
+        losses = likelihood.loss_and_residual(logits, chunk.targets)[0]
+        variances = likelihood.variances(logits, chunk.targets)
         own += chunk.weighted(variances).sum(0)
         totals = variances.sum(1)
         curvature = chunk.weighted(totals)
@@ -135,12 +136,13 @@ def survey(
             collect(chunk, curvature, sample, sample.weighted(totals[kept]))
     shared, own, sums, squares = rows.ranks.sum(shared, own, sums, squares)
     between = torch.diag(own.maximum(shared.sum(1))) - shared
-    mean, square, gain = sums.sum(0) / own.sum(), squares / own.sum(), objective.gain
+    mean, square, gain = sums.sum(0) / own.sum(), squares / own.sum(), objective.coordinates.gain
     spread = (square - mean * mean).maximum(square * torch.finfo(rows.dtype).eps * 10)
-    centres = (sums / own[:, None] - objective.centre) * gain
-    return Survey(
-        between / rows.total, (mean - objective.centre) * gain, spread * gain * gain, centres
-    )
+    centres = (sums / own[:, None] - objective.coordinates.centre) * gain
+    centre, spread = (mean - objective.coordinates.centre) * gain, spread * gain * gain
+    if not objective.coordinates.intercept:  # no bias can take up a column's mean
+        return Survey(between / rows.total, 0 * centre, spread + centre * centre, 0 * centres)
+    return Survey(between / rows.total, centre, spread, centres)
 
 
 class _Head:
@@ -148,7 +150,7 @@ class _Head:
 
     def __init__(self, objective: Objective, size: int) -> None:
         self.objective, self.rows = objective, objective.rows
-        looseness = 1 / (objective.penalty.l2[:-1] + 1e-15 * objective.gain)
+        looseness = 1 / (feature_part(objective.penalty.l2) + 1e-15 * objective.coordinates.gain)
         self.columns = looseness.topk(size).indices.sort().values
         self.gram, self.sums, self.total = (
             self.rows.zeros(size, size),
@@ -160,6 +162,7 @@ class _Head:
     def add(self, _chunk: Chunk, _curvature: Tensor, sample: Chunk, curvature: Tensor) -> None:
         self.total += curvature.sum()
         for part, x in self.objective.standardised_blocks(sample, len(self.columns), self.columns):
+            x = feature_part(x).contiguous()
             self.sums += kernels.backward(x, curvature[part, None])[0]
             self.waiting.append(x.mul_(curvature[part, None].sqrt()))
             if sum(map(len, self.waiting)) >= 2048:  # a product of fewer rows is mostly overhead
@@ -168,11 +171,14 @@ class _Head:
     def finish(self, found: Survey, levels: Tensor) -> HeadAndDiagonal:
         self._flush()
         gram, sums, total = self.rows.ranks.sum(self.gram, self.sums, self.total)
-        mean, spread = sums / total, found.spread[self.columns]
+        mean, spread = (
+            sums / total * self.objective.coordinates.intercept,
+            found.spread[self.columns],
+        )
         covariance = gram.div_(total).addr_(mean, mean, alpha=-1).nan_to_num_(0, 0, 0)
         # A sample can miss a rare indicator; the exact variance cannot.
         covariance.diagonal().add_((spread - 2 * covariance.diagonal()).relu())
-        l2 = self.objective.penalty.l2[:-1]
+        l2 = feature_part(self.objective.penalty.l2)
         return HeadAndDiagonal.of(
             self.columns, covariance, found.spread, levels, l2, self.rows.dtype
         )
@@ -192,10 +198,10 @@ class _Sketch:
         self.objective, self.rows = objective, objective.rows
         generator = torch.Generator().manual_seed(0)
         probes = torch.randn(rank, self.rows.width, generator=generator, device="cpu")
-        self.probes = probes.to(objective.gain) * (objective.gain > 0)
-        weight = self.probes * objective.gain
+        self.probes = probes.to(objective.coordinates.gain) * (objective.coordinates.gain > 0)
+        weight = self.probes * objective.coordinates.gain
         self.weight, self.bias = (
-            v.to(self.rows.dtype) for v in (weight, -weight @ objective.centre)
+            v.to(self.rows.dtype) for v in (weight, -weight @ objective.coordinates.centre)
         )
         self.products, self.sums, self.total = (
             self.rows.zeros(*weight.shape),
@@ -212,12 +218,14 @@ class _Sketch:
     def finish(self, found: Survey, levels: Tensor) -> LowRank:
         objective = self.objective
         products, sums, total = self.rows.ranks.sum(self.products, self.sums, self.total)
-        products = products.addr_(sums, objective.centre, alpha=-1).mul_(objective.gain)
+        products = products.addr_(sums, objective.coordinates.centre, alpha=-1).mul_(
+            objective.coordinates.gain
+        )
         products = products.addr_(sums, found.centre, alpha=-1).div_(total)
         sizes, axes = torch.linalg.eigh(products @ self.probes.T)
         kept = sizes > sizes[-1] * 100 * torch.finfo(self.rows.dtype).eps
         root = (axes[:, kept] * sizes[kept].rsqrt()).T @ products
-        return LowRank.of(root, found.spread, levels, objective.penalty.l2[:-1])
+        return LowRank.of(root, found.spread, levels, feature_part(objective.penalty.l2))
 
 
 def _factored(objective: Objective, found: Survey, features: _Head | _Sketch) -> Factored:

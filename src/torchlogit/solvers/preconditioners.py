@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
+
 
 class Float32TooCoarse(Exception):
     """The Hessian is so ill-conditioned that float32 products hide some of its directions."""
@@ -106,10 +108,11 @@ class Factored:
         return self.features.faithful
 
     def solve(self, gradient: Tensor) -> Tensor:
-        pull = torch.addcmul(gradient[:, :-1], gradient[:, -1:], self.centre, value=-1)
+        by_bias = bias_part(gradient)[:, None]
+        pull = torch.addcmul(feature_part(gradient), by_bias, self.centre, value=-1)
         weight = self.rotation @ self.features.solve(self.rotation.T @ pull)
-        bias = self.rotation @ (self.rotation.T @ gradient[:, -1:] / self.levels)
-        return torch.cat([weight, bias - (weight * self.centre).sum(1, keepdim=True)], 1)
+        bias = self.rotation @ (self.rotation.T @ by_bias / self.levels)
+        return with_bias(weight, bias[:, 0] - (weight * self.centre).sum(1))
 
 
 Preconditioner = Blocks | Factored

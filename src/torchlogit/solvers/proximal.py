@@ -4,8 +4,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.base import Accuracy, Solver, dot, noise, stalled
 from torchlogit.solvers.curvature import pass_cost
@@ -50,12 +50,12 @@ class ProximalNewton(Solver):
     def _violation(self, point: Point) -> float:
         """The worst breach of the optimality conditions over all columns, as a share of l1."""
         penalty = self.objective.penalty
-        violation = penalty.violation(point.theta, point.gradient).abs()[:, :-1]
-        return float((violation / penalty.l1[:-1].clamp(min=1e-300)).max())
+        violation = feature_part(penalty.violation(point.theta, point.gradient)).abs()
+        return float((violation / feature_part(penalty.l1).clamp(min=1e-300)).max())
 
     def _newton_point(self, point: Point) -> Tensor:
         columns = self._working_set(point)
-        index = F.pad(columns, (0, 1), value=self.objective.rows.width)
+        index = self.objective.coordinates.places(columns)
         objective, theta = self.objective.restricted(columns), point.theta[:, index]
         lasso = Lasso(
             self._model(objective, theta), objective.penalty, theta, point.gradient[:, index]
@@ -67,8 +67,8 @@ class ProximalNewton(Solver):
     def _working_set(self, point: Point) -> Tensor:
         """The columns in use, and as many again of those that most want to be."""
         violation = self.objective.penalty.violation(point.theta, point.gradient)
-        used = (point.theta[:, :-1] != 0).any(0)
-        urgency = violation[:, :-1].abs().amax(0).masked_fill(used, torch.inf)
+        used = (feature_part(point.theta) != 0).any(0)
+        urgency = feature_part(violation).abs().amax(0).masked_fill(used, torch.inf)
         in_use, wanted = torch.stack([used.sum(), (urgency > 0).sum()]).tolist()
         size = max(1, min(wanted, max(2 * in_use, 100, wanted // 10)))
         return urgency.topk(size).indices.sort().values

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.solvers import curvature
@@ -20,7 +21,7 @@ class ImplicitModel:
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
         between, centre, spread, _ = curvature.survey(objective, theta, math.inf)
-        squares = torch.cat([spread + centre * centre, centre.new_ones(1)])
+        squares = with_bias(spread + centre * centre, 1.0)
         self.diagonal = between.diagonal()[:, None] * squares + objective.penalty.l2 + 1e-30
         self._product, self._damping = objective.hessian_product(theta), damping * self.diagonal
 

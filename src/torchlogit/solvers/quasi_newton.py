@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers import curvature, preconditioners, stopping
 from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
@@ -62,7 +63,7 @@ class QuasiNewton(Solver):
         rows, (outputs, width) = self.objective.rows, self.objective.shape
         size = min(rows.count // 10, _SAMPLE_ENTRIES * rows.count // max(1, rows.entries))
         theta = self.theta - self.theta.mean(0) * self.objective.likelihood.coupled
-        if size >= max(5000, 30 * outputs * width) and not theta[:, :-1].any():
+        if size >= max(5000, 30 * outputs * width) and not feature_part(theta).any():
             theta = self._start_from_sample(size)
         point = self._evaluate(theta)
         self.decrements.append(math.inf)
@@ -74,7 +75,7 @@ class QuasiNewton(Solver):
 
     def _start_from_sample(self, size: int) -> Tensor:
         """Solve a tenth of the rows roughly, and take over its answer and its preconditioner."""
-        sample = QuasiNewton(self.objective.sample(self.theta[:, -1], size), self.theta, ROUGH)
+        sample = QuasiNewton(self.objective.sample(bias_part(self.theta), size), self.theta, ROUGH)
         for _ in range(30):
             point = sample.advance()
             if sample.converged:
@@ -181,8 +182,8 @@ class QuasiNewton(Solver):
     def _judge(self, point: Point) -> None:
         assert self.preconditioner is not None
         # The penalty's curvature alone bounds the gap. The bias counts as the weakest column.
-        l2, squares = self.objective.penalty.l2[:-1], point.gradient.square().sum(0)
-        bound = (squares[:-1] / l2).sum() + squares[-1] / l2.min()
+        l2, squares = feature_part(self.objective.penalty.l2), point.gradient.square().sum(0)
+        bound = (squares / with_bias(l2, l2.min())).sum()
         both = torch.stack([dot(point.gradient, self.direction).abs(), bound]) / 2
         decrement, bound = both.tolist()
         self.decrements[-1] = decrement

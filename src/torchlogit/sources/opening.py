@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchlogit import examples
@@ -21,7 +20,6 @@ from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array, as_array_source
 from torchlogit.sources.batches import gather_batches
-from torchlogit.sources.protocol import Source
 
 if TYPE_CHECKING:
     from torchlogit.sources.table import Table
@@ -78,10 +76,6 @@ def load_array(path: Path) -> np.ndarray:
         return np.load(path, mmap_mode="r", allow_pickle=False)
     except _NUMPY_FAULTS as error:
         raise DataError(f"{path} cannot be read as a NumPy array: {error}") from None
-
-
-def home_of(source: Source) -> torch.device:
-    return source.device
 
 
 def _is_frame(data: object) -> bool:

@@ -1,1 +1,1 @@
-"""Training under Lightning."""
+"""Running a solver or an optimiser: directly, or under Lightning through `LogisticModule`."""

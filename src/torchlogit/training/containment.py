@@ -8,10 +8,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from torchlogit.sources.batches import random_state_kept
+
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @contextmanager
@@ -28,10 +31,10 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def contained() -> Iterator[None]:
-    """Keep the caller's random state and signal handlers, and let signals end a run as usual."""
+    """Keep the caller's random state, settings and handlers, and let signals end a run as usual."""
     main = threading.current_thread() is threading.main_thread()
     handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM) if main}
-    with quiet(), ExitStack() as stack:
+    with quiet(), _determinism_kept(), ExitStack() as stack:
         if "PL_GLOBAL_SEED" in os.environ:  # every Trainer would seed the process again
             stack.enter_context(random_state_kept())
         # Every Trainer also overwrites this process-wide rank, which a distributed host relies on.
@@ -48,3 +51,21 @@ def contained() -> Iterator[None]:
             for each, handler in handlers.items():
                 if handler is not None:
                     signal.signal(each, handler)
+
+
+@contextmanager
+def _determinism_kept() -> Iterator[None]:
+    """A Trainer's `deterministic` and `benchmark` are process-wide, and it never undoes them."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    workspace = os.environ.get(_CUBLAS_WORKSPACE)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
+        if workspace is None:
+            os.environ.pop(_CUBLAS_WORKSPACE, None)
+        else:
+            os.environ[_CUBLAS_WORKSPACE] = workspace

@@ -10,13 +10,14 @@ from torch import distributed
 
 from torchlogit.errors import ConfigError
 from torchlogit.options import checks
-from torchlogit.options.groups import Options, checked
-from torchlogit.runtime.devices import CPU, resolve_device
+from torchlogit.options.groups import TrainingOptions, checked
+from torchlogit.runtime.devices import resolve_device
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.training.containment import quiet
+from torchlogit.training.placement import device_name
 
 
-def assemble(options: Options) -> Ranks:
+def assemble(options: TrainingOptions) -> Ranks:
     """The ranks that `trainer` asks for. Someone else's process group is not joined unasked."""
     trainer = options.trainer or {}
     strategy = checked(
@@ -29,7 +30,7 @@ def assemble(options: Options) -> Ranks:
     if devices * nodes == 1 and not (strategy == "ddp" and distributed.is_initialized()):
         return ONE_PROCESS
     if not distributed.is_initialized():
-        kind = resolve_device(_device_name(options)).type
+        kind = resolve_device(device_name(options)).type
         try:
             with quiet():
                 Fabric(accelerator=kind, devices=devices, num_nodes=nodes, strategy="ddp").launch()
@@ -38,14 +39,7 @@ def assemble(options: Options) -> Ranks:
     return Ranks(distributed.get_rank(), distributed.get_world_size())
 
 
-def device_for(options: Options, ranks: Ranks, home: torch.device = CPU) -> torch.device:
-    name = _device_name(options)
-    if ranks.size > 1 and name not in ("auto", "cpu", "cuda"):
-        raise ConfigError('With several processes each has its own GPU, so device must be "cuda".')
-    return resolve_device(name, home if ranks.size == 1 else CPU)
-
-
-def placement(ranks: Ranks, device: torch.device) -> dict[str, Any]:
+def placement_arguments(ranks: Ranks, device: torch.device) -> dict[str, Any]:
     """Trainer arguments that put it where the ranks already are, whatever the environment says."""
     devices = 1 if device.type == "cpu" else [device.index]
     # To the Trainer each rank is a node with one device, so it launches nothing.
@@ -70,11 +64,3 @@ class _Joined(LightningEnvironment):
 
     def teardown(self) -> None:
         """The base class would delete the caller's WORLD_SIZE."""
-
-
-def _device_name(options: Options) -> str:
-    accelerator = (options.trainer or {}).get("accelerator", "auto")
-    name = checked(
-        "trainer.accelerator", checks.device, "cuda" if accelerator == "gpu" else accelerator
-    )
-    return name if options.device == "auto" else options.device

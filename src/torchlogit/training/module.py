@@ -1,180 +1,289 @@
-"""The Lightning modules."""
+"""The Lightning module, for `fit` and for a user's own Trainer alike."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from lightning import LightningModule
-from torch import Tensor
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
-from torchlogit.errors import ConvergenceError, DataError
-from torchlogit.fitting.problem import Problem, Validation
-from torchlogit.metrics.inputs import check_indices
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.errors import ConfigError
+from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
-from torchlogit.solvers import Solver
+from torchlogit.options.keywords import Label
+from torchlogit.runtime.devices import CPU
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.training import settings
+from torchlogit.training.batch import Batch, checked_batch, unpack
+from torchlogit.training.full_batch import FullBatch
+from torchlogit.training.minibatches import Minibatches
+from torchlogit.training.own_batches import OwnBatches
+from torchlogit.training.tally import Evaluation
+
+Method = OwnBatches | Minibatches | FullBatch
 
 
 class LogisticModule(LightningModule):
-    """Logistic regression for your own `Trainer`, on batches of (x, y) or (x, y, weight).
+    """Logistic regression on batches of (x, y), (x, y, weight) or (x, y, weight, offset).
 
-    `model` is a `LogisticRegression`, or its number of features. `y` holds class indices, or 0
-    and 1 for each label. It logs `train_loss`, `val_loss` and `test_loss`: weighted means over the
-    epoch, without the penalty. Unlike `fit`, it takes features as they come, so scale them first.
+    It logs `train_loss`, `val_loss` and `test_loss`: weighted means over the epoch, without the
+    penalty. Unlike `fit`, it takes features as they come, so scale them first.
+
+    Args:
+        model: A `LogisticRegression`, compiled or not, or its number of features.
+        num_classes: Of a model that is made here, as are the next three.
+        in_features: The number of features, if `model` is not given.
+        multiclass: "softmax", "ovr", "multilabel" or a nesting of class indices.
+        bias: Whether the model has an intercept.
+        weight_decay: The strength of the L2 penalty, which spares the bias.
+        l1: The strength of the L1 penalty.
+        label_smoothing: The share of each label that is spread over all classes.
+        pos_weight: Multiplies the loss of positives: one number, or one for each label.
+        solver: "adam" or "sgd".
+        lr: The learning rate; by default 0.01 for Adam and 0.1 for SGD.
+        metrics: Names from `Classifier.evaluate`, logged as `val_NAME` and `test_NAME`.
+        backbone: Makes the features from x. It is frozen, and stays in eval mode.
     """
 
     def __init__(
         self,
-        model: LogisticRegression | int | None = None,
+        model: nn.Module | int | None = None,
         num_classes: int = 2,
         *,
         in_features: int = 0,
-        multiclass: Any = "softmax",
+        multiclass: str | list[Any] = "softmax",
+        bias: bool = True,
         weight_decay: float = 0.0,
+        l1: float = 0.0,
+        label_smoothing: float = 0.0,
+        pos_weight: float | Sequence[float] | Tensor | None = None,
         solver: str = "adam",
         lr: float | None = None,
+        metrics: Sequence[str] = (),
+        backbone: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, LogisticRegression):
-            model = LogisticRegression(model or in_features, num_classes, multiclass=multiclass)
-        self.model = model
-        self.weight_decay = checked("weight_decay", checks.number(0), weight_decay)
-        self.solver = checked("solver", checks.choice("sgd", "adam"), solver)
-        self.lr = checked(
-            "lr", checks.number(0, strict=True), lr or (0.01 if solver == "adam" else 0.1)
-        )
-        self.likelihood = likelihood_of(model.structure, torch.device("cpu"))
-        self.history: list[dict[str, float]] = []
-        self.val_loss: float | None = None  # of the current epoch
-        self.resumed_at = 0  # epochs done before the Trainer started counting
-        self._sums: dict[str, Tensor] = {}  # by stage: loss, weight, rows
-        self._mean_weight: Tensor | None = None
+        if not isinstance(model, nn.Module):
+            width = checked("in_features", checks.integer(0), model or in_features)
+            model = LogisticRegression(width, num_classes, multiclass=multiclass, bias=bias)
+        # Only the plain model is a submodule, so that checkpoints are the same either way.
+        self.model = settings.uncompiled(model)
+        self._compiled = () if model is self.model else (model,)
+        self.backbone = settings.frozen(backbone)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         structure = self.model.structure
-        checkpoint["history"] = self.history
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {  # for `load_from_checkpoint`
-            "model": self.model.linear.in_features,
-            "num_classes": structure.classes,
-            "multiclass": structure.multiclass,
-            **{name: getattr(self, name) for name in ("weight_decay", "solver", "lr")},
-        }
+        self.weight_decay = checked("weight_decay", checks.number(0), weight_decay)
+        self.l1 = checked("l1", checks.number(0), l1)
+        self.solver = checked("solver", checks.choice("sgd", "adam", "auto"), solver)
+        self.lr = settings.learning_rate(lr, self.solver)
+        self.metrics = metrics = settings.metrics(metrics, structure)
+        label_smoothing = checked("label_smoothing", checks.number(0, 1), label_smoothing)
+        pos_weight = settings.pos_weight(pos_weight, structure)
+        positives = None if pos_weight is None else torch.tensor(pos_weight, dtype=torch.float64)
+        self.likelihood = likelihood_of(structure, CPU, label_smoothing, positives)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.history = checkpoint["history"]
+        # Lightning reads the arguments from this frame, so they must describe the model as it is.
+        in_features, num_classes = self.model.linear.in_features, structure.classes
+        multiclass, bias = settings.plain(structure.multiclass), self.model.linear.bias is not None
+        weight_decay, l1, lr = self.weight_decay, self.l1, self.lr
+        self.save_hyperparameters(ignore=["model", "backbone"])
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x)
+        self.method: Method = OwnBatches()  # `fit` knows its rows beforehand, and sets another
+        self.history: list[dict[str, float]] = []
+        self.val_loss: float | None = None  # the latest of this epoch, on the first loader
+        self._epoch_is_open = False
+        self._evaluations: dict[int, Evaluation] = {}  # those under way, by loader
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        """Logits."""
+        return self._logits(self._features(x), offset)
+
+    def to_classifier(self, classes: Sequence[Label] | None = None) -> Classifier:
+        """A copy of the trained head. With a backbone, it takes that backbone's features."""
+        multiclass = self.model.structure.multiclass
+        classifier = Classifier.from_linear(self.model.linear, classes, multiclass=multiclass)
+        classifier.weight_decay, classifier.l1 = self.weight_decay, self.l1
+        classifier.history = [dict(epoch) for epoch in self.history]
+        return classifier
+
+    # Steps
+
+    def configure_optimizers(self) -> Optimizer:
+        if not isinstance(self.method, OwnBatches):
+            return self.method.optimiser
+        if self.solver == "auto":
+            raise ConfigError(
+                'solver "auto" needs all the rows at once: use torchlogit.fit(..., trainer={...}). '
+                'On your own batches, use solver "adam" or "sgd".'
+            )
         # The optimiser's own decay stays 0: it would shrink the bias too.
-        return (torch.optim.Adam if self.solver == "adam" else torch.optim.SGD)(
-            self.parameters(), self.lr
-        )
+        kind = Adam if self.solver == "adam" else SGD
+        return kind([each for each in self.parameters() if each.requires_grad], self.lr)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
-        loss = self._summed_loss(batch, "train")
-        # Not the batch's own weight, or the objective would depend on the batch size.
-        _, weight, rows = self._sums["train"]
-        mean_weight = weight / rows if self._mean_weight is None else self._mean_weight
-        loss = loss / (len(batch[0]) * mean_weight.clamp(min=1e-30).to(loss))
-        return loss + self.weight_decay / 2 * self.model.linear.weight.square().sum()
+        if isinstance(self.method, FullBatch):
+            optimiser: Any = self.optimizers()
+            optimiser.step()
+            self.trainer.should_stop |= self.method.solver.converged
+            return None
+        x, y, weight, offset = self._prepared(batch)
+        loss = self.method.mean_loss(self.likelihood.loss(self._logits(x, offset), y), weight)
+        if self.weight_decay or self.l1:
+            penalised = self.method.penalised(self.model.linear.weight)
+            loss = loss.add(penalised.square().sum(), alpha=self.weight_decay / 2)
+            if self.l1:
+                loss = loss.add(penalised.abs().sum(), alpha=self.l1)
+        return loss
 
-    def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
-        self._summed_loss(batch, "val")
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, batch_idx, dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int = 0) -> None:
-        self._summed_loss(batch, "test")
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, batch_idx, dataloader_idx)
 
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        return self.model.predict_proba(batch if isinstance(batch, Tensor) else batch[0])
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Probabilities, (rows, classes). A batch is x, or as for training."""
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        named = dict(zip(Batch._fields, parts, strict=False))
+        return self.model.structure.probabilities(self(named["x"], named.get("offset")))
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if isinstance(batch, Batch | Rows):  # `fit` has placed its own
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.backbone is not None:
+            self.backbone.eval()
+        return self
+
+    # Epochs
 
     def on_train_epoch_start(self) -> None:
         self.val_loss = None
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._epoch_is_open = True
+        # Now, so that validation and every callback's end of the epoch see the finished epoch.
+        trainer = self.trainer
+        if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
+            self._close_epoch()
+
     def on_train_epoch_end(self) -> None:
-        if "train" in self._sums:
-            self._record(self._close("train"))
+        if self._epoch_is_open:  # it was cut short
+            self._close_epoch()
 
     def on_validation_epoch_end(self) -> None:
-        self.val_loss = self._close("val")
+        self._close_evaluations()
 
     def on_test_epoch_end(self) -> None:
-        self._close("test")
+        self._close_evaluations()
 
-    def _unpacked(self, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-        if not isinstance(batch, list | tuple) or len(batch) not in (2, 3):
-            raise DataError("Each batch must be (x, y) or (x, y, weight).")
-        (x, y, *rest), structure = batch, self.model.structure
-        multilabel, width = structure.kind == "multilabel", self.model.linear.in_features
-        shape = (len(x), structure.outputs) if multilabel else (len(x),)
-        if x.shape[1:] != (width,) or y.numel() != math.prod(shape):
-            raise DataError(
-                f"A batch must have x of shape {(len(x), width)} and y of shape {shape}, "
-                f"not {tuple(x.shape)} and {tuple(y.shape)}."
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["history"] = self.history
+        if isinstance(self.method, OwnBatches):
+            checkpoint["own_batches"] = self.method.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        weights = checkpoint["state_dict"]
+        if self.backbone is None and any(name.startswith("backbone.") for name in weights):
+            raise ConfigError(
+                "This checkpoint has a backbone's weights, but not its code. Pass the network as "
+                "load_from_checkpoint(path, backbone=...)."
             )
-        check_indices(y, 2 if multilabel else structure.classes, "y")
-        if rest and (rest[0].numel() != len(x) or not (rest[0] >= 0).all()):
-            raise DataError("A batch's weights must be one number, 0 or more, for each row.")
-        return x, y.reshape(shape), rest[0].flatten() if rest else None
+        if weights["model.linear.weight"].dtype == torch.float64:
+            self.model.double()  # or loading would round the weights
+        self.history = checkpoint.get("history", [])
+        if "own_batches" in checkpoint:
+            self.method.load_state_dict(checkpoint["own_batches"])
 
-    def _summed_loss(self, batch: Any, stage: str) -> Tensor:
-        x, y, weights = self._unpacked(batch)
-        losses = self.likelihood.loss(self(x), y)
-        weight = torch.ones_like(losses) if weights is None else weights.to(losses)
-        loss = (losses * weight).sum()
-        sums = torch.stack([loss.detach(), weight.sum(), loss.new_tensor(len(x))])
-        self._sums[stage] = self._sums.get(stage, 0) + (sums if sums.is_mps else sums.double())
-        return loss
+    # What the steps share
 
-    def _close(self, stage: str) -> float:
-        # Sum, then divide: ranks hold different numbers of rows.
-        loss, weight, rows = self.trainer.strategy.reduce(self._sums.pop(stage), reduce_op="sum")
-        if stage == "train":
-            self._mean_weight = weight / rows
-        if not loss.isfinite():
-            raise ConvergenceError(
-                f"The {stage} loss is not finite. Check x for NaN, scale it, or lower lr."
-            )
-        self.log(f"{stage}_loss", loss / weight, prog_bar=True, sync_dist=True)
-        return float(loss / weight)
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
-    def _record(self, train_loss: float) -> None:
-        scored = {} if self.val_loss is None else {"val_loss": self.val_loss}
-        self.history.append({"epoch": len(self.history), "train_loss": train_loss, **scored})
+    def _features(self, x: Tensor) -> Tensor:
+        return x if self.backbone is None else settings.features(self.backbone, x)
 
+    def _logits(self, features: Tensor, offset: Tensor | None) -> Tensor:
+        (model,) = self._compiled or (self.model,)
+        # Under autocast the product is in half precision, which is too coarse for a loss.
+        return model(features, offset).to(self.model.linear.weight.dtype)
 
-class SolverModule(LogisticModule):
-    """How `fit` trains: an epoch is one step of a solver that holds the data."""
+    def _prepared(self, batch: object) -> Batch:
+        """With features for x."""
+        if isinstance(batch, Batch):
+            return batch
+        given = unpack(batch)
+        given = given._replace(x=self._features(given.x))
+        return checked_batch(given, self.model.structure, self.model.linear.in_features)
 
-    def __init__(
-        self,
-        model: LogisticRegression,
-        solver: Solver,
-        problem: Problem,
-        validation: Validation | None,
-        *,
-        logs: bool,
-    ) -> None:
-        super().__init__(model)
-        self.automatic_optimization = False
-        self.minimiser, self.problem, self.validation, self.logs = solver, problem, validation, logs
-        model.assign(*problem.coefficients(solver.theta))
+    def _close_epoch(self) -> None:
+        self._epoch_is_open = False
+        loss = self.method.end_epoch(self._ranks)
+        self.history.append({"epoch": len(self.history), "train_loss": loss})
+        if self.trainer.enable_validation:
+            self.history[-1]["val_loss"] = math.nan if self.val_loss is None else self.val_loss
+        if not math.isnan(loss):
+            self._log("train_loss", loss)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.minimiser
+    def _evaluate(self, batch: object, batch_idx: int, index: int) -> None:
+        loaders, sizes = self._loaders()
+        if index not in self._evaluations or batch_idx == 0:
+            self._evaluations[index] = Evaluation(loaders[index], self.device, self.metrics)
+        x, y, weight, offset = self._prepared(batch)
+        logits = self._logits(x, offset)
+        self._evaluations[index].add(logits, y, self.likelihood.loss(logits, y), weight)
+        # Logged now, the values belong to this loader's own results.
+        if batch_idx + 1 == sizes[index]:
+            self._close_evaluations()
 
-    def training_step(self, batch: Any, batch_idx: int = 0) -> None:
-        optimiser: Any = self.optimizers()
-        with torch.no_grad():
-            optimiser.step()
-            coefficients = self.problem.coefficients(self.minimiser.theta)
-            self.model.assign(*coefficients)
-            self.val_loss = self.validation.loss(*coefficients) if self.validation else None
-        self._record(self.minimiser.losses[-1])
-        for name, value in list(self.history[-1].items())[1:] if self.logs else ():
-            loss = self.minimiser.theta.new_tensor(value)
-            self.log(name, loss, prog_bar=True, on_step=True, on_epoch=False)
-        self.trainer.should_stop |= self.minimiser.converged
+    def _close_evaluations(self) -> None:
+        stage = "test" if self.trainer.testing else "val"
+        several = len(self._loaders()[0]) > 1
+        for index in list(self._evaluations):
+            values = self._evaluations.pop(index).close(self._ranks, stage, self.model.structure)
+            suffix = f"/dataloader_idx_{index}" if several else ""  # as Lightning names them
+            for name, value in values.items():
+                self._log(f"{stage}_{name}{suffix}", value)
+            if index == 0 and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+                self.val_loss = values["loss"]
+                if self.history and not self._epoch_is_open:
+                    self.history[-1]["val_loss"] = self.val_loss
+
+    def _loaders(self) -> tuple[list[object], list[int | float]]:
+        """The loaders being evaluated, and each one's number of batches."""
+        trainer = self.trainer
+        loaders: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        sizes = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        if len(sizes) == 1:
+            wrapped = isinstance(loaders, list | tuple) and len(loaders) == 1
+            return [loaders[0] if wrapped else loaders], sizes
+        return list(CombinedLoader(getattr(loaders, "iterables", loaders)).flattened), sizes
+
+    def _log(self, name: str, value: float) -> None:
+        """The value is final and the same on every rank. As a float it would lose digits."""
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        self.log(
+            name,
+            torch.tensor(value, dtype=dtype, device=self.device),
+            prog_bar=True,
+            on_step=False,
+            on_epoch=True,
+            sync_dist=True,
+            add_dataloader_idx=False,
+            batch_size=1,
+        )

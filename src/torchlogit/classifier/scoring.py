@@ -1,0 +1,50 @@
+"""From a source's rows to their logits, in float64."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.data.labelled import LabelledData, row_index
+from torchlogit.features.encoder import Encoder
+from torchlogit.matrix.chunk import logits_of
+from torchlogit.sources.protocol import Source
+
+
+class Scores(NamedTuple):
+    logits: Tensor
+    targets: Tensor
+    weights: Tensor | None
+
+
+def logit_chunks(
+    encoder: Encoder,
+    weight: Tensor,
+    bias: Tensor,
+    source: Source,
+    offsets: np.ndarray | None = None,
+    active: np.ndarray | None = None,
+) -> Iterator[tuple[range | Tensor, Tensor]]:
+    """Row ids and their logits, computed where the data is."""
+    weight = encoder.extend(weight)
+    for ids, x in encoder.encode(source, active, scoring=True):
+        device, offset = x.values.device, None
+        if offsets is not None:
+            offset = torch.from_numpy(offsets[row_index(ids)]).to(device)
+        yield ids, logits_of(x.cast(torch.float64), weight.to(device), bias.to(device), offset)
+
+
+def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:
+    """Of all ranks' active rows, on the CPU."""
+    places = np.arange(len(data.targets)) if data.active is None else data.active.nonzero()[0]
+    logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
+    for ids, chunk in logit_chunks(encoder, weight, bias, data.source, data.offsets, data.active):
+        start = int(places.searchsorted(int(ids[0])))
+        logits[start : start + len(chunk)] = chunk
+    ranks = data.source.ranks
+    (logits,) = ranks.sum(logits.to(ranks.device))  # each row is zero on the other ranks
+    rows = slice(None) if data.active is None else data.active
+    weights = None if data.weights is None else torch.from_numpy(data.weights[rows])
+    return Scores(logits.cpu(), torch.from_numpy(data.targets[rows]), weights)

@@ -1,0 +1,173 @@
+"""Gathering what comes with each row, whether from a table's columns or from vectors beside it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchlogit.data import vectors
+from torchlogit.data.label_columns import LabelColumn, LabelRules
+from torchlogit.data.labels import Coded
+from torchlogit.errors import ConfigError, DataError, count, listing, quote
+from torchlogit.options.groups import DataOptions
+from torchlogit.options.keywords import Label
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources.arrays import Array, declared_order
+from torchlogit.sources.opening import open_source
+from torchlogit.sources.protocol import Source
+
+if TYPE_CHECKING:
+    from torchlogit.sources.table import Table
+
+_CONSTANT_ROLES = ("offset", "trials")  # for which one number can stand for every row
+_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
+
+
+@dataclass(frozen=True)
+class RowValues:
+    """The weights, offsets, trials and groups of a source's rows, by the option that gave them."""
+
+    source: Source
+    values: dict[str, Coded | np.ndarray]
+    columns: dict[str, str] = field(default_factory=dict)  # for those that came from the table
+
+    def numbers(self, role: str) -> np.ndarray | None:
+        values = self.values.get(role)
+        return values if isinstance(values, np.ndarray) else None
+
+    def offsets(self, active: np.ndarray | None = None) -> np.ndarray | None:
+        offsets = self.numbers("offset")
+        if offsets is None:
+            return None
+        self.refuse("offset", ~np.isfinite(offsets), active, "is missing or not finite")
+        return offsets if active is None else np.where(active, offsets, 0)
+
+    def group_codes(self, role: str, active: np.ndarray | None) -> np.ndarray | None:
+        column = self.values.get(role)
+        if not isinstance(column, Coded):
+            return None
+        if None in column.values and (rows := column.counts(active)[column.values.index(None)]):
+            raise DataError(
+                f"{role} is missing for {count(int(rows), 'row')}. Fill it in, or drop them."
+            )
+        return column.codes
+
+    def refuse(self, role: str, faulty: np.ndarray, active: np.ndarray | None, fault: str) -> None:
+        """Raise for the first active row that is `faulty`."""
+        faulty = faulty if active is None else faulty & active
+        if faulty.any():
+            place = self.source.place(int(faulty.argmax()), self.columns.get(role))
+            raise DataError(f"{place}: {role} {fault}. Correct it, or drop the row.")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A source with its labels and other values, read but not yet interpreted."""
+
+    source: "Array | Table"
+    labels: dict[Label, LabelColumn]  # by column name, or by position
+    order: list[Label] | None  # that an ordered categorical declares
+    target: list[str]  # the label columns of a table
+    taken: list[str]  # table columns that are not features
+    rows: RowValues
+
+    def where(self, column: Label) -> str:
+        if self.target:
+            return f"{self.source.name}, column {quote(column)}"
+        return "y" if len(self.labels) == 1 else f"y, column {quote(column)}"
+
+
+def read_columns(
+    data: object,
+    y: object,
+    options: DataOptions,
+    ranks: Ranks,
+    *,
+    classes: Sequence[Label] = (),
+    wanted: Sequence[str] = (),
+    if_present: Mapping[str, str] | None = None,
+) -> Columns:
+    """The keywords are for a fitted model: its classes, its feature columns, which help to find a
+    header, and the columns to use for roles that `options` leaves open.
+    """
+    target = [options.target] if isinstance(options.target, str) else options.target or []
+    if y is None and len(target) == 1 and target[0].lower().endswith(".npy"):
+        y, target = target[0], []
+    source = open_source(data, options.read, [*(target if y is None else []), *wanted], ranks=ranks)
+
+    roles = (*vectors.NUMERIC_ROLES, *vectors.GROUP_ROLES)
+    given = {role: column for role, column in (if_present or {}).items() if _has(source, column)}
+    given |= {role: value for role in roles if (value := getattr(options, role)) is not None}
+    named, beside = _by_origin(source, given)
+    paired = beside if y is None else beside | {"y": y}
+    vectors.check_pairing(data, paired)
+    rules = LabelRules(options.classes or classes, options.relabel, counts="trials" in given)
+
+    labels: dict[Label, LabelColumn] = {}
+    values: dict[str, Coded | np.ndarray] = {}
+    if isinstance(source, Array):
+        y = source.labels if y is None else y
+        target, taken, order = [], [], None
+    else:
+        from torchlogit.data.roles import read_roles  # here, so that arrays need no polars
+
+        taken = source.find([n for n in target if y is None or source.has(n)], "the target")
+        target = taken if y is None else []
+        labels, values = read_roles(source, target, named, rules)
+        taken = [*taken, *named.values(), *vectors.own_columns(data, paired)]
+        order = source.orders.get(target[0]) if target else None
+    if source.rows == 0:
+        raise DataError(f"{source.name} has no rows.")
+    if not labels:
+        _require_labels(source, y)
+        labels, order = vectors.read_labels(y, source, rules), declared_order(y)
+    values |= {role: vectors.read_role(vector, role, source) for role, vector in beside.items()}
+    return Columns(source, labels, order, target, taken, RowValues(source, values, named))
+
+
+def read_offsets(source: "Array | Table", offset: object) -> np.ndarray | None:
+    """The offsets of rows that have no labels."""
+    named, beside = _by_origin(source, {"offset": offset})
+    values: dict[str, Coded | np.ndarray] = {}
+    if not isinstance(source, Array):
+        from torchlogit.data.roles import read_roles
+
+        values = read_roles(source, [], named, LabelRules())[1]  # which also counts the rows
+    values |= {role: vectors.read_role(vector, role, source) for role, vector in beside.items()}
+    return RowValues(source, values, named).offsets()
+
+
+def _by_origin(
+    source: "Array | Table", given: Mapping[str, object]
+) -> tuple[dict[str, str], dict[str, object]]:
+    """The roles that name a column of the table, and those that are given beside it."""
+    named: dict[str, str] = {}
+    beside: dict[str, object] = {}
+    for role, value in given.items():
+        if not isinstance(value, str):
+            beside[role] = value
+        elif not _has(source, value) and role in _CONSTANT_ROLES and _NUMBER.fullmatch(value):
+            beside[role] = float(value)  # as a flag or a config gives it
+        elif isinstance(source, Array):
+            raise ConfigError(
+                f"{role} names a column, {quote(value)}, but {source.name} is a matrix. "
+                f"Pass {role} with a value for each row."
+            )
+        else:
+            (named[role],) = source.find([value], f"named in {role}")
+    return named, beside
+
+
+def _has(source: "Array | Table", column: str) -> bool:
+    return not isinstance(source, Array) and source.has(column)
+
+
+def _require_labels(source: "Array | Table", y: object) -> None:
+    if y is not None:
+        return
+    if isinstance(source, Array):
+        raise DataError(f"There are no labels for {source.name}. Pass y, or target LABELS.npy.")
+    columns = listing(source.columns, 40)
+    raise ConfigError(f"Name the label column with target. {source.name} has {columns}.")

@@ -1,0 +1,102 @@
+"""From labelled data to a problem that a solver can take."""
+
+import torch
+
+from torchlogit import limits
+from torchlogit.data import splits
+from torchlogit.data.labelled import LabelledData
+from torchlogit.data.spec import require_binary_offset
+from torchlogit.errors import ConfigError, DataError, listing, quote
+from torchlogit.features.encoder import Encoder
+from torchlogit.matrix.rows import Rows
+from torchlogit.model.likelihood import likelihood_of
+from torchlogit.model.structure import Structure, Tree, leaves
+from torchlogit.objective.moments import Moments, measure
+from torchlogit.objective.precision import Precision, is_small
+from torchlogit.objective.problem import Problem
+from torchlogit.options.groups import ModelOptions, Options
+from torchlogit.options.keywords import Label, LabelTree
+from torchlogit.sources.arrays import require_finite
+from torchlogit.sources.cells import find
+from torchlogit.training.job import Prepared
+
+
+def structure_of(data: LabelledData, options: ModelOptions) -> Structure:
+    size, multiclass = len(data.classes), options.multiclass
+    if data.multilabel or data.soft:
+        splits.require_every_class(data, "in the data")
+    if isinstance(multiclass, str):
+        structure = Structure.of(size, "multilabel" if data.multilabel else multiclass)
+    elif data.multilabel:
+        raise ConfigError("A nesting in multiclass needs one label for each row, not several.")
+    else:
+        nesting = [_indexed(branch, data.classes) for branch in multiclass]
+        if sorted(leaves(nesting)) != list(range(size)):
+            raise ConfigError(f"multiclass must name each label once: {listing(data.classes, 40)}.")
+        structure = Structure.of(size, nesting)
+    if options.firth and structure.kind != "binary":
+        raise ConfigError("firth=True is for two classes. Use a weight_decay instead.")
+    if data.offsets is not None:
+        require_binary_offset(structure.kind == "binary")
+    return structure
+
+
+def prepare(
+    data: LabelledData, structure: Structure, options: Options, device: torch.device
+) -> Prepared:
+    """Learn the encoding from these rows, encode them, and measure the columns."""
+    encoder = data.learn_encoder(options)
+    _check_size(encoder.width, structure.outputs, options)
+    rows = data.rows(encoder, device)
+
+    precision = Precision.planned(rows, structure.outputs, polish=options.unpenalised_optimum)
+    if options.asks_for_float64:
+        precision = precision.widened()
+    rows = precision.for_measuring(rows)
+    if is_small(rows, structure.outputs):
+        rows = rows.settled()
+    moments = measure(rows)
+    _check_finite(rows, moments, data.name, encoder)
+
+    problem = Problem.of(
+        rows,
+        moments,
+        likelihood_of(structure, device, options.label_smoothing),
+        precision,
+        class_totals=torch.from_numpy(data.class_totals()).to(device),
+        standardised=torch.from_numpy(encoder.scaled()).to(device) & options.standardize,
+        intercept=options.intercept,
+        firth=options.firth,
+    )
+    return Prepared(structure, encoder, problem)
+
+
+def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:
+    """A nesting of labels as one of class indices."""
+    if isinstance(tree, list):
+        return [_indexed(branch, classes) for branch in tree]
+    return find(tree, classes, "multiclass")
+
+
+def _check_size(features: int, outputs: int, options: Options) -> None:
+    size = f"{features:,} features x {outputs:,} outputs"
+    if features * outputs > limits.COEFFICIENTS:
+        raise DataError(
+            f"{size} is over the limit of {limits.COEFFICIENTS:,} coefficients. "
+            "Leave out columns with very many levels, or merge classes."
+        )
+    if options.unpenalised_optimum and (features + 1) * outputs > limits.UNPENALISED_COEFFICIENTS:
+        raise DataError(
+            f"{size} is over the limit of {limits.UNPENALISED_COEFFICIENTS:,} coefficients for "
+            "a fit with no penalty. Set a small weight_decay, such as 1e-8."
+        )
+
+
+def _check_finite(rows: Rows, moments: Moments, name: str, encoder: Encoder) -> None:
+    finite = moments.mean.isfinite() & moments.deviation.isfinite()
+    if finite.all():
+        return
+    for chunk in rows.chunks:
+        require_finite(chunk.x, chunk.ids, name)
+    column = quote(encoder.names[int((~finite).nonzero()[0])])
+    raise DataError(f"{name}, column {column}: values are not finite, or too large to square.")

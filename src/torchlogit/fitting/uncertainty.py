@@ -1,0 +1,78 @@
+"""Deciding whether a fit gets standard errors, and collecting them or the reason why not."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from torchlogit.data.labelled import LabelledData
+from torchlogit.inference import statistics
+from torchlogit.inference.covariance import Sampling, estimated, standard_errors
+from torchlogit.objective.coordinates import bias_part
+from torchlogit.options.groups import Options
+from torchlogit.training.job import Prepared
+
+_CHEAP = 3e9  # rows x coefficients squared: about a third of a second
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    errors: dict[str, Tensor] = field(default_factory=dict)  # by kind, in the shape of theta
+    statistics: dict[str, float] = field(default_factory=dict)
+    caveat: str | None = None  # what `summary` must say of the errors, or of their absence
+
+
+def uncertainty_of(
+    prepared: Prepared, optimum: Tensor | None, data: LabelledData, options: Options
+) -> Uncertainty:
+    """`optimum` is None for a fit that stopped short of it."""
+    reason = _reason_against(prepared, optimum is not None, options)
+    if reason or optimum is None:
+        return Uncertainty(caveat=f"No standard errors or p-values: {reason}")
+
+    problem = prepared.problem
+    objective, outcomes = problem.objective(), _outcomes(data)
+    sampling = Sampling(outcomes.observations, data.clusters, data.trials)
+    errors = standard_errors(objective, optimum, sampling)
+
+    def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
+        log_likelihood = -objective.evaluate(theta).loss * objective.rows.total
+        return statistics.Model(log_likelihood, int(parameters.sum()))
+
+    fitted = model(optimum, estimated(objective))
+    null = model(problem.start(), bias_part(estimated(objective)))
+    found = statistics.fit_statistics(fitted, null, outcomes)
+    if not options.firth:  # whose estimate does not maximise this likelihood
+        found |= statistics.likelihood_ratio_test(fitted, null)
+
+    caveat = None
+    if data.weights is not None and np.any(data.weights % 1):
+        caveat = "These errors take sample_weight as counts of rows, though some are fractions."
+    return Uncertainty(errors, found, caveat)
+
+
+def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:
+    if prepared.structure.kind not in ("binary", "softmax"):
+        return "they are computed for binary and softmax models only."
+    if options.label_smoothing:
+        return "label_smoothing biases the estimates on purpose, so they are not valid."
+    if not (optimal and options.maximum_likelihood):
+        return (
+            "they are not valid for a penalised or early-stopped fit. To get them, fit with "
+            "weight_decay=0 (or firth=True), solver auto and no early stopping."
+        )
+    if options.inference or options.cluster is not None:
+        return None
+    objective = prepared.problem.objective()
+    cheap = objective.rows.count * math.prod(objective.shape) ** 2 <= _CHEAP
+    if cheap and options.inference is None:
+        return None
+    return "this fit skipped them to save time. Fit with inference=True."
+
+
+def _outcomes(data: LabelledData) -> statistics.Outcomes:
+    rows = slice(None) if data.active is None else data.active
+    weights = np.ones(data.size) if data.weights is None else data.weights[rows]
+    trials = None if data.trials is None else data.trials[rows]
+    return statistics.Outcomes.of(data.targets[rows], weights, trials)

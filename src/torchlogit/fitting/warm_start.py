@@ -1,0 +1,58 @@
+"""Starting from a model that was fitted before."""
+
+from torch import Tensor
+
+from torchlogit.classifier.classifier import Classifier, load
+from torchlogit.errors import ConfigError, count, listing
+from torchlogit.features.array_encoder import ArrayEncoder
+from torchlogit.options.keywords import Label
+from torchlogit.sources.cells import places_of
+from torchlogit.training.job import Prepared
+
+
+def start_from(init: Classifier | str, prepared: Prepared, classes: list[Label]) -> Tensor:
+    """The theta nearest to `init`. Features match by name, and one that it lacks starts at zero."""
+    model = load(init) if isinstance(init, str) else init
+    weight, bias = _by_class(model, prepared, classes)
+    weight = _by_feature(model, weight, prepared)
+    device = prepared.problem.rows.device
+    return prepared.problem.coordinates.theta(weight.to(device), bias.to(device))
+
+
+def _by_class(model: Classifier, prepared: Prepared, classes: list[Label]) -> tuple[Tensor, Tensor]:
+    """The model's weight and bias, with its outputs in the order of `classes`."""
+    structure, places = prepared.structure, places_of(classes, model.classes)
+    if model.structure.kind != structure.kind:
+        raise ConfigError(f"init is a {model.structure.kind} model, but this is {structure.kind}.")
+    if not len(places) == len(classes) == len(model.classes):
+        raise ConfigError(
+            f"init has the classes {listing(model.classes)}, but the data has {listing(classes)}."
+        )
+    order = [places[label] for label in classes]
+    if structure.kind == "binary":
+        sign = 1 if order == [0, 1] else -1
+        return sign * model.weight, sign * model.bias
+    if structure.kind != "nested":
+        return model.weight[order], model.bias[order]
+    splits = [tuple([order[at] for at in side] for side in pair) for pair in structure.splits()]
+    if splits != model.structure.splits():
+        raise ConfigError("init has another nesting of the classes than multiclass gives.")
+    return model.weight, model.bias
+
+
+def _by_feature(model: Classifier, weight: Tensor, prepared: Prepared) -> Tensor:
+    encoder = prepared.encoder
+    if isinstance(encoder, ArrayEncoder) or isinstance(model.encoder, ArrayEncoder):
+        if encoder.width != model.encoder.width:
+            theirs = count(model.encoder.width, "feature")
+            raise ConfigError(f"init has {theirs}, but the data has {encoder.width:,}.")
+        return weight
+    places = {name: place for place, name in enumerate(model.feature_names)}
+    shared = {at: places[name] for at, name in enumerate(encoder.names) if name in places}
+    if not shared:
+        raise ConfigError(
+            f"init has none of the data's features. Its own are {listing(model.feature_names, 5)}."
+        )
+    matched = weight.new_zeros(len(weight), encoder.width)
+    matched[:, list(shared)] = weight[:, list(shared.values())]
+    return matched

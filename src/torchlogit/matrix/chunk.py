@@ -1,0 +1,103 @@
+"""Some encoded rows with their targets: as many as stay in cache, or fill a GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchlogit.matrix.protocol import Matrix
+
+_GOLDEN = 0.6180339887498949  # any irrational number would do
+
+
+def logits_of(x: Matrix, weight: Tensor, bias: Tensor, offset: Tensor | None = None) -> Tensor:
+    """What `LogisticRegression.forward` gives, by the faster products that need no autograd."""
+    logits = x.times(weight).add_(bias)
+    return logits if offset is None else logits.add_(offset[:, None])
+
+
+@dataclass(frozen=True)
+class Chunk:
+    x: Matrix
+    targets: Tensor
+    weights: Tensor | None  # None is all ones; a boolean mask leaves rows out without a copy
+    ids: range | Tensor  # each row's place in the data set
+    offset: Tensor | None = None  # added to the logit of a binary model
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def logits(self, weight: Tensor, bias: Tensor) -> Tensor:
+        return logits_of(self.x, weight, bias, self.offset)
+
+    def with_x(self, x: Matrix) -> "Chunk":
+        return Chunk(x, self.targets, self.weights, self.ids, self.offset)
+
+    def weighted(self, values: Tensor) -> Tensor:
+        """`values`, one row of them for each row here, times the row weights."""
+        if self.weights is None:
+            return values
+        weights = self.weights.to(values.dtype)
+        return values * (weights if values.ndim == 1 else weights[:, None])
+
+    def row_weights(self) -> Tensor:
+        return self.weighted(self.x.values.new_ones(len(self)))
+
+    def row_ids(self) -> Tensor:
+        if isinstance(self.ids, Tensor):
+            return self.ids
+        return torch.arange(self.ids.start, self.ids.stop, device=self.targets.device)
+
+    def take(self, rows: Tensor | slice) -> "Chunk":
+        def part(values: Tensor) -> Tensor:
+            return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
+
+        ids: range | Tensor
+        if isinstance(self.ids, Tensor):
+            ids = part(self.ids)
+        else:
+            ids = self.ids[rows] if isinstance(rows, slice) else rows + self.ids.start
+        weights = None if self.weights is None else part(self.weights)
+        offset = None if self.offset is None else part(self.offset)
+        return Chunk(self.x.take(rows), part(self.targets), weights, ids, offset)
+
+    def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
+        """Keep each row with its chance, reweighted so that sums stay unbiased.
+
+        The draw depends on the row's id alone, so any chunking or sharding keeps the same rows.
+        Multiples of an irrational number fall in step with no periodic pattern in the data.
+        """
+        draws = self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
+        kept = (draws < chances).nonzero()[:, 0]
+        chunk = self.take(kept)
+        return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1))), kept
+
+    def important(self, losses: Tensor, rate: float) -> tuple["Chunk", Tensor | slice]:
+        """A sample in which each row has the chance rate x weight x loss.
+
+        A row's curvature is at most about its loss, so this keeps rare classes and the few rows
+        near the boundary that hold all the curvature of a nearly separable problem.
+        """
+        if rate == torch.inf:
+            return self, slice(None)
+        return self.sample(self.weighted(losses) * rate, salt=0)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":
+        weights = None if self.weights is None else move(self.weights)
+        ids = move(self.ids) if isinstance(self.ids, Tensor) else self.ids
+        offset = None if self.offset is None else move(self.offset)
+        return Chunk(self.x.moved(move), move(self.targets), weights, ids, offset)
+
+
+def join(chunks: list[Chunk]) -> Chunk:
+    """One chunk from several, of which all or none have weights, and likewise offsets."""
+    offsets = [chunk.offset for chunk in chunks if chunk.offset is not None]
+    weights = [chunk.weights for chunk in chunks if chunk.weights is not None]
+    return Chunk(
+        chunks[0].x.joined([chunk.x for chunk in chunks[1:]]),
+        torch.cat([chunk.targets for chunk in chunks]),
+        torch.cat(weights) if weights else None,
+        torch.cat([chunk.row_ids() for chunk in chunks]),
+        torch.cat(offsets) if offsets else None,
+    )

@@ -1,0 +1,98 @@
+"""The coordinates that solvers work in, and the way back to the user's units.
+
+A solver's parameters, `theta`, are (outputs, features + 1) in float64. They multiply standardised
+rows, (x - origin) * gain, so that every column looks alike to the solver. The standardising is
+folded into the weights of each product, so the data is not copied.
+
+Only this file knows that the bias is last. A parameter that is not `free` stays at zero: that of a
+constant or collinear column, or the bias of a model with no intercept.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def feature_part(values: Tensor) -> Tensor:
+    """A view of the entries for the features. (..., features + 1) -> (..., features)"""
+    return values[..., :-1]
+
+
+def bias_part(values: Tensor) -> Tensor:
+    """A view of the entries for the bias. (..., features + 1) -> (...)"""
+    return values[..., -1]
+
+
+def with_bias(features: Tensor, bias: Tensor | float) -> Tensor:
+    """The two parts joined. (..., features) -> (..., features + 1)"""
+    if isinstance(bias, Tensor):
+        return torch.cat([features, bias[..., None]], -1)
+    return F.pad(features, (0, 1), value=bias)
+
+
+def bias_first(values: Tensor) -> Tensor:
+    """In the order of a table of coefficients, which starts with the intercept."""
+    return values.roll(1, -1)
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    origin: Tensor  # the point, in the user's units, at which theta's bias is the logit
+    gain: Tensor  # 1 / spread, or 0 for a column whose coefficient is held at 0
+    shift: Tensor  # what has already been subtracted from the rows, to keep their digits
+    intercept: bool = True  # without one the origin is zero
+
+    @cached_property
+    def centre(self) -> Tensor:
+        """The origin, as the shifted rows see it."""
+        return self.origin - self.shift
+
+    @cached_property
+    def free(self) -> Tensor:
+        """Which of an output's parameters may move. (features + 1,)"""
+        return with_bias(self.gain > 0, self.intercept)
+
+    def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias in the user's units."""
+        weight = feature_part(theta) * self.gain
+        return weight, bias_part(theta) - weight @ self.origin
+
+    def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """The inverse of `coefficients`, with held parameters at zero."""
+        features = weight / self.gain.where(self.gain > 0, 1)
+        return with_bias(features, bias + weight @ self.origin) * self.free
+
+    def linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give theta's logits from the shifted rows."""
+        weight = feature_part(theta) * self.gain
+        return weight, bias_part(theta) - weight @ self.centre
+
+    def gradient(self, by_weight: Tensor, by_bias: Tensor) -> Tensor:
+        """A gradient in theta, from one in the weight and bias that `linear` gives."""
+        features = torch.addr(by_weight, by_bias, self.centre, alpha=-1).mul_(self.gain)
+        return with_bias(features, by_bias if self.intercept else 0.0)
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """Shifted dense rows as theta multiplies them. (rows, features) -> (rows, features + 1)"""
+        features = (x - self.centre.to(x.dtype)).mul_(self.gain.to(x.dtype))
+        return with_bias(features, float(self.intercept))
+
+    def jacobian(self) -> Tensor:
+        """The derivative of one output's coefficients, bias included, by its theta."""
+        identity = torch.eye(len(self.free), dtype=self.gain.dtype, device=self.gain.device)
+        return with_bias(*self.coefficients(identity)).T
+
+    def holding(self, columns: Tensor) -> "Coordinates":
+        """With these columns' coefficients held at zero."""
+        return replace(self, gain=self.gain.index_fill(0, columns, 0))
+
+    def of_columns(self, columns: Tensor) -> "Coordinates":
+        parts = (self.origin[columns], self.gain[columns], self.shift[columns])
+        return Coordinates(*parts, self.intercept)
+
+    def places(self, columns: Tensor) -> Tensor:
+        """Where in theta the parameters of `of_columns(columns)` are."""
+        return with_bias(columns, len(self.gain))

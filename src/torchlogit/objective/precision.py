@@ -1,0 +1,54 @@
+"""Whether a fit's products may run in float32, and whether it goes on to float64's last digits."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchlogit.matrix import kernels
+from torchlogit.matrix.rows import Rows
+from torchlogit.objective.moments import Moments
+
+_SMALL = 2_000_000  # entries x outputs, up to which float64 precision costs no noticeable time
+_FLOAT32_TOTALS = (1e-15, 1e20)  # row weights that sum to more or less could leave its range
+#: A column whose mean is this many deviations from zero would drown its own spread.
+_OFF_CENTRE = {torch.float32: 10, torch.float64: 1e3}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype  # of the products; sums are always float64
+    polish: bool  # having reached the promised accuracy, go on while float64 allows
+    stored_in_float64: bool
+
+    @classmethod
+    def planned(cls, rows: Rows, outputs: int, *, polish: bool) -> "Precision":
+        """From the size and storage of the rows, before their values are known."""
+        mine = any(chunk.x.values.dtype == torch.float64 for chunk in rows.chunks)
+        stored_in_float64 = any(rows.ranks.gather(mine))
+        if polish or is_small(rows, outputs):
+            return cls(torch.float64, True, stored_in_float64)
+        low, high = _FLOAT32_TOTALS
+        safe = low < rows.total < high and kernels.float32_is_exact(rows.device)
+        # For one output, casting float64 rows on every pass would cost more than it saves.
+        pays = outputs > 1 or not stored_in_float64
+        return cls(torch.float32 if safe and pays else torch.float64, False, stored_in_float64)
+
+    def for_measuring(self, rows: Rows) -> Rows:
+        """Columns are measured before they are centred, so no stored digit may be dropped."""
+        return replace(rows, dtype=torch.float64 if self.stored_in_float64 else self.dtype)
+
+    def widened(self) -> "Precision":
+        return replace(self, dtype=torch.float64)
+
+    def polished(self) -> "Precision":
+        return replace(self, dtype=torch.float64, polish=True)
+
+
+def is_small(rows: Rows, outputs: int) -> bool:
+    return rows.entries * outputs <= _SMALL
+
+
+def off_centre(moments: Moments, dtype: torch.dtype) -> Tensor:
+    """Which columns must be centred before they are multiplied in `dtype`."""
+    return moments.mean.abs() * moments.gain > _OFF_CENTRE[dtype]

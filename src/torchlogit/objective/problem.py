@@ -1,0 +1,130 @@
+"""Measured rows with a likelihood, coordinates and a precision: an objective for any penalty."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchlogit.matrix.rows import Rows
+from torchlogit.model.likelihood import Likelihood
+from torchlogit.objective.coordinates import Coordinates, with_bias
+from torchlogit.objective.firth import FirthObjective
+from torchlogit.objective.moments import Moments, outliers
+from torchlogit.objective.objective import Objective
+from torchlogit.objective.penalty import Penalty, Strengths
+from torchlogit.objective.precision import Precision, off_centre
+
+_LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more would overflow
+
+
+@dataclass(frozen=True)
+class Problem:
+    stored: Rows  # in the user's units
+    rows: Rows  # as they are multiplied: in the precision's dtype, less the coordinates' shift
+    likelihood: Likelihood
+    coordinates: Coordinates
+    precision: Precision
+    moments: Moments
+    penalty_scale: Tensor  # the penalty is on the user's weights times this
+    base_bias: Tensor  # the best without features
+    firth: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        stored: Rows,
+        moments: Moments,
+        likelihood: Likelihood,
+        precision: Precision,
+        *,
+        class_totals: Tensor,
+        standardised: Tensor,
+        intercept: bool = True,
+        firth: bool = False,
+    ) -> "Problem":
+        """`standardised` marks the columns that are penalised per standard deviation."""
+        extreme, medians = outliers(stored, moments)
+        if len(extreme):
+            precision = precision.polished()
+        # With no bias to absorb it, a large mean stays in every product.
+        uncentred = not intercept and bool(off_centre(moments, torch.float32).any())
+        if uncentred or not moments.in_float32_range:
+            precision = precision.widened()
+
+        rows, shift = _shifted(stored, moments, precision.dtype)
+        if intercept:
+            # Centred on a mean that outliers have dragged away, a column would mimic the bias.
+            origin = moments.mean.index_copy(0, extreme, medians)
+            coordinates = Coordinates(origin, moments.gain, shift)
+            base_bias = _best_bias(stored, likelihood, class_totals)
+        else:
+            coordinates = Coordinates(torch.zeros_like(shift), moments.uncentred_gain, shift, False)
+            base_bias = stored.zeros(likelihood.outputs)
+        scale = moments.deviation.where(standardised & (moments.deviation > 0), 1)
+        return cls(
+            stored, rows, likelihood, coordinates, precision, moments, scale, base_bias, firth
+        )
+
+    @property
+    def stretch(self) -> Tensor:
+        """A penalised coefficient is this times its theta. (features,)"""
+        return self.penalty_scale * self.coordinates.gain
+
+    @property
+    def suits_float32(self) -> bool:
+        """Whether the data came in float32 or less, and a float32 model would do."""
+        centred = not off_centre(self.moments, torch.float64).any()
+        return centred and self.moments.in_float32_range and not self.precision.stored_in_float64
+
+    def objective(self, strengths: Strengths = Strengths()) -> Objective:  # noqa: B008
+        l2 = with_bias((strengths.weight_decay * self.stretch**2).clamp(max=_LARGEST_L2), 0.0)
+        l1 = with_bias(strengths.l1 * self.stretch, 0.0)
+        # Any curvature will do for a held parameter: its gradient is always zero.
+        held = ~self.coordinates.free
+        l2, l1 = l2.masked_fill_(held, 1), l1.masked_fill_(held, strengths.l1)
+        kind = FirthObjective if self.firth else Objective
+        return kind(self.rows, self.likelihood, Penalty(l2, l1, strengths.l1 > 0), self.coordinates)
+
+    def holding(self, columns: Tensor) -> "Problem":
+        """The same problem with these columns' coefficients held at zero."""
+        return replace(self, coordinates=self.coordinates.holding(columns))
+
+    def start(self) -> Tensor:
+        """The theta of the best model without features."""
+        return with_bias(self.rows.zeros(self.likelihood.outputs, self.rows.width), self.base_bias)
+
+    def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """Weight and bias in the user's units. A softmax's biases sum to zero."""
+        weight, bias = self.coordinates.coefficients(theta)
+        return weight, bias - bias.mean() if self.likelihood.coupled else bias
+
+
+def _shifted(stored: Rows, moments: Moments, dtype: torch.dtype) -> tuple[Rows, Tensor]:
+    """Rows for products in `dtype`, less the mean of any column that would drown its own spread."""
+    columns = off_centre(moments, dtype)
+    shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
+    if columns.any():
+        return replace(stored, dtype=dtype, shift=shift).settled(), shift
+    return replace(stored, dtype=dtype), shift
+
+
+def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tensor:
+    """With offsets it has no closed form, but is where the residuals sum to zero."""
+    bias = likelihood.base_logits(class_totals)
+    shifted = [(chunk, chunk.offset[:, None]) for chunk in rows.chunks if chunk.offset is not None]
+    mine = [float(offset.abs().max()) for _, offset in shifted]
+    reach = max(rows.ranks.gather(max(mine, default=0.0)))
+    if not reach:
+        return bias
+
+    def slope(value: float) -> float:
+        total = 0.0
+        for chunk, offset in shifted:
+            residual = likelihood.loss_and_residual(offset + value, chunk.targets)[1]
+            total += float(chunk.weighted(residual).sum())
+        return sum(rows.ranks.gather(total))
+
+    from scipy.optimize import brentq
+
+    middle = float(bias)
+    return bias.new_tensor([brentq(slope, middle - reach - 1, middle + reach + 1, maxiter=2000)])

@@ -1,0 +1,82 @@
+"""The types of `fit`'s arguments, for editors and type checkers. Nothing here runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from numpy.typing import ArrayLike
+    from torch import Tensor
+
+    from torchlogit.classifier.classifier import Classifier
+
+Label: TypeAlias = str | int | float | bool
+LabelTree: TypeAlias = "Label | Sequence[LabelTree]"
+Vector: TypeAlias = "Tensor | ArrayLike"
+PerRow: TypeAlias = "str | Vector"  # a column's name, or a value for each row
+Names: TypeAlias = str | Sequence[str]
+Strength: TypeAlias = 'float | Literal["auto"] | Sequence[float] | Vector'
+Threshold: TypeAlias = float | Sequence[float] | Literal["f1"] | Mapping[str, float]
+ByLabel: TypeAlias = Mapping[str, float] | Mapping[int, float] | Mapping[Label, float]
+Renaming: TypeAlias = Mapping[str, Label] | Mapping[int, Label] | Mapping[Label, Label]
+
+
+class ReadKeywords(TypedDict, total=False):
+    names: Sequence[str] | None
+    separator: str | None
+    decimal: Literal[".", ","] | None
+    quote: str | None
+    encoding: str
+    day_first: bool | None
+    case_sensitive: bool
+    stream: bool | None
+
+
+class LabelKeywords(TypedDict, total=False):
+    """Those that say how labelled rows are read, in training and in scoring alike."""
+
+    target: Names | None
+    relabel: Renaming | None
+    soft: bool
+    trials: "PerRow | None"
+    sample_weight: "PerRow | None"
+    offset: "PerRow | None"
+    read: ReadKeywords | None
+
+
+class FitKeywords(LabelKeywords, total=False):
+    positive: Label | None
+    classes: Sequence[Label] | None
+    groups: "PerRow | None"
+    cluster: "PerRow | None"
+
+    features: Names | None
+    ignore: Names | None
+    categorical: Names | None
+    text: Names | None
+    reference: Mapping[str, Label] | None
+
+    weight_decay: "Strength | None"
+    l1: "Strength"
+    standardize: bool
+    intercept: bool
+    label_smoothing: float
+    firth: bool
+    multiclass: 'Literal["softmax", "ovr"] | Sequence[LabelTree]'
+    inference: bool | None
+
+    threshold: Threshold
+    class_weight: Literal["balanced"] | ByLabel | None
+
+    validation: object
+    folds: int
+    init: "Classifier | str | PathLike[str] | None"
+    solver: Literal["auto", "sgd", "adam"]
+    batch_size: int | None
+    lr: float | None
+    max_epochs: int | None
+    early_stopping: int | None
+    device: str
+    seed: int
+    trainer: Mapping[str, object] | None

@@ -1,0 +1,37 @@
+"""The way into training. Lightning is imported only by a fit that has work for a Trainer."""
+
+from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
+from torchlogit.training.job import Job, Trained
+
+
+def join_ranks(options: TrainingOptions) -> Ranks:
+    """Refuse a bad Trainer argument before any work is done, and start the processes asked for."""
+    if not options.trainer:
+        return ONE_PROCESS
+    from torchlogit.training import arguments, launch
+
+    arguments.check(options)
+    return launch.assemble(options)
+
+
+def train(job: Job, options: TrainingOptions) -> Trained:
+    if not options.needs_trainer:
+        return _solve(job, options.epochs)
+    from torchlogit.training.trainer import under_trainer
+
+    return under_trainer(job, options)
+
+
+def _solve(job: Job, epochs: int) -> Trained:
+    """The steps that `LogisticModule` would take, without it."""
+    solver = job.solver()
+    history: list[dict[str, float]] = []
+    while not solver.converged and len(history) < epochs:
+        solver.step()
+        history.append({"epoch": len(history), "train_loss": solver.losses[-1]})
+        if job.validation:
+            history[-1]["val_loss"] = job.validation.loss(*job.problem.coefficients(solver.theta))
+    solver.finish(epochs)
+    weight, bias = job.problem.coefficients(solver.theta)
+    return Trained(weight.cpu(), bias.cpu(), history, solver.theta)

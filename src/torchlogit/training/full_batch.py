@@ -1,0 +1,48 @@
+"""How `fit` runs the full-batch solver under a Trainer: one step, on all the rows, each epoch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchlogit.model.regression import LogisticRegression
+from torchlogit.objective.problem import Problem
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.solvers import Solver
+from torchlogit.training.job import Job
+
+
+class FullBatch:
+    def __init__(self, job: Job, model: LogisticRegression) -> None:
+        self.solver = job.solver()
+        self.loader = [job.problem.rows]
+        self.optimiser = _SolverSteps(self.solver, job.problem, model)
+
+    def end_epoch(self, ranks: Ranks) -> float:
+        return self.solver.losses[-1]
+
+    def finish(self, epochs: int) -> None:
+        self.solver.finish(epochs)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Kept apart from the optimiser's, which would cast every tensor to the model's dtype.
+        return self.solver.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.solver.load_state_dict(state)
+
+
+class _SolverSteps(Optimizer):
+    """Takes the solver's next step, and puts the result in the model."""
+
+    def __init__(self, solver: Solver, problem: Problem, model: LogisticRegression) -> None:
+        super().__init__(model.parameters(), {"lr": 1.0})  # a Newton step is taken whole
+        self.solver, self.problem, self.model = solver, problem, model
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None:  # Lightning always passes one
+            closure()
+        with torch.no_grad():
+            self.solver.step()
+            self.model.assign(*self.problem.coefficients(self.solver.theta))

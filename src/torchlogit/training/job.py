@@ -1,0 +1,69 @@
+"""What is to be trained, and what comes back. Nothing here imports Lightning."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchlogit.features.encoder import Encoder
+from torchlogit.matrix.rows import Rows
+from torchlogit.model.likelihood import Likelihood
+from torchlogit.model.structure import Structure
+from torchlogit.objective.objective import Objective
+from torchlogit.objective.penalty import Strengths
+from torchlogit.objective.problem import Problem
+from torchlogit.solvers import Solver, accuracy_of, make_solver
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Training rows, encoded and measured, ready for any penalty."""
+
+    structure: Structure
+    encoder: Encoder
+    problem: Problem
+
+    def has_features_of(self, other: "Prepared") -> bool:
+        return self.encoder == other.encoder or self.encoder.names == other.encoder.names
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Rows that score a model without training it. They have the encoder's extra columns."""
+
+    rows: Rows
+    encoder: Encoder
+    likelihood: Likelihood
+
+    def loss(self, weight: Tensor, bias: Tensor) -> float:
+        weight, total = self.encoder.extend(weight), self.rows.zeros()
+        for chunk in self.rows:
+            losses = self.likelihood.loss(chunk.logits(weight, bias), chunk.targets)
+            total += chunk.weighted(losses).sum()
+        return self.rows.ranks.sum(total)[0].item() / self.rows.total
+
+
+@dataclass(frozen=True)
+class Job:
+    prepared: Prepared
+    strengths: Strengths
+    start: Tensor  # a theta
+    validation: Validation | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return self.prepared.problem
+
+    def objective(self) -> Objective:
+        return self.problem.objective(self.strengths)
+
+    def solver(self) -> Solver:
+        return make_solver(self.objective(), self.start, accuracy_of(self.problem))
+
+
+@dataclass(frozen=True)
+class Trained:
+    weight: Tensor  # in the user's units, on the CPU
+    bias: Tensor
+    history: list[dict[str, float]]
+    optimum: Tensor | None  # theta, if these weights are the optimum
+    best_epoch: int | None = None
