@@ -5,7 +5,7 @@ Each keeps what it is given and calls its function once, so the result cannot de
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,23 +14,25 @@ from torchmetrics.utilities import dim_zero_cat
 
 from torchlogit import metrics
 from torchlogit.errors import ConfigError, quote, suggest
-from torchlogit.metrics.inputs import as_tensor, as_weights
+from torchlogit.metrics.inputs import as_actual, as_tensor, as_weights
 
 
 class _Kept(Metric):
     """Keywords, such as `average`, go to the function."""
 
-    function: ClassVar[Callable[..., Any]]
-    full_state_update, is_differentiable = False, False
+    function: ClassVar[Callable[..., float | Tensor | metrics.ConfusionMatrix]]
+    full_state_update = False
+    is_differentiable = False
     predicted: list[Tensor]
     actual: list[Tensor]
     weights: list[Tensor]
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, **keywords: object) -> None:
         super().__init__()
-        known = list(inspect.signature(type(self).function).parameters)[2:]
-        if unknown := [key for key in keywords if key not in known]:
-            raise ConfigError(f"Unknown option {quote(unknown[0])}. {suggest(unknown[0], known)}")
+        _, _, *known = inspect.signature(type(self).function).parameters
+        for key in keywords:
+            if key not in known:
+                raise ConfigError(f"Unknown option {quote(key)}. {suggest(key, known)}")
         self.keywords = keywords
         for name in ("predicted", "actual", "weights"):
             self.add_state(name, [], dist_reduce_fx="cat")
@@ -40,10 +42,12 @@ class _Kept(Metric):
     ) -> None:
         predicted = as_tensor(predicted, "predicted")
         weights = as_weights(sample_weight, predicted)
+        actual = as_actual(actual, predicted)
+        if weights is None:
+            weights = torch.ones(len(predicted), dtype=torch.float64, device=predicted.device)
         self.predicted.append(predicted.clone())
-        self.actual.append(as_tensor(actual, "actual", predicted).clone())
-        ones = torch.ones(len(predicted), dtype=torch.float64, device=predicted.device)
-        self.weights.append(ones if weights is None else weights.clone())
+        self.actual.append(actual.clone())
+        self.weights.append(weights.clone())
 
     def compute(self) -> Tensor:
         if not len(self.weights):
@@ -51,7 +55,8 @@ class _Kept(Metric):
         predicted, actual, weights = map(dim_zero_cat, (self.predicted, self.actual, self.weights))
         weighted = {} if (weights == 1).all() else {"sample_weight": weights}
         value = type(self).function(predicted, actual, **weighted, **self.keywords)
-        value = value.counts if isinstance(value, metrics.ConfusionMatrix) else value
+        if isinstance(value, metrics.ConfusionMatrix):
+            value = value.counts
         return torch.as_tensor(value, dtype=torch.float64, device=predicted.device)
 
 

@@ -1,8 +1,8 @@
 """Scoring labelled rows, and the metrics of the result."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit import metrics
 from torchlogit.classifier.thresholds import Rule
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import MetricWarning, listing, warn
+from torchlogit.errors import ConfigError, MetricWarning, listing, quote, suggest, warn
 from torchlogit.features.encoder import Encoder
-from torchlogit.metrics.decisions import ConfusionMatrix, balanced_accuracy_of, mcc_of
-from torchlogit.metrics.inputs import row_mean
+from torchlogit.metrics import bootstrap, decisions, ranking
+from torchlogit.metrics.decisions import ConfusionMatrix
+from torchlogit.metrics.inputs import chosen, refuse_nan
+from torchlogit.metrics.outcomes import Outcomes
+from torchlogit.metrics.probabilities import (
+    brier_of,
+    calibration_error_of,
+    calibration_of,
+    log_loss_of,
+    prediction_bias_of,
+)
+from torchlogit.model.structure import Kind, Structure
 
-_RESAMPLES = 200
+_DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
+_MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
+_TOP_CLASSES = 5  # the k of top_5_accuracy
 
 
 def logit_chunks(
@@ -48,7 +59,7 @@ def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) ->
 
 @dataclass(frozen=True)
 class Scored:
-    """Labelled rows as a model sees them."""
+    """Labelled rows as a model sees them. `Outcomes` describes the forms of `targets`."""
 
     rule: Rule
     classes: list[Any]
@@ -57,108 +68,82 @@ class Scored:
     weights: Tensor | None = None
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         return self.rule.structure.kind
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return Outcomes.of(self.rule.structure, self.targets, self.weights)
+
+    @property
+    def class_logits(self) -> Tensor:
+        """Float64, in the shape of `probabilities`."""
+        logits = self.rule.structure.class_logits(self.logits.double())
+        refuse_nan(logits, "A logit")
+        return logits[:, 0] if self.kind == "binary" else logits
 
     @cached_property
     def probabilities(self) -> Tensor:
         """(rows,) of the positive class for binary, else (rows, classes)."""
-        if self.kind == "binary":
-            return self.logits[:, 0].sigmoid()
-        return self.rule.structure.probabilities(self.logits)
+        if self.rule.structure.thresholded:
+            return self.class_logits.sigmoid()
+        p = self.class_logits.softmax(1)
+        refuse_nan(p, "A probability")  # as an infinite logit gives
+        return p
 
     @cached_property
     def scores(self) -> Tensor:
         """Log-odds in the shape of `probabilities`, which keep their order where those saturate."""
         if self.rule.structure.thresholded:
-            return self.logits[:, 0] if self.kind == "binary" else self.logits
-        log_p = self.rule.structure.class_logits(self.logits).log_softmax(1)
+            return self.class_logits
+        log_p = self.class_logits.log_softmax(1)
+        # 1 - p loses its digits only for the likeliest class, so there the others are summed.
         top = log_p.argmax(1, keepdim=True)
-        rest = log_p.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
-        return log_p - (-log_p.exp()).log1p().scatter(1, top, rest)
+        others_of_top = log_p.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+        log_others = (-log_p.exp()).log1p().scatter(1, top, others_of_top)
+        return log_p - log_others
 
     @cached_property
     def confusion(self) -> ConfusionMatrix:
-        size = len(self.classes)
-        parts = [slice(at, at + 2**18) for at in range(0, len(self.logits), 2**18)]
-        counts: Any = sum(
-            metrics.confusion_matrix(
-                self.rule.decide(self.logits[rows]),
-                self.targets[rows],
-                sample_weight=None if self.weights is None else self.weights[rows],
-                classes=size,
-            ).counts
-            for rows in parts
-        )
+        counts = self._counts(slice(_DECIDED_ROWS))
+        for start in range(_DECIDED_ROWS, len(self.logits), _DECIDED_ROWS):
+            counts += self._counts(slice(start, start + _DECIDED_ROWS))
         return ConfusionMatrix(counts, self.classes)
 
     @cached_property
     def per_class(self) -> dict[str, Tensor]:
         """Only the positive class for binary."""
-        cells, given = self.confusion.cells, {"sample_weight": self.weights}
-        last = slice(1, 2) if self.kind == "binary" else slice(None)
-        values = {
-            name: getattr(cells, name)()[last] for name in ("precision", "recall", "fpr", "f1")
-        }
-        for metric in (metrics.auroc, metrics.average_precision):
-            values[metric.__name__] = metric(self.scores, self.targets, average=None, **given)
-        values["prediction_bias"] = metrics.prediction_bias(
-            self.probabilities, self.targets, **given
-        )
-        values["support"] = (cells.tp + cells.fn)[last]
-        return {
-            k: torch.as_tensor(v, dtype=torch.float64, device="cpu").reshape(-1)
-            for k, v in values.items()
-        }
+        return {name: self.class_values(name) for name in _CLASS_VALUES}
+
+    def class_values(self, name: str) -> Tensor:
+        """One entry of `per_class`, without computing the others."""
+        if name not in self._known_class_values:
+            self._known_class_values[name] = _CLASS_VALUES[name](self).reshape(-1).cpu()
+        return self._known_class_values[name]
+
+    def metric(self, name: str) -> float:
+        """One of `metric_names`, computing only what it needs."""
+        names = metric_names(self.rule.structure)
+        if name not in names:
+            raise ConfigError(
+                f"A {self.kind} model of {len(self.classes)} classes has no metric {quote(name)}. "
+                f"{suggest(name, names)}"
+            )
+        return float(_METRICS[name](self))
 
     def numbers(self) -> dict[str, float]:
-        given: dict[str, Any] = {"sample_weight": self.weights}
-        counts = self.confusion.counts.double()
-        logits = self.rule.structure.class_logits(self.logits)
-        bias = self.per_class["prediction_bias"]
-        means = ("precision", "recall", "fpr", "f1", "auroc", "average_precision")
-        numbers: dict[str, Any] = {
-            "log_loss": metrics.log_loss(logits, self.targets, **given),
-            "accuracy": counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum(),
-            "baseline_accuracy": counts.sum(-1).amax(-1).sum() / counts.sum(),
-            "balanced_accuracy": balanced_accuracy_of(self.confusion),
-            **{name: self.per_class[name].nanmean() for name in means},
-            "mcc": mcc_of(self.confusion),
-            "brier": metrics.brier(self.probabilities, self.targets, **given),
-            "calibration_error": metrics.calibration_error(
-                self.probabilities, self.targets, **given
-            ),
-            "prediction_bias": bias[bias.abs().argmax()],
-        }
-        if self.kind == "multilabel":
-            exact = (self.rule.decide(self.logits) == self.targets).all(1)
-            numbers["exact_match"] = row_mean(exact, self.weights)
-            numbers["micro_f1"] = self.confusion.cells.summed().f1()
-        elif len(self.classes) > 5:
-            numbers["top_5_accuracy"] = metrics.top_k_accuracy(logits, self.targets, 5, **given)
-        return {name: float(value) for name, value in numbers.items()}
+        return {name: self.metric(name) for name in metric_names(self.rule.structure)}
 
     def intervals(self, level: float, seed: int = 0) -> dict[str, list[float]]:
-        """Percentile intervals from resampling the rows."""
-        random, rows = np.random.default_rng(seed), len(self.logits)
-        counted = self.weights is not None and not self.weights.frac().any()
+        """Percentile intervals from resampling the rows, or for counts the trials."""
         samples = []
-        for _ in range(_RESAMPLES):
-            if self.weights is not None and counted:  # a weight of 2 is two rows
-                total = int(self.weights.sum())
-                weights = torch.from_numpy(random.multinomial(total, self.weights / total)).double()
-                samples.append(replace(self, weights=weights).numbers())
-            else:
-                drawn = torch.from_numpy(random.integers(rows, size=rows))
-                parts = (self.logits, self.targets, self.weights)
-                samples.append(
-                    Scored(
-                        self.rule, self.classes, *(p[drawn] for p in parts if p is not None)
-                    ).numbers()
-                )
-        table = torch.tensor([list(sample.values()) for sample in samples], dtype=torch.float64)
-        bounds = table.nanquantile(table.new_tensor([1 - level, 1 + level]) / 2, dim=0)
-        return dict(zip(samples[0], bounds.T.tolist(), strict=True))
+        for rows, drawn in bootstrap.resamples(self.outcomes, seed):
+            again = Scored(self.rule, self.classes, self.logits[rows], drawn.actual, drawn.weights)
+            samples.append(list(again.numbers().values()))
+        table = torch.tensor(samples, dtype=torch.float64, device="cpu")
+        tails = table.new_tensor([1 - level, 1 + level]) / 2
+        bounds = table.nanquantile(tails, dim=0).T.tolist()
+        return dict(zip(metric_names(self.rule.structure), bounds, strict=True))
 
     def results(self, level: float | None = None) -> dict[str, Any]:
         """Everything `Classifier.evaluate` returns, as plain values."""
@@ -170,36 +155,107 @@ class Scored:
         elif self.kind == "multilabel":
             results["threshold"] = self.rule.thresholds
         results |= self.numbers()
-        if self.confusion.counts.numel() <= 10**6:
-            results["confusion_matrix"] = self.confusion.counts.tolist()
+        matrix = self.confusion
+        if matrix.counts.numel() <= _MOST_LISTED_CELLS:
+            results["confusion_matrix"] = matrix.counts.tolist()
         if self.kind == "binary":
-            results |= {cell: getattr(self.confusion, cell) for cell in ("tp", "fp", "fn", "tn")}
+            results |= {"tp": matrix.tp, "fp": matrix.fp, "fn": matrix.fn, "tn": matrix.tn}
         else:
-            results["per_class"] = {
-                name: values.tolist() for name, values in self.per_class.items()
-            }
-            if note := self.undefined():
-                warn(MetricWarning, note)
+            results["per_class"] = {name: each.tolist() for name, each in self.per_class.items()}
+        if note := self.undefined():
+            warn(MetricWarning, note)
         if level:
             results |= {"interval_level": level, "intervals": self.intervals(level)}
         return results
 
     def undefined(self) -> str | None:
         """Which classes some of the means leave out."""
-        gaps = torch.stack(list(self.per_class.values())).isnan().any(0).tolist()
-        if self.kind == "binary" or not any(gaps):
+        gaps = torch.stack(list(self.per_class.values())).isnan().any(0)
+        if self.kind == "binary" or not gaps.any():
             return None
-        names = listing(label for label, gap in zip(self.classes, gaps, strict=True) if gap)
+        names = listing(chosen(self.classes, gaps))
         return (
             f"Some metrics are undefined for {names} (absent from these rows, or never predicted); "
             "their means are over the other classes."
         )
 
+    @cached_property
+    def _known_class_values(self) -> dict[str, Tensor]:
+        return {}
 
-def without_nan(value: Any) -> Any:
+    def _counts(self, rows: slice) -> Tensor:
+        return decisions.counts_of(self.rule.decide(self.logits[rows]), self.outcomes.take(rows))
+
+
+def metric_names(structure: Structure) -> list[str]:
+    """The names that `Scored.metric` takes for this structure, and the keys of `numbers`."""
+    multilabel = structure.kind == "multilabel"
+    applies = {
+        "exact_match": multilabel,
+        "micro_f1": multilabel,
+        "top_5_accuracy": not multilabel and structure.classes > _TOP_CLASSES,
+    }
+    return [name for name in _METRICS if applies.get(name, True)]
+
+
+def _cells(scored: Scored) -> decisions.Cells:
+    cells = scored.confusion.cells
+    if scored.kind == "binary":
+        return decisions.Cells(*(cell[1:] for cell in cells))
+    return cells
+
+
+def _class_mean(name: str) -> Callable[[Scored], Tensor]:
+    return lambda scored: scored.class_values(name).nanmean()
+
+
+def _largest_bias(scored: Scored) -> Tensor:
+    bias = scored.class_values("prediction_bias")
+    sizes = bias.abs().nan_to_num(-1)  # a label with no labelled cell has no bias
+    return bias[sizes.argmax()]
+
+
+_CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
+    "precision": lambda s: _cells(s).precision(),
+    "recall": lambda s: _cells(s).recall(),
+    "fpr": lambda s: _cells(s).fpr(),
+    "f1": lambda s: _cells(s).f1(),
+    "auroc": lambda s: ranking.areas_of(ranking.auroc_of, s.scores, s.outcomes),
+    "average_precision": lambda s: ranking.areas_of(
+        ranking.average_precision_of, s.scores, s.outcomes
+    ),
+    "prediction_bias": lambda s: prediction_bias_of(s.probabilities, s.outcomes),
+    "support": lambda s: _cells(s).support(),
+}
+_METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
+    "log_loss": lambda s: log_loss_of(s.class_logits, s.outcomes),
+    "accuracy": lambda s: decisions.accuracy_of(s.confusion),
+    "baseline_accuracy": lambda s: decisions.baseline_accuracy_of(s.confusion),
+    "balanced_accuracy": lambda s: decisions.balanced_accuracy_of(s.confusion),
+    "precision": _class_mean("precision"),
+    "recall": _class_mean("recall"),
+    "fpr": _class_mean("fpr"),
+    "f1": _class_mean("f1"),
+    "auroc": _class_mean("auroc"),
+    "average_precision": _class_mean("average_precision"),
+    "mcc": lambda s: decisions.mcc_of(s.confusion),
+    "brier": lambda s: brier_of(s.probabilities, s.outcomes),
+    "calibration_error": lambda s: calibration_error_of(
+        calibration_of(s.probabilities, s.outcomes)
+    ),
+    "prediction_bias": _largest_bias,
+    "exact_match": lambda s: decisions.exact_match_of(s.rule.decide(s.logits), s.outcomes),
+    "micro_f1": lambda s: s.confusion.cells.summed().f1(),
+    "top_5_accuracy": lambda s: ranking.top_k_accuracy_of(s.class_logits, s.outcomes, _TOP_CLASSES),
+}
+
+
+def without_nan(value: object) -> object:
     """For JSON, which has no NaN."""
     if isinstance(value, dict):
         return {key: without_nan(each) for key, each in value.items()}
     if isinstance(value, list):
         return [without_nan(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,5 +1,7 @@
 """From probabilities to decisions."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +21,19 @@ from torchlogit.errors import (
     warn,
 )
 from torchlogit.metrics.decisions import Cells
+from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.ranking import sweep
 from torchlogit.model.structure import Structure
 from torchlogit.options.groups import Options
 from torchlogit.sources.cells import find
+
+Goal = str | dict[str, float]  # "f1", two costs, or a bound such as {"min_recall": 0.8}
+Threshold = float | list[float]  # a list has one for each label
+
+_EVEN = 0.5  # the threshold that decides for the likelier side
+_LEAST_GAP = 1e-13  # probabilities closer than this, relatively, may swap places by rounding
+_ROUNDING = 1e-14  # rates that differ by less are equal; it also weighs a tie-breaker
+_FEW_POSITIVES = 5  # with fewer, one row moves recall by more than a fifth
 
 
 @dataclass(frozen=True)
@@ -42,16 +53,18 @@ class Rule:
             return scores.argmax(1)
         thresholds = logits.new_tensor(self.thresholds)
         # At one half the logit's sign is exact, where its sigmoid may have rounded.
-        yes = torch.where(thresholds == 0.5, logits > 0, logits.sigmoid() > thresholds)
-        return (yes[:, 0] if self.structure.kind == "binary" else yes).to(torch.uint8)
+        yes = torch.where(thresholds == _EVEN, logits > 0, logits.sigmoid() > thresholds)
+        if self.structure.kind == "binary":
+            yes = yes[:, 0]
+        return yes.to(torch.uint8)
 
 
-def is_goal(threshold: Any) -> bool:
+def is_goal(threshold: Threshold | Goal) -> bool:
     return isinstance(threshold, str | dict)
 
 
-def check_threshold(threshold: Any, structure: Structure) -> None:
-    if not structure.thresholded and threshold != 0.5:
+def check_threshold(threshold: Threshold | Goal, structure: Structure) -> None:
+    if not structure.thresholded and threshold != _EVEN:
         raise ConfigError(
             f"threshold is for two classes or multi-label, but there are {structure.classes} "
             "classes. Use class_weight to move decisions."
@@ -60,7 +73,7 @@ def check_threshold(threshold: Any, structure: Structure) -> None:
         raise ConfigError(f"threshold has {len(threshold)} values; {structure.outputs} are needed.")
 
 
-def fixed_rule(structure: Structure, threshold: Any, weights: Tensor | None = None) -> Rule:
+def fixed_rule(structure: Structure, threshold: Threshold, weights: Tensor | None = None) -> Rule:
     """`weights` multiply the probabilities before deciding: (classes,), or (2, labels)."""
     check_threshold(threshold, structure)
     if not structure.thresholded:
@@ -84,7 +97,7 @@ def planned_rule(structure: Structure, data: LabelledData, options: Options) -> 
             OptionWarning,
             "class_weight has no effect here: the threshold goal alone sets the decisions.",
         )
-    return fixed_rule(structure, 0.5)
+    return fixed_rule(structure, _EVEN)
 
 
 def require_positive(structure: Structure, classes: list[Any], *, named: bool) -> None:
@@ -93,21 +106,22 @@ def require_positive(structure: Structure, classes: list[Any], *, named: bool) -
         raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 
-def _class_weights(given: Any, data: LabelledData) -> Tensor | None:
+def _class_weights(given: str | Mapping[object, float] | None, data: LabelledData) -> Tensor | None:
     if given is None:
         return None
     totals = torch.from_numpy(data.class_totals())
-    if given == "balanced":
+    if isinstance(given, str):  # "balanced"
         return totals.mean(0) / totals
     weights = torch.ones_like(totals)
-    for label, weight in given.items():  # for multi-label, of that label's positives
-        weights.view(-1, len(data.classes))[-1, find(label, data.classes, "class_weight")] = weight
+    named = weights.view(-1, len(data.classes))[-1]  # for multi-label, each label's positives
+    for label, weight in given.items():
+        named[find(label, data.classes, "class_weight")] = weight
     return weights
 
 
 def chosen_rule(
     structure: Structure,
-    goal: Any,
+    goal: Goal,
     classes: list[Any],
     logits: Tensor,
     targets: Tensor,
@@ -115,50 +129,70 @@ def chosen_rule(
 ) -> Rule:
     """The thresholds that best meet `goal` on rows that did not train the model."""
     check_threshold(goal, structure)
-    labels = classes[-structure.outputs :]
-    columns = zip(logits.sigmoid().T, targets.reshape(logits.shape).bool().T, labels, strict=True)
-    return Rule(structure, [_choose(goal, p, truth, weights, label) for p, truth, label in columns])
+    outcomes = Outcomes.of(structure, targets, weights)
+    p = logits.sigmoid()
+    thresholds = [
+        _choose(goal, p[:, place].contiguous(), outcomes.column(place), label)
+        for place, label in enumerate(classes[-structure.outputs :])
+    ]
+    return Rule(structure, thresholds)
 
 
-def _choose(goal: Any, p: Tensor, truth: Tensor, weights: Tensor | None, label: Any) -> float:
-    levels, fp, tp = sweep(p.contiguous(), truth, weights)
-    if not (tp[-1] > 0 and fp[-1] > 0):
+def _choose(goal: Goal, p: Tensor, outcomes: Outcomes, label: object) -> float:
+    levels, fp, tp = sweep(p, outcomes)
+    negatives, positives = fp[-1], tp[-1]
+    if not (positives > 0 and negatives > 0):
         raise DataError(
             f"Choosing a threshold needs rows that are {quote(label)} and rows that are not."
         )
     # Halfway to the next score, so that rounding in a later product cannot move a row across.
     lower = levels.clamp(min=0)
     upper = torch.cat([levels.new_ones(1), lower[:-1]])
-    usable = (upper - lower > 1e-13 * upper) | (tp + fp == 0)
-    cells = Cells(*(cell[usable] for cell in (tp, fp, tp[-1] - tp, fp[-1] - fp)))
-    threshold = float(((lower + upper) / 2)[usable][_best_point(goal, cells, label)])
-    if (rows := int(truth.sum())) < 5:
+    usable = (upper - lower > _LEAST_GAP * upper) | (tp + fp == 0)
+    halfway = ((lower + upper) / 2)[usable]
+    tp, fp = tp[usable], fp[usable]
+    best = _best_point(goal, Cells(tp, fp, positives - tp, negatives - fp), label)
+    _warn_of_few_positives(outcomes, label)
+    return float(halfway[best])
+
+
+def _warn_of_few_positives(outcomes: Outcomes, label: object) -> None:
+    _, yes = outcomes.observations().amounts()
+    rows = math.ceil(yes.sum())
+    if rows < _FEW_POSITIVES:
         warn(
             MetricWarning,
             f"The threshold for {quote(label)} rests on only {count(rows, 'positive row')}.",
         )
-    return threshold
 
 
-def _best_point(goal: Any, cells: Cells, label: Any) -> int:
+def _best_point(goal: Goal, cells: Cells, label: object) -> int:
     """Points run from the highest threshold down, and the first of equals wins."""
-    if goal == "f1":
+    if isinstance(goal, str):  # "f1"
         return int(cells.f1().argmax())
     if "cost_fp" in goal:
-        return int((goal["cost_fp"] * cells.fp + goal["cost_fn"] * cells.fn).argmin())
+        costs = goal["cost_fp"] * cells.fp + goal["cost_fn"] * cells.fn
+        return int(costs.argmin())
     ((name, bound),) = goal.items()
-    precision, recall = cells.precision().nan_to_num(0), cells.recall()
-    measure, merit, sign = {
-        "min_precision": (precision, recall, 1),
-        "min_recall": (recall, precision + 1e-14 * recall, 1),
-        "max_fpr": (cells.fpr(), recall, -1),
-    }[name]
+    return _best_within(name, bound, cells, label)
+
+
+def _best_within(name: str, bound: float, cells: Cells, label: object) -> int:
+    """The best point that keeps one rate within its bound."""
+    precision = cells.precision().nan_to_num(0)
+    recall = cells.recall()
+    tie_breaker = _ROUNDING * recall
+    direction, _, rate_name = name.partition("_")
+    rate = {"precision": precision, "recall": recall, "fpr": cells.fpr()}[rate_name]
+    merit = precision + tie_breaker if rate_name == "recall" else recall
+    slack = rate - bound if direction == "min" else bound - rate
+
     useful = cells.tp > 0
-    allowed = useful & (sign * (measure - bound) >= -1e-14)
+    allowed = useful & (slack >= -_ROUNDING)
     if not allowed.any():
-        best = int((sign * measure + 1e-14 * recall).masked_fill(~useful, -2).argmax())
+        nearest = int((slack + tie_breaker).masked_fill(~useful, -torch.inf).argmax())
         raise DataError(
             f"No threshold meets {name} {bound:g} for {quote(label)}. The best possible "
-            f"{name[4:]} is {measure[best]:.4g}, at recall {recall[best]:.4g}."
+            f"{rate_name} is {rate[nearest]:.4g}, at recall {recall[nearest]:.4g}."
         )
-    return int(merit.masked_fill(~allowed, -1).argmax())
+    return int(merit.masked_fill(~allowed, -torch.inf).argmax())

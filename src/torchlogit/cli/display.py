@@ -14,18 +14,26 @@ from torchlogit.errors import printable, quote
 from torchlogit.features.encoder import Encoder
 from torchlogit.report import wording
 
-_MOST_ROWS = 200
+_MOST_ROWS = 200  # of any table; more would scroll everything else away
+_MOST_PLAIN_COLUMNS = 12  # more plain numeric columns than this share one line,
+_NAMED_COLUMNS = 3  # which names only the first few
+_MOST_MATRIX_CLASSES = 12  # a confusion matrix of more is wider than a terminal
+
+# Characters of a user's text that are shown in each place.
+_NAME_WIDTH = 30
+_CELL_WIDTH = 120
+_LINE_WIDTH = 1000
 
 
 def line(text: str) -> None:
-    print("\n".join(printable(part, 1000) for part in text.split("\n")))
+    print("\n".join(printable(part, _LINE_WIDTH) for part in text.split("\n")))
 
 
 def columns(encoder: Encoder) -> None:
     rows = encoder.describe()
     plain = [name for name, kind, detail in rows if kind == "number" and not detail]
-    if len(plain) > 12:
-        names = ", ".join(printable(name, 30) for name in plain[:3])
+    if len(plain) > _MOST_PLAIN_COLUMNS:
+        names = ", ".join(printable(name, _NAME_WIDTH) for name in plain[:_NAMED_COLUMNS])
         rows = [row for row in rows if row[1:] != ("number", "")]
         rows.insert(0, (f"{len(plain):,} columns", "number", f"{names}, ..."))
     _table(["column", "read as", ""], rows, left=3, stderr=True)
@@ -33,8 +41,10 @@ def columns(encoder: Encoder) -> None:
 
 def results(values: dict[str, Any], scored: Scored) -> None:
     line(wording.headline(values))
+    for note in wording.label_notes(scored):
+        line(note)
     _table(*wording.metric_table(values), left=1)
-    if len(scored.classes) <= 12 or scored.kind == "multilabel":
+    if len(scored.classes) <= _MOST_MATRIX_CLASSES or scored.kind == "multilabel":
         heading, *rows = scored.confusion.grid()
         _table(heading, rows, left=1)
     else:
@@ -47,7 +57,8 @@ def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, lev
         subject = quote(classifier.positive) if kind == "binary" else "each class"
         line(f"Log-odds of {subject} against {quote(classifier.classes[0])}.")
     shown = ["class", "term", "coef", "se", "z", "p", "low", "high", "odds_ratio"]
-    table = table.select(name for name in shown if name in table.columns and table[name].count())
+    present = [name for name in shown if name in table.columns]
+    table = table.select(name for name in present if table[name].count())
     if classifier.standard_errors:
         errors = errors or ("cluster" if "cluster" in classifier.standard_errors else "classical")
         line(
@@ -55,23 +66,29 @@ def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, lev
         )
     elif len(table) > _MOST_ROWS:
         table = table.sort(pl.col("coef").abs(), descending=True)
-    rows = [[f"{v:.5g}" if isinstance(v, float) else v for v in row] for row in table.iter_rows()]
-    _table(table.columns, rows, left=1 + ("class" in table.columns))
+    rows = [[_cell(value) for value in row] for row in table.iter_rows()]
+    _table(table.columns, rows, left=2 if "class" in table.columns else 1)
     if classifier.statistics:
-        _table(["statistic", "value"], wording.statistics(classifier.statistics), left=1)
+        _table(["statistic", "value"], wording.statistics(classifier), left=1)
+
+
+def _cell(value: object) -> object:
+    return f"{value:.5g}" if isinstance(value, float) else value
 
 
 def _table(
-    heading: Sequence[str], rows: Iterable[Sequence[Any]], *, left: int, stderr: bool = False
+    heading: Sequence[str], rows: Iterable[Sequence[object]], *, left: int, stderr: bool = False
 ) -> None:
+    """The first `left` columns hold text, and the rest numbers."""
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for place, name in enumerate(heading):
         table.add_column(name, justify="left" if place < left else "right", overflow="fold")
     for row in rows[:_MOST_ROWS]:
-        table.add_row(*(printable(cell, 120) for cell in row))
+        table.add_row(*(printable(cell, _CELL_WIDTH) for cell in row))
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 1000  # a log has no right margin
+    if not console.is_terminal:  # a log has no right margin
+        console.width = _LINE_WIDTH
     console.print()
     console.print(table)
     if len(rows) > _MOST_ROWS:

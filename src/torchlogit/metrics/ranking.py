@@ -1,7 +1,10 @@
-"""Metrics of how scores order the rows. Any increasing score will do, and ties are exact."""
+"""Metrics of how scores order the rows. Any increasing score will do, and ties are exact.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+Each public function checks its arguments, and hands them to the one whose name ends in `_of`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -9,15 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError, DataError
-from torchlogit.metrics.inputs import (
-    Rows,
-    averaged,
-    check_average,
-    outcomes,
-    positive_column,
-    row_mean,
-    scored,
-)
+from torchlogit.metrics.inputs import Values, as_binary, averaged, check_average, scored
+from torchlogit.metrics.outcomes import Outcomes, Side, totals_of
 
 
 class RocCurve(NamedTuple):
@@ -36,10 +32,14 @@ class PrCurve(NamedTuple):
     thresholds: Tensor
 
 
+Curve = TypeVar("Curve", RocCurve, PrCurve)
+
+
 class Sorted:
     """The scores of one class in order, to count how much of it lies below any score."""
 
-    def __init__(self, scores: Tensor, weights: Tensor | None, members: Tensor) -> None:
+    def __init__(self, scores: Tensor, side: Side) -> None:
+        members, weights = side
         self.running = None
         if weights is None and scores.device.type == "cpu":  # NumPy's sort is many times faster
             values = np.compress(members.numpy(), scores.numpy())
@@ -54,126 +54,198 @@ class Sorted:
         self.total = len(self.scores) if self.running is None else float(self.running[-1])
 
     def below(self, scores: Tensor, *, or_equal: bool) -> Tensor:
-        places = torch.searchsorted(
-            self.scores, scores, right=or_equal, out_int32=self.total < 2**31
-        )
+        fits_int32 = len(self.scores) <= torch.iinfo(torch.int32).max
+        places = torch.searchsorted(self.scores, scores, right=or_equal, out_int32=fits_int32)
         return places if self.running is None else self.running[places]
+
+    def above(self, scores: Tensor, *, or_equal: bool) -> Tensor:
+        """In float64, and in place, since there may be a value for every row."""
+        return self.below(scores, or_equal=not or_equal).double().neg_().add_(self.total)
 
     def mean(self, values: Tensor) -> Tensor:
         """Of a value for each of these scores."""
         weighted = values if self.running is None else values * self.running.diff()
         return weighted.sum(dtype=torch.float64) / self.total
 
+    def thinned(self, points: int | None) -> Tensor:
+        """About `points` of the scores, with the lowest and the highest among them."""
+        step = 1 + len(self.scores) // points if points else 1
+        return torch.cat([self.scores[::step], self.scores[-1:]])
 
-def by_class(scores: Tensor, positive: Tensor, weights: Tensor | None) -> tuple[Sorted, Sorted]:
-    return Sorted(scores, weights, ~positive), Sorted(scores, weights, positive)
+
+Area = Callable[[Sorted, Sorted], Tensor]  # of the negatives and the positives
+
+
+def roc_curve(
+    scores: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    points: int | None = None,
+    soft: bool = False,
+) -> RocCurve | list[RocCurve]:
+    """From (0, 0) to (1, 1). With a score for each of several classes, a list of curves."""
+    return _curves(roc_curve_of, *scored(scores, actual, sample_weight, "scores", soft), points)
+
+
+def pr_curve(
+    scores: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    points: int | None = None,
+    soft: bool = False,
+) -> PrCurve | list[PrCurve]:
+    """By rising recall, from the first positive decision. A list for several classes."""
+    return _curves(pr_curve_of, *scored(scores, actual, sample_weight, "scores", soft), points)
+
+
+def auroc(
+    scores: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    average: str | None = "auto",
+    soft: bool = False,
+) -> float | Tensor:
+    """The chance that a positive row outscores a negative one; a tie counts half."""
+    check_average(average)
+    scores, outcomes = scored(scores, actual, sample_weight, "scores", soft)
+    return _averaged_area(auroc_of, "AUROC", scores, outcomes, average)
+
+
+def average_precision(
+    scores: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    average: str | None = "auto",
+    soft: bool = False,
+) -> float | Tensor:
+    """The mean, over the positive rows, of the precision at each one's score."""
+    check_average(average)
+    scores, outcomes = scored(scores, actual, sample_weight, "scores", soft)
+    return _averaged_area(average_precision_of, "Average precision", scores, outcomes, average)
+
+
+def top_k_accuracy(
+    scores: Values,
+    actual: Values,
+    k: int = 5,
+    *,
+    sample_weight: Values | None = None,
+    soft: bool = False,
+) -> float:
+    """How often the true class is among the k highest. Tied classes share the places left."""
+    scores, outcomes = scored(scores, actual, sample_weight, "scores", soft)
+    if outcomes.classes is None:
+        raise DataError(
+            "top_k_accuracy needs (rows, classes) scores and one class for each row, or class "
+            "probabilities with soft=True."
+        )
+    if not isinstance(k, int) or k < 1:
+        raise ConfigError(f"k must be a whole number from 1, not {k!r}.")
+    return top_k_accuracy_of(scores, outcomes, k)
+
+
+def by_class(scores: Tensor, outcomes: Outcomes) -> tuple[Sorted, Sorted]:
+    """The negatives and the positives of a binary outcome."""
+    negatives, positives = outcomes.sides()
+    return Sorted(scores, negatives), Sorted(scores, positives)
+
+
+def each_column(scores: Tensor, outcomes: Outcomes) -> Iterator[tuple[Tensor, Outcomes]]:
+    """A binary problem for each class or label, made one at a time."""
+    columns = scores[None] if scores.ndim == 1 else scores.T.contiguous()
+    for place, column in enumerate(columns):
+        yield column, outcomes.column(place)
 
 
 def sweep(
-    scores: Tensor, positive: Tensor, weights: Tensor | None, points: int | None = None
+    scores: Tensor, outcomes: Outcomes, points: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Every distinct threshold from the top down, with the FP and TP strictly above it.
 
     `points` thins the thresholds to about that many from each class.
     """
-    negatives, positives = by_class(scores, positive, weights)
-    steps = [
-        (c.scores, 1 + len(c.scores) // points if points else 1) for c in (negatives, positives)
-    ]
-    levels = torch.cat([part for s, step in steps for part in (s[::step], s[-1:])]).unique()
-    fp, tp = (
-        F.pad(each.total - each.below(levels, or_equal=True).double(), (1, 0), value=each.total)
-        for each in (negatives, positives)
-    )
-    return F.pad(levels, (1, 0), value=-torch.inf).flip(0), fp.flip(0), tp.flip(0)
+    negatives, positives = by_class(scores, outcomes)
+    levels = torch.cat([negatives.thinned(points), positives.thinned(points)]).unique()
+    # The last threshold lies below every score.
+    fp = F.pad(negatives.above(levels, or_equal=False), (1, 0), value=negatives.total)
+    tp = F.pad(positives.above(levels, or_equal=False), (1, 0), value=positives.total)
+    levels = F.pad(levels, (1, 0), value=-torch.inf)
+    return levels.flip(0), fp.flip(0), tp.flip(0)
 
 
-def roc_curve(
-    scores: Any, actual: Any, *, sample_weight: Any = None, points: int | None = None
-) -> Any:
-    """From (0, 0) to (1, 1). With a score for each of several classes, a list of curves."""
-
-    def curve(thresholds: Tensor, fp: Tensor, tp: Tensor) -> RocCurve:
-        return RocCurve(fp / fp[-1], tp / tp[-1], thresholds)
-
-    return _curves(curve, scored(scores, actual, sample_weight, "scores"), points)
+def roc_curve_of(scores: Tensor, outcomes: Outcomes, points: int | None) -> RocCurve:
+    thresholds, fp, tp = sweep(scores, outcomes, points)
+    return RocCurve(fp / fp[-1], tp / tp[-1], thresholds)
 
 
-def pr_curve(
-    scores: Any, actual: Any, *, sample_weight: Any = None, points: int | None = None
-) -> Any:
-    """By rising recall, from the first positive decision. A list for several classes."""
-
-    def curve(thresholds: Tensor, fp: Tensor, tp: Tensor) -> PrCurve:
-        return PrCurve((tp / (tp + fp))[1:], (tp / tp[-1])[1:], thresholds[1:])
-
-    return _curves(curve, scored(scores, actual, sample_weight, "scores"), points)
+def pr_curve_of(scores: Tensor, outcomes: Outcomes, points: int | None) -> PrCurve:
+    thresholds, fp, tp = sweep(scores, outcomes, points)
+    precision = tp / (tp + fp)
+    recall = tp / tp[-1]
+    return PrCurve(precision[1:], recall[1:], thresholds[1:])
 
 
-def auroc(
-    scores: Any, actual: Any, *, sample_weight: Any = None, average: str | None = "auto"
-) -> Any:
-    """The chance that a positive row outscores a negative one; a tie counts half."""
-
-    def area(negatives: Sorted, positives: Sorted) -> Tensor:
-        beaten = (negatives.below(positives.scores, or_equal=tie) for tie in (False, True))
-        return sum(map(positives.mean, beaten)) / (2 * negatives.total)  # type: ignore[return-value]
-
-    return _per_class(area, "AUROC", scores, actual, sample_weight, average)
+def auroc_of(negatives: Sorted, positives: Sorted) -> Tensor:
+    beaten = positives.mean(negatives.below(positives.scores, or_equal=False))
+    beaten_or_tied = positives.mean(negatives.below(positives.scores, or_equal=True))
+    return (beaten + beaten_or_tied) / (2 * negatives.total)
 
 
-def average_precision(
-    scores: Any, actual: Any, *, sample_weight: Any = None, average: str | None = "auto"
-) -> Any:
-    """The mean, over the positive rows, of the precision at each one's score."""
-
-    def area(*classes: Sorted) -> Tensor:
-        fp, tp = (
-            c.below(classes[1].scores, or_equal=False).double().sub_(c.total) for c in classes
-        )
-        return classes[1].mean(tp.div_(fp.add_(tp)).nan_to_num_(0))  # the signs cancel
-
-    return _per_class(area, "Average precision", scores, actual, sample_weight, average)
+def average_precision_of(negatives: Sorted, positives: Sorted) -> Tensor:
+    fp = negatives.above(positives.scores, or_equal=True)
+    tp = positives.above(positives.scores, or_equal=True)
+    decided = fp.add_(tp)
+    precision = tp.div_(decided).nan_to_num_(0)
+    return positives.mean(precision)
 
 
-def top_k_accuracy(scores: Any, actual: Any, k: int = 5, *, sample_weight: Any = None) -> float:
-    """How often the true class is among the k highest. Tied classes share the places left."""
-    scores, actual, weights = scored(scores, actual, sample_weight, "scores")
-    if scores.ndim == actual.ndim:
-        raise DataError("top_k_accuracy needs (rows, classes) scores and one class for each row.")
-    if not isinstance(k, int) or k < 1:
-        raise ConfigError(f"k must be a whole number from 1, not {k!r}.")
-    true = scores.gather(1, actual.long()[:, None])
-    places_left = (k - (scores > true).sum(1)).double()
-    return float(row_mean((places_left / (scores == true).sum(1)).clamp(0, 1), weights))
+def areas_of(area: Area, scores: Tensor, outcomes: Outcomes) -> Tensor:
+    """For each class or label. A binary problem has one."""
+    return torch.stack([area(*by_class(*column)) for column in each_column(scores, outcomes)])
 
 
-def _curves(curve: Callable[..., Any], given: Rows, points: int | None) -> Any:
-    scores, actual, weights = given
-    scores = positive_column(scores, actual)
-    truth = outcomes(scores, actual)
+def top_k_accuracy_of(scores: Tensor, outcomes: Outcomes, k: int) -> float:
+    def credit(scores: Tensor, outcomes: Outcomes) -> Tensor:
+        """A row's share in the classes above a cut, and part of its share in those tied at it."""
+        if outcomes.hard:
+            cut = scores.gather(1, outcomes.actual.long()[:, None])
+        else:
+            cut = scores.topk(min(k, scores.shape[1])).values[:, -1:]
+        above, tied = scores > cut, scores == cut
+        places_left = (k - above.sum(1)).double()
+        tie_credit = (places_left / tied.sum(1)).clamp(0, 1)
+        if outcomes.hard:  # the whole row is at the cut
+            return tie_credit
+        shares = outcomes.cells()
+        return (shares * above).sum(1) + (shares * tied).sum(1) * tie_credit
+
+    return float(totals_of(credit, scores, outcomes).means())
+
+
+def _curves(
+    curve: Callable[[Tensor, Outcomes, int | None], Curve],
+    scores: Tensor,
+    outcomes: Outcomes,
+    points: int | None,
+) -> Curve | list[Curve]:
+    scores, outcomes = as_binary(scores, outcomes)
+    curves = [curve(*column, points) for column in each_column(scores, outcomes)]
+    return curves[0] if scores.ndim == 1 else curves
+
+
+def _averaged_area(
+    area: Area, name: str, scores: Tensor, outcomes: Outcomes, average: str | None
+) -> float | Tensor:
+    if average == "auto":
+        scores, outcomes = as_binary(scores, outcomes)
+    elif average == "micro":
+        scores, outcomes = scores.flatten(), outcomes.pooled()
+    values = areas_of(area, scores, outcomes)
     if scores.ndim == 1:
-        return curve(*sweep(scores, truth, weights, points))
-    return [curve(*sweep(s, t, weights, points)) for s, t in zip(scores.T, truth.T, strict=True)]
-
-
-def _per_class(
-    area: Callable[[Sorted, Sorted], Tensor],
-    name: str,
-    scores: Any,
-    actual: Any,
-    sample_weight: Any,
-    average: str | None,
-) -> Any:
-    check_average(average)
-    scores, actual, weights = scored(scores, actual, sample_weight, "scores")
-    scores = positive_column(scores, actual) if average == "auto" else scores
-    truth = outcomes(scores, actual)
-    if average == "micro" and scores.ndim == 2:
-        weights = None if weights is None else weights.repeat_interleave(scores.shape[1])
-        scores, truth = scores.flatten(), truth.flatten()
-    if scores.ndim == 1:
-        return float(area(*by_class(scores, truth, weights)))
-    columns = zip(scores.T.contiguous(), truth.T.contiguous(), strict=True)
-    values = torch.stack([area(*by_class(s, t, weights)) for s, t in columns])
-    return averaged(values, row_mean(truth, weights), average, name, range(len(values)))
+        return float(values[0])
+    support = totals_of(lambda _, part: part.cells(), scores, outcomes).sums
+    return averaged(values, support, average, name, range(len(values)))

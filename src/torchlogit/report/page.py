@@ -10,18 +10,27 @@ import jinja2
 import matplotlib
 import torch
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchlogit import plots
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored
+from torchlogit.classifier.thresholds import Threshold
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import LeakWarning, printable
+from torchlogit.metrics.decisions import amount
 from torchlogit.metrics.ranking import by_class
 from torchlogit.report import wording
+from torchlogit.report.alarms import alarms
 from torchlogit.runtime import files
 
-_MOST_ROWS = 200
+_MOST_ROWS = 200  # of any table, so that the page stays small
+_MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
+_FIGURE_INCHES = (5.2, 3.7)  # two fit side by side
+_SLIDER_STEPS = 200  # about one for every other pixel
+_FINE_STEPS = 10_000  # within the first of those steps, for a rare class
+_LOW_THRESHOLD = 0.05  # below this, a threshold calls for the fine steps
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "torchlogit",
@@ -30,9 +39,21 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def write_report(classifier: Classifier, data: Any, y: Any = None, *, path: files.PathLike) -> None:
-    """Score `classifier` on labelled data, and write the report to `path`."""
-    data = classifier.labelled(data, y)
+def write_report(
+    classifier: Classifier,
+    data: Any,
+    y: Any = None,
+    *,
+    path: files.PathLike,
+    threshold: Threshold | None = None,
+    **how: Any,
+) -> None:
+    """Score `classifier` on labelled data, and write the report to `path`.
+
+    `threshold` and `how`, such as `sample_weight`, are those of `Classifier.evaluate`.
+    """
+    classifier = plots.at_threshold(classifier, threshold)
+    data = classifier.labelled(data, y, **how)
     scored = classifier.scored(data)
     files.write(path, render(classifier, data, scored, scored.results()))
 
@@ -44,81 +65,107 @@ def render(
     results: dict[str, Any],
     notes: Sequence[Warning] = (),
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("torchlogit.report", ""), autoescape=True
-    )
-    environment.filters |= {"printable": printable, "number": wording.number}
-    binary, each = scored.kind == "binary", {k: v.tolist() for k, v in scored.per_class.items()}
-    order = range(len(each["f1"]))
-    order = order if len(order) <= 20 else scored.per_class["f1"].nan_to_num(-1).argsort().tolist()  # type: ignore[assignment]
+    loader = jinja2.PackageLoader("torchlogit.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True)
+    environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
+    binary = scored.kind == "binary"
+    unnumbered = len(scored.classes) > plots.MOST_NUMBERED and scored.kind != "multilabel"
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
+    other_notes = [str(note) for note in notes if not isinstance(note, LeakWarning)]
+    figures = _figures(classifier, data, scored)
     return environment.get_template("report.html").render(
         classifier=classifier,
         source=data.name.replace("\\", "/").rpartition("/")[2],
         headline=wording.headline(results),
-        alarms=leaks + wording.alarms(scored, results),
-        notes=[str(note) for note in notes if not isinstance(note, LeakWarning)][:_MOST_ROWS],
+        label_notes=wording.label_notes(scored),
+        alarms=leaks + alarms(scored, results, intercept=wording.has_intercept(classifier)),
+        notes=other_notes[:_MOST_ROWS],
         results=results,
         metrics=wording.metric_table(results),
         names=wording.NAMES,
-        figures=[(title, _svg(draw)) for title, draw in _figures(classifier, data, scored)],
+        figures=[(title, _svg(draw)) for title, draw in figures.items()],
         slider=_slider(scored) if binary else None,
-        per_class=[]
-        if binary
-        else [
-            {"label": scored.classes[at]} | {k: v[at] for k, v in each.items()}
-            for at in order[:_MOST_ROWS]
-        ],
-        confusions=wording.worst_confusions(scored)
-        if len(scored.classes) > 15 and scored.kind != "multilabel"
-        else [],
+        per_class=[] if binary else _class_rows(scored),
+        weakest_first=len(scored.classes) > _MOST_UNSORTED,
+        confusions=wording.worst_confusions(scored) if unnumbered else [],
+        model=wording.model(classifier),
         columns=classifier.encoder.describe(),
         most=_MOST_ROWS,
     )
 
 
+def _class_rows(scored: Scored) -> list[dict[str, object]]:
+    places = list(range(len(scored.classes)))
+    if len(places) > _MOST_UNSORTED:
+        places = scored.class_values("f1").nan_to_num(-1).argsort().tolist()
+    rows = []
+    for place in places[:_MOST_ROWS]:
+        values = {name: float(each[place]) for name, each in scored.per_class.items()}
+        rows.append({"label": scored.classes[place], **values})
+    return rows
+
+
 def _figures(
     classifier: Classifier, data: LabelledData, scored: Scored
-) -> list[tuple[str, Callable[..., Any]]]:
-    hardest = ", the 10 hardest classes" if len(scored.classes) > 10 else ""
-    figures: list[tuple[str, Callable[..., Any], tuple[Any, ...], Any]] = [
-        ("Learning curves", plots.learning_curves, (), True),
-        ("Choice of penalty", plots.penalty_path, (), classifier.path),
-        ("Confusion matrix", plots.confusion, (scored,), scored.kind != "binary"),
-        (f"ROC curve{hardest}", plots.roc, (scored,), True),
-        (f"Precision and recall{hardest}", plots.precision_recall, (scored,), True),
-        ("Calibration", plots.calibration, (scored,), True),
-        ("Scores by class", plots.score_distributions, (scored,), True),
-        ("Largest coefficients", plots.coefficients, (), True),
-        ("Decision boundary", plots.decision_boundary, (data,), plots.has_boundary(classifier)),
-    ]
-    return [
-        (title, partial(plot, classifier, *rows)) for title, plot, rows, shown in figures if shown
-    ]
+) -> dict[str, Callable[..., Axes]]:
+    """The plots that apply, by title. Each lacks only its `ax`."""
+    which = ""
+    if len(scored.classes) > plots.MOST_CURVES:
+        which = f", the {plots.MOST_CURVES} hardest classes"
+    figures: dict[str, Callable[..., Axes]] = {}
+    if classifier.history:
+        figures["Learning curves"] = partial(plots.learning_curves, classifier)
+    if classifier.path:
+        figures["Choice of penalty"] = partial(plots.penalty_path, classifier)
+    if scored.kind != "binary":  # the slider has its own
+        figures["Confusion matrix"] = partial(plots.confusion, classifier, scored)
+    figures[f"ROC curve{which}"] = partial(plots.roc, classifier, scored)
+    figures[f"Precision and recall{which}"] = partial(plots.precision_recall, classifier, scored)
+    figures["Calibration"] = partial(plots.calibration, classifier, scored)
+    figures["Scores by class"] = partial(plots.score_distributions, classifier, scored)
+    figures["Largest coefficients"] = partial(plots.coefficients, classifier)
+    if plots.has_boundary(classifier):
+        figures["Decision boundary"] = partial(plots.decision_boundary, classifier, data)
+    return figures
 
 
-def _svg(draw: Callable[..., Any]) -> Markup:
+def _svg(draw: Callable[..., Axes]) -> Markup:
+    output = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     # Text stays text, so the browser's fonts draw any script that matplotlib's lack.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure, output = Figure((5.2, 3.7), layout="constrained"), io.StringIO()
+        figure = Figure(_FIGURE_INCHES, layout="constrained")
         draw(ax=figure.subplots())
-        figure.savefig(
-            output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        figure.savefig(output, format="svg", metadata=no_metadata)
     text = output.getvalue()
     return Markup(text[text.index("<svg") :])  # matplotlib has escaped the text within
 
 
-def _slider(scored: Scored) -> dict[str, Any]:
-    """Exact counts at every two-hundredth of probability, and at the model's own threshold."""
-    own, matrix = scored.rule.thresholds[0], scored.confusion
-    fine = [step / 10_000 for step in range(1, 50)] if own < 0.05 else []
-    stops = sorted({own, *fine, *(step / 200 for step in range(201))})
-    classes = by_class(scored.probabilities, scored.targets.bool(), scored.weights)
+def _slider(scored: Scored) -> dict[str, object]:
+    """Exact counts at every stop of the slider, one of which is the model's own threshold."""
+    threshold = scored.rule.thresholds[0]
+    stops = _stops(threshold)
+    own = stops.index(threshold)
+    negatives, positives = by_class(scored.probabilities, scored.outcomes)
     levels = torch.tensor(stops, dtype=torch.float64)
-    tn, fn = (each.below(levels, or_equal=True).tolist() for each in classes)
-    tn[stops.index(own)], fn[stops.index(own)] = matrix.tn, matrix.fn
-    totals = {"negatives": classes[0].total, "positives": classes[1].total}
-    cells = {name: f"{getattr(matrix, name):,.10g}" for name in ("tn", "fp", "fn", "tp")}
-    return {"stops": stops, "own": stops.index(own), "tn": tn, "fn": fn, "cells": cells, **totals}
+    tn = negatives.below(levels, or_equal=True).tolist()
+    fn = positives.below(levels, or_equal=True).tolist()
+    # The rule decides by the logit where a probability may have rounded to the threshold.
+    tn[own] = scored.confusion.tn
+    fn[own] = scored.confusion.fn
+    return {
+        "stops": stops,
+        "own": own,
+        "tn": tn,
+        "fn": fn,
+        "negatives": negatives.total,
+        "positives": positives.total,
+    }
+
+
+def _stops(threshold: float) -> list[float]:
+    stops = {step / _SLIDER_STEPS for step in range(_SLIDER_STEPS + 1)}
+    if threshold < _LOW_THRESHOLD:
+        stops |= {step / _FINE_STEPS for step in range(_FINE_STEPS // _SLIDER_STEPS)}
+    return sorted(stops | {threshold})

@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import torch
-
+from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored
-from torchlogit.errors import count, listing, quote
-from torchlogit.metrics.inputs import mean_of
+from torchlogit.errors import count, quote
+from torchlogit.metrics.decisions import amount
 
 NAMES = {
     "accuracy": "Accuracy",
@@ -39,6 +38,8 @@ _STATISTICS = {
     "lr_p": "  p",
 }
 _ROWS = {"holdout": "held-out row", "test": "test row", "training": "training row"}
+_KINDS = {"ovr": "One-vs-rest", "multilabel": "Multi-label"}
+_WORST_CONFUSIONS = 10  # a list that can be read at a glance
 
 
 def number(value: float) -> str:
@@ -46,80 +47,80 @@ def number(value: float) -> str:
 
 
 def headline(results: dict[str, Any]) -> str:
-    text = f"Scored on {count(results['rows'], _ROWS.get(results.get('scored_on', ''), 'row'))}"
-    text += (
-        f", of total weight {results['total_weight']:,.6g}." if "total_weight" in results else "."
-    )
+    noun = _ROWS.get(results.get("scored_on", ""), "row")
+    text = f"Scored on {count(results['rows'], noun)}"
+    if "total_weight" in results:
+        text += f", of total weight {results['total_weight']:,.6g}"
     if "positive" in results:
-        positive, threshold = quote(results["positive"]), f"{results['threshold']:.4g}"
-        return f"{text} The positive class is {positive}, above a probability of {threshold}."
-    size = (
-        count(len(results["classes"]), "label")
-        if "threshold" in results
-        else f"{len(results['classes']):,} classes"
-    )
-    return f"{text} Precision, recall, F1 and areas are means over the {size}."
+        positive = quote(results["positive"])
+        threshold = f"{results['threshold']:.4g}"
+        return f"{text}. The positive class is {positive}, above a probability of {threshold}."
+    size = len(results["classes"])
+    multilabel = "threshold" in results
+    averaged = count(size, "label") if multilabel else f"{size:,} classes"
+    return f"{text}. Precision, recall, F1 and areas are means over the {averaged}."
+
+
+def label_notes(scored: Scored) -> list[str]:
+    """How the metrics count labels that are fractional or absent."""
+    if scored.outcomes.hard:
+        return []
+    notes = []
+    if scored.targets.nan_to_num(0).frac().any():
+        notes.append("A row with a fractional label counts as that share of a row in each class.")
+    if blanks := int(scored.targets.isnan().sum()):
+        notes.append(
+            f"The metrics leave out {count(blanks, 'cell')} with no label, and "
+            f'"{NAMES["exact_match"]}" is over the labelled cells of each row.'
+        )
+    return notes
+
+
+def has_intercept(classifier: Classifier) -> bool:
+    return bool(classifier.bias.any())
+
+
+def model(classifier: Classifier) -> str:
+    kind = classifier.structure.kind
+    features = count(classifier.encoder.width, "feature")
+    text = f"{_KINDS.get(kind, kind.capitalize())} logistic regression on {features}"
+    # Nothing is known of the penalties of a model that was trained elsewhere.
+    if classifier.history or classifier.weight_decay or classifier.l1:
+        text += f", with weight decay {classifier.weight_decay:.3g}"
+    if classifier.l1:
+        text += f" and L1 penalty {classifier.l1:.3g}"
+    if not has_intercept(classifier):
+        text += ". Its intercept is zero"
+    return f"{text}."
 
 
 def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    heading = ["metric", "value"]
     rows = {key: [name, number(results[key])] for key, name in NAMES.items() if key in results}
-    if "intervals" not in results:
-        return ["metric", "value"], list(rows.values())
-    ranges = [
-        [*row, " to ".join(map(number, results["intervals"][key]))] for key, row in rows.items()
-    ]
-    return ["metric", "value", f"{100 * results['interval_level']:g}% interval"], ranges
+    if "intervals" in results:
+        heading.append(f"{100 * results['interval_level']:g}% interval")
+        for key, row in rows.items():
+            low, high = results["intervals"][key]
+            row.append(f"{number(low)} to {number(high)}")
+    return heading, list(rows.values())
 
 
-def statistics(values: dict[str, float]) -> list[list[str]]:
+def statistics(classifier: Classifier) -> list[list[str]]:
+    names = _STATISTICS
+    if not has_intercept(classifier):
+        names = names | {"null_log_likelihood": "  of the null model"}
     return [
-        [_STATISTICS.get(key, key.capitalize()), f"{value:.6g}"] for key, value in values.items()
+        [names.get(key, key.capitalize()), f"{value:.6g}"]
+        for key, value in classifier.statistics.items()
     ]
 
 
-def worst_confusions(scored: Scored) -> list[list[Any]]:
+def worst_confusions(scored: Scored) -> list[list[object]]:
     mistakes = scored.confusion.counts.clone().fill_diagonal_(0).flatten()
-    sizes, places = mistakes.topk(10)
-    pairs = (divmod(place, len(scored.classes)) for place in places.tolist())
-    return [
-        [scored.classes[actual], scored.classes[predicted], f"{size:,.6g}"]
-        for (actual, predicted), size in zip(pairs, sizes.tolist(), strict=True)
-        if size
-    ]
-
-
-def alarms(scored: Scored, results: dict[str, Any]) -> list[str]:
-    """What a reader must know before trusting the numbers."""
-    found, each = [], scored.per_class
-    labels = scored.classes[-len(each["support"]) :]
-
-    def named(mask: torch.Tensor) -> str:
-        return listing((label for label, on in zip(labels, mask.tolist(), strict=True) if on), 5)
-
-    if results.get("scored_on") == "training":
-        found.append("These are the rows the model was trained on, so the metrics are optimistic.")
-    p = scored.probabilities.reshape(len(scored.logits), -1)
-    mean = mean_of(lambda p, _: p, (p, scored.targets, scored.weights))
-    bias, rate = each["prediction_bias"], mean - each["prediction_bias"]
-    chance = ((rate * (1 - rate)).maximum(mean * (1 - mean)) / len(p)).sqrt()
-    matters = (0.1 * rate.minimum(1 - rate)).clamp(max=0.02)
-    if (large := bias.abs() > ((3 + math.log10(len(bias))) * chance).maximum(matters)).any():
-        worst = int((bias.abs() * large).argmax())
-        found.append(
-            f"Large prediction bias: the mean probability of {quote(labels[worst])} is "
-            f"{mean[worst]:.3f}, but its rate here is {rate[worst]:.3f}. These "
-            "rows may differ from the training rows."
-        )
-    if (never := each["precision"].isnan()).any():
-        found.append(f"The model never predicts {named(never)}. Try a threshold or class_weight.")
-    elif (
-        results["accuracy"] <= results["baseline_accuracy"] and results.get("threshold", 0.5) == 0.5
-    ):
-        found.append("Accuracy is no better than always answering the majority class.")
-    if results["auroc"] < 0.6:
-        found.append(
-            f"The model barely ranks the rows: AUROC is {results['auroc']:.2f}; chance is 0.5."
-        )
-    if scored.weights is None and (few := each["support"] < 10).any():
-        found.append(f"Fewer than 10 of these rows are {named(few)}, so those metrics are rough.")
-    return found
+    sizes, places = mistakes.topk(_WORST_CONFUSIONS)
+    rows = []
+    for size, place in zip(sizes.tolist(), places.tolist(), strict=True):
+        actual, predicted = divmod(place, len(scored.classes))
+        if size:
+            rows.append([scored.classes[actual], scored.classes[predicted], amount(size)])
+    return rows

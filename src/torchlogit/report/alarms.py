@@ -1,0 +1,88 @@
+"""What a reader must know before trusting a report's numbers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from torchlogit.classifier.evaluation import Scored
+from torchlogit.errors import listing, quote
+from torchlogit.metrics.inputs import chosen
+from torchlogit.metrics.outcomes import totals_of
+
+_CHANCE_ERRORS = 3  # standard errors that chance rarely exceeds; more classes add to it
+_SMALL_BIAS = 0.02  # a smaller bias hardly matters, however certain it is,
+_SMALL_RELATIVE_BIAS = 0.1  # unless it is this much of a rare class's rate
+_WEAK_AUROC = 0.6  # little above the 0.5 of chance
+_FEW_ROWS = 10  # with fewer, one row moves a class's recall by more than a tenth
+_MOST_NAMED = 5  # classes in one sentence
+
+
+def alarms(scored: Scored, results: dict[str, Any], *, intercept: bool) -> list[str]:
+    found = []
+    if results.get("scored_on") == "training":
+        found.append("These are the rows the model was trained on, so the metrics are optimistic.")
+    observed = totals_of(
+        lambda _, part: part.cells(), scored.probabilities, scored.outcomes.observations()
+    )
+    observations = observed.weights.reshape(-1)  # for each class or label
+    found += _bias(scored, observations, intercept)
+    found += _weakness(scored, results, observations)
+    found += _scarcity(scored, observations)
+    return found
+
+
+def _bias(scored: Scored, observations: Tensor, intercept: bool) -> Iterator[str]:
+    """A prediction bias that is both beyond chance and large enough to matter."""
+    bias = scored.class_values("prediction_bias")
+    mean = totals_of(lambda p, _: p, scored.probabilities, scored.outcomes).means().reshape(-1)
+    rate = mean - bias
+    variance = (rate * (1 - rate)).maximum(mean * (1 - mean))
+    standard_error = (variance / observations).sqrt()
+    by_chance = (_CHANCE_ERRORS + math.log10(len(bias))) * standard_error
+    harmless = (_SMALL_RELATIVE_BIAS * rate.minimum(1 - rate)).clamp(max=_SMALL_BIAS)
+    large = bias.abs() > by_chance.maximum(harmless)
+    if not large.any():
+        return
+    worst = int(bias.abs().where(large, 0).argmax())
+    cause = "These rows may differ from the training rows."
+    if not intercept:
+        cause += " With no intercept, a model can be biased even on those."
+    yield (
+        f"Large prediction bias: the mean probability of {quote(_labels(scored)[worst])} is "
+        f"{mean[worst]:.3f}, but its rate here is {rate[worst]:.3f}. {cause}"
+    )
+
+
+def _weakness(scored: Scored, results: dict[str, Any], observations: Tensor) -> Iterator[str]:
+    never = scored.class_values("precision").isnan() & (observations > 0)
+    aims_at_accuracy = results.get("threshold", 0.5) == 0.5
+    if never.any():
+        yield f"The model never predicts {_named(scored, never)}. Try a threshold or class_weight."
+    elif aims_at_accuracy and results["accuracy"] <= results["baseline_accuracy"]:
+        yield "Accuracy is no better than always answering the majority class."
+    if results["auroc"] < _WEAK_AUROC:
+        yield f"The model barely ranks the rows: AUROC is {results['auroc']:.2f}; chance is 0.5."
+
+
+def _scarcity(scored: Scored, observations: Tensor) -> Iterator[str]:
+    unlabelled = observations == 0
+    if unlabelled.any():
+        yield f"No row has a label for {_named(scored, unlabelled)}, so the metrics leave that out."
+    support_is_counted = scored.weights is None or scored.outcomes.trial_counts() is not None
+    few = (scored.class_values("support") < _FEW_ROWS) & ~unlabelled
+    if support_is_counted and few.any():
+        yield (
+            f"Fewer than {_FEW_ROWS} of these rows are {_named(scored, few)}, "
+            "so those metrics are rough."
+        )
+
+
+def _labels(scored: Scored) -> list[object]:
+    """Those that `per_class` covers."""
+    return scored.classes[1:] if scored.kind == "binary" else scored.classes
+
+
+def _named(scored: Scored, mask: Tensor) -> str:
+    return listing(chosen(_labels(scored), mask), _MOST_NAMED)
