@@ -77,3 +77,12 @@ def newton_gap(x, y, classifier):
         step = torch.linalg.solve(hessian, torch.func.grad(value)(theta).flatten()).view_as(theta)
         theta = min((theta - size * step for size in (0, 0.01, 0.1, 0.5, 1)), key=value)
     return float(first / value(theta) - 1)
+
+
+def trainer(**options):
+    import lightning
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        **{**quiet, "accelerator": "cpu", "enable_checkpointing": False, **options}
+    )

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchlogit
 from torchlogit import ConfigError, DataError
+from torchlogit.options.groups import Options, ReadOptions
+from torchlogit.options.keywords import FitKeywords, ReadKeywords
 
 X, Y = problem(120, 4, 3)
 X = (4 * X).round()  # exact in every dtype below
@@ -210,7 +213,7 @@ def test_start_up_loads_only_what_is_needed():
             torchlogit.cli.main(["train", "--help"])
         assert not {"torch", "numpy"} & sys.modules.keys()
         torchlogit.fit([[0.], [1], [2]], [0, 1, 0]).predict([[1.]])
-        assert "polars" not in sys.modules
+        assert not {"polars", "lightning", "torch._dynamo"} & sys.modules.keys()
         """
     predict = """if True:
         import sys, torchlogit.cli
@@ -219,3 +222,8 @@ def test_start_up_loads_only_what_is_needed():
         """
     for code in (fit, predict):
         subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_the_typed_keywords_are_the_options():
+    for keywords, options in ((FitKeywords, Options), (ReadKeywords, ReadOptions)):
+        assert set(keywords.__annotations__) == {each.name for each in fields(options)}

@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import sparse
 from support import problem
+from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import metrics
@@ -71,6 +72,83 @@ def test_gradient_and_hessian_equal_autograd(structure, store):
     )
     blocks = curvature.regularised(objective, objective.hessian(theta))
     torch.testing.assert_close(torch.block_diag(*blocks), hessian.view(theta.numel(), -1))
+
+
+def general_targets(structure, form):
+    """Targets of each form, and the loss that torch's own functions give for them."""
+    generator = torch.Generator().manual_seed(1)
+    shape = {"binary": (60,), "multilabel": (60, 3)}.get(structure.kind, (60, 4))
+    shares = torch.rand(shape, generator=generator, dtype=torch.float64)
+    if not structure.thresholded:
+        shares = (3 * shares).softmax(1)
+    if form == "hard":
+        return shares.round().long() if structure.thresholded else shares.argmax(1)
+    if structure.kind == "multilabel":
+        shares[::3, 1] = torch.nan
+    return shares
+
+
+def torchs_loss(structure, logits, targets, smoothing):
+    if structure.kind == "multilabel":  # each label is a choice between two classes
+        binary = Structure("binary", 2)
+        losses = (
+            torchs_loss(binary, z[:, None], t.nan_to_num(0), smoothing) * ~t.isnan()
+            for z, t in zip(logits.T, targets.T, strict=True)
+        )
+        return sum(losses)
+    if structure.kind == "binary":
+        logits = F.pad(logits, (1, 0))
+        targets = torch.stack([1 - targets, targets], 1).double()
+    if structure.kind == "ovr":
+        shares = targets if targets.ndim == 2 else F.one_hot(targets).double()
+        shares = (1 - smoothing) * shares + smoothing / 4
+        return F.binary_cross_entropy_with_logits(logits, shares, reduction="none").sum(1)
+    logits = structure.class_logits(logits)
+    return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+
+
+@each_structure
+@each_storage
+@pytest.mark.parametrize(("form", "smoothing"), [("hard", 0.2), ("soft", 0), ("soft", 0.1)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_general_objective_equals_autograd_of_torchs_losses(
+    structure, store, form, smoothing, intercept
+):
+    x, weights = torch.from_numpy(problem(60, 4)[0]).relu(), torch.linspace(0.5, 2, 60).double()
+    targets, binary = general_targets(structure, form), structure.kind == "binary"
+    offset = torch.linspace(-2, 3, 60).double() * binary
+    options = Options(
+        sample_weight=weights,
+        offset=offset if binary else None,
+        soft=form == "soft" and not structure.thresholded,
+        label_smoothing=smoothing,
+        intercept=intercept,
+        standardize=False,
+    )
+    data = load_training(store(x.numpy()), targets, options)
+    made = prepare(data, structure, options, CPU).problem
+    objective, free = made.objective(Strengths(0.3)), made.coordinates.free
+    generator = torch.Generator().manual_seed(0)
+    theta, direction = torch.randn(2, *objective.shape, generator=generator).double() * free
+
+    def value(theta):
+        weight, bias = made.coordinates.coefficients(theta * free)
+        losses = torchs_loss(structure, x @ weight.T + bias + offset[:, None], targets, smoothing)
+        return weights @ losses / weights.sum() + 0.15 * weight.square().sum()
+
+    point, hessian = objective.evaluate(theta), torch.autograd.functional.hessian(value, theta)
+    assert point.value == pytest.approx(value(theta).item(), rel=1e-12)
+    torch.testing.assert_close(point.gradient, torch.func.grad(value)(theta))
+    bent = torch.tensordot(hessian, direction)
+    torch.testing.assert_close(objective.hessian_product(theta)(direction), bent)
+    blocks = torch.block_diag(*curvature.regularised(objective, objective.hessian(theta)))
+    torch.testing.assert_close(blocks @ direction.flatten(), bent.flatten())
+    logits = x @ theta[:, :4].T
+    torch.testing.assert_close(
+        made.likelihood.loss(logits, targets), torchs_loss(structure, logits, targets, smoothing)
+    )
+    # The start is the best model without features.
+    assert objective.evaluate(made.start()).gradient[:, -1].abs().max() < 1e-10
 
 
 def test_the_firth_gradient_equals_autograd():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pytest import approx
-from support import coefficients, plain_fit, problem
+from support import coefficients, plain_fit, problem, trainer
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,13 +24,6 @@ X = X.float()
 
 def loader(rows=slice(None), **options):
     return DataLoader(TensorDataset(X[rows], Y[rows]), **{"batch_size": 32, **options})
-
-
-def trainer(**options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(
-        **{**quiet, "accelerator": "cpu", "enable_checkpointing": False, **options}
-    )
 
 
 def test_the_module_reaches_the_same_optimum_under_a_users_trainer(g):
@@ -157,6 +150,25 @@ def test_the_probe_callback_runs_every_nth_epoch():
     )
     trainer(max_epochs=5, callbacks=[probe]).fit(Host(), loader())
     assert calls == [1, 1, 3, 3]
+
+
+def test_two_probes_log_under_a_name_each():
+    probes = [torchlogit.LinearProbe([(X, Y)], [(X, Y)], layer=name) for name in ("body", "head")]
+    host = trainer(max_epochs=1, callbacks=probes)
+    host.fit(Host(), loader())
+    for name, probe in zip(("body", "head"), probes, strict=True):
+        logged = host.callback_metrics[f"probe/{name}/log_loss"]
+        assert logged.item() == approx(probe.classifier.metrics["log_loss"])
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [(["bdy"], "Did you mean"), (["body"] * 2, "prefix")]
+)
+def test_a_probe_that_cannot_work_fails_before_training(layers, message):
+    probes, host = [torchlogit.LinearProbe([], [], layer=name) for name in layers], Host()
+    with pytest.raises(torchlogit.ConfigError, match=message):
+        trainer(max_epochs=1, callbacks=probes).fit(host, loader())
+    assert not host.modes
 
 
 def test_a_probe_is_a_fit_on_features_extracted_once():

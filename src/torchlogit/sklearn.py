@@ -183,7 +183,7 @@ class LogisticClassifier(ClassifierMixin, SparseCoefMixin, BaseEstimator):
 
     def _table_logits(self, frame: Any) -> np.ndarray:
         """From `coef_` and `intercept_`, which users may have changed."""
-        coef = self.coef_.toarray() if sparse.issparse(self.coef_) else self.coef_
+        coef = sparse.csr_array(self.coef_).toarray()  # whether or not it was sparsified
         encoder = self.classifier_.encoder
         with own_modes():
             weight, bias = (torch.tensor(v, dtype=torch.float64) for v in (coef, self.intercept_))

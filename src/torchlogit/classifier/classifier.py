@@ -25,7 +25,7 @@ from torchlogit.data.spec import DataSpec, require_binary_offset
 from torchlogit.errors import ConfigError, InferenceWarning, count, listing, quote, warn
 from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
-from torchlogit.features.encoder import Encoded, Encoder
+from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.objective.coordinates import with_bias

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData, row_index
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.chunk import logits_of
 from torchlogit.sources.protocol import Source
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchlogit.data.labels import tally
 from torchlogit.data.spool import spooled
 from torchlogit.features.array_encoder import ArrayEncoder
-from torchlogit.features.encoder import Encoded, Encoder
+from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import share_memory
 from torchlogit.matrix.placement import placed

@@ -11,7 +11,7 @@ from torchlogit.data import targets
 from torchlogit.data.columns import Columns, read_columns
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, LeakWarning, listing, warn
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.options.groups import DataOptions, FeatureOptions, Options
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks

@@ -9,7 +9,7 @@ from torchlogit.data.columns import read_offsets
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_scoring
 from torchlogit.errors import ConfigError, DataError, quote, suggest
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.options import checks
 from torchlogit.options.groups import DataOptions, ReadOptions, checked
 from torchlogit.options.keywords import Label, LabelKeywords, ReadKeywords

@@ -7,7 +7,7 @@ from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import require_binary_offset
 from torchlogit.errors import ConfigError, DataError, listing, quote
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.structure import Structure, Tree, leaves

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
 from torchlogit import limits
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options import checks as c
-from torchlogit.options.keywords import Label, LabelTree, PerRow, Threshold
+from torchlogit.options.keywords import Label, LabelTree, PerRow
 
 if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier
@@ -160,7 +160,7 @@ class ModelOptions(Settings):
 class DecisionOptions(Settings):
     """From probabilities to decisions."""
 
-    threshold: Threshold = option(
+    threshold: float | list[float] | str | dict[str, float] = option(
         0.5, c.threshold, "a probability, f1, or a goal: {min_recall: 0.8}"
     )
     class_weight: str | dict[Label, float] | None = option(

@@ -6,8 +6,10 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from torchlogit.classifier.classifier import Classifier
+from torchlogit.errors import ConfigError
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
+from torchlogit.probing.extraction import find_layer
 from torchlogit.probing.features import probe, probe_options
 
 
@@ -15,6 +17,7 @@ class LinearProbe(Callback):
     """Every `every_n_epochs`, probe the model and log `probe/accuracy` and `probe/log_loss`.
 
     The features are the model's output, that of its submodule `layer`, or `features(model, x)`.
+    Several probes with one prefix each add their layer to it, as in `probe/encoder/accuracy`.
     Other keywords are `probe`'s. The latest result is kept as `classifier`.
     """
 
@@ -37,6 +40,20 @@ class LinearProbe(Callback):
         )
         self.classifier: Classifier | None = None
         self._probed_at: int | None = None
+        self._logged_as = prefix
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        layer = self.keywords.get("layer")
+        if layer is not None:
+            find_layer(pl_module, layer)
+        callbacks = getattr(trainer, "callbacks", ())
+        namesakes = [c for c in callbacks if isinstance(c, LinearProbe) and c.prefix == self.prefix]
+        if sum(each.keywords.get("layer") == layer for each in namesakes) > 1:
+            raise ConfigError(
+                f"Two probes would both log {self.prefix}/accuracy. Give each its own prefix."
+            )
+        shared = len(namesakes) > 1 and layer is not None
+        self._logged_as = f"{self.prefix}/{layer}" if shared else self.prefix
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # ModelCheckpoint may look at the end of validation, which comes before the epoch's end.
@@ -53,7 +70,8 @@ class LinearProbe(Callback):
             self.classifier = probe(backbone, *self.loaders, owner=pl_module, **self.keywords)
         self._probed_at = trainer.current_epoch
         for name in ("accuracy", "log_loss"):
-            pl_module.log(f"{self.prefix}/{name}", self.classifier.metrics[name], sync_dist=True)
+            value = self.classifier.metrics[name]
+            pl_module.log(f"{self._logged_as}/{name}", value, sync_dist=True)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._probed_at = None

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 
 from torchlogit.errors import ConfigError, DataError, quote, suggest
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources.batches import gather_batches
+from torchlogit.sources.batches import gather_batches, unpadded_rows
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 
@@ -49,11 +49,22 @@ def extract(
     return _from_all_ranks(x, y, getattr(loader, "sampler", None))
 
 
+def find_layer(module: nn.Module, layer: str) -> nn.Module:
+    layers = dict(module.named_modules())
+    if len(layers) == 1 or isinstance(module, torch.jit.ScriptModule):
+        raise ConfigError("layer needs an unscripted module, as the backbone or as its owner.")
+    if layer not in layers:
+        raise ConfigError(
+            f"There is no layer {quote(layer)}. {suggest(layer, filter(None, layers))}"
+        )
+    return layers[layer]
+
+
 def _from_all_ranks(x: Tensor, y: np.ndarray, sampler: Any) -> tuple[Tensor, np.ndarray]:
     """A `DistributedSampler` gives each rank a share, padded with repeats that must not count."""
     if not isinstance(sampler, DistributedSampler) or not torch.distributed.is_initialized():
         return x, y
-    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    real = unpadded_rows(sampler)
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     xs, ys = zip(*ranks.gather((x[:real].cpu(), y[:real])), strict=True)
     return torch.cat(xs).to(x.device), np.concatenate(ys)
@@ -77,19 +88,12 @@ def _tapped(module: nn.Module, layer: str | None) -> Iterator[list[Any]]:
     if layer is None:
         yield outputs
         return
-    layers = dict(module.named_modules())
-    if len(layers) == 1 or isinstance(module, torch.jit.ScriptModule):
-        raise ConfigError("layer needs an unscripted module, as the backbone or as its owner.")
-    if layer not in layers:
-        raise ConfigError(
-            f"There is no layer {quote(layer)}. {suggest(layer, filter(None, layers))}"
-        )
 
     def keep(_layer: nn.Module, _inputs: Any, output: Any) -> None:
         # A copy, because the next layer may work in place.
         outputs.append(output.clone() if isinstance(output, Tensor) else output)
 
-    with layers[layer].register_forward_hook(keep):
+    with find_layer(module, layer).register_forward_hook(keep):
         yield outputs
 
 

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from torchlogit.errors import DataError, DataWarning, warn
 from torchlogit.matrix.dense import share_memory
@@ -123,3 +129,9 @@ def _gpu_has_room(device: torch.device, size: int) -> bool:
         return False
     free, _ = torch.cuda.mem_get_info(device)
     return _COPIES_WHILE_JOINING * size < free
+
+
+def unpadded_rows(sampler: DistributedSampler[Any]) -> int:
+    """How many of a rank's rows are its own. The sampler pads its share with repeats after them."""
+    dataset: Any = sampler.dataset
+    return len(range(sampler.rank, len(dataset), sampler.num_replicas))

@@ -11,12 +11,13 @@ from torchlogit.objective.problem import Problem
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.solvers import Solver
 from torchlogit.training.job import Job
+from torchlogit.training.loaders import AllRows
 
 
 class FullBatch:
     def __init__(self, job: Job, model: LogisticRegression) -> None:
         self.solver = job.solver()
-        self.loader = [job.problem.rows]
+        self.loader = AllRows(job.problem.rows)
         self.optimiser = _SolverSteps(self.solver, job.problem, model)
 
     def end_epoch(self, ranks: Ranks) -> float:

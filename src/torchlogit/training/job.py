@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import Likelihood
 from torchlogit.model.structure import Structure

@@ -19,6 +19,19 @@ _BATCHES_IN_AN_EPOCH = 32  # by default, within these sizes:
 _SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
 
 
+class AllRows:
+    """One batch: this rank's `Rows`, which a full-batch step reads a chunk at a time."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Rows]:
+        yield self.rows
+
+
 class ShuffledBatches:
     """Every rank has the same number of batches, and some may be empty.
 

@@ -11,6 +11,7 @@ from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.errors import ConvergenceError
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources.batches import unpadded_rows
 
 
 class LossTally:
@@ -47,7 +48,8 @@ class Evaluation:
     def __init__(self, loader: object, device: torch.device, metrics: Sequence[str]) -> None:
         self.loss = LossTally(device)
         self.metrics = metrics
-        self.rows_left = _own_rows(loader)
+        sampler = getattr(loader, "sampler", None)
+        self.rows_left = unpadded_rows(sampler) if isinstance(sampler, DistributedSampler) else None
         self.kept: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def add(self, logits: Tensor, targets: Tensor, losses: Tensor, weights: Tensor | None) -> None:
@@ -66,14 +68,6 @@ class Evaluation:
             scored = _scored([part for rank in ranks.gather(self.kept) for part in rank], structure)
             values |= {name: scored.metric(name) for name in self.metrics}
         return values
-
-
-def _own_rows(loader: object) -> int | None:
-    """A `DistributedSampler` pads a rank's share with repeated rows, which must not count."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler):
-        return None
-    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
 
 
 def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], structure: Structure) -> Scored:
