@@ -192,7 +192,8 @@ def _refuse_swapped(scores: Tensor, actual: Tensor, name: str) -> None:
     zeros, ones = scores == 0, scores == 1
     if not (zeros | ones).all() or is_whole(actual.nan_to_num(0)):
         return
-    if scores.is_floating_point() and (zeros.all() or ones.all()):  # as an untrained model gives
+    constant = scores.is_floating_point() and (zeros.all() or ones.all())
+    if constant and name == "logits":  # as an untrained model gives
         return
     raise DataError(
         f"actual must hold 0 or 1 when all the {name} do. The order is ({name}, actual); "
