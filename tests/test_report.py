@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from pytest import approx
 from support import mixed_table, problem
 
 import torchlogit
-from torchlogit import plots
+from torchlogit import ConfigError, plots
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +35,18 @@ def opened(browser):
     return page, events
 
 
-def test_the_slider_shows_what_evaluate_gives(browser):
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_slider_shows_what_evaluate_gives(browser, soft):
     x, y = problem(500, 2, signal=3)
     fitted = torchlogit.fit(x, y, threshold=0.3125)
-    torchlogit.write_report(fitted, x, y, path="report.html")
+    data = fitted.labelled(x, y)
+    if soft:
+        data = replace(data, targets=0.125 + 0.75 * y)
+    torchlogit.write_report(fitted, data, path="report.html")
     page, events = opened(browser)
 
     def check(threshold):
-        expected = fitted.evaluate(x, y, threshold=threshold)
+        expected = fitted.evaluate(data, threshold=threshold)
         for name in (
             "threshold",
             "tp",
@@ -113,3 +118,38 @@ def test_plots_draw_the_operating_point_and_the_stopping_epoch_on_the_given_axes
     assert plots.learning_curves(fitted, ax=curves).lines[-1].get_xdata()[0] == fitted.best_epoch
     cells = [int(text.get_text()) for text in plots.confusion(fitted, x, y, ax=matrix).texts]
     assert cells == [results[name] for name in ("tn", "fp", "fn", "tp")]
+
+
+def test_a_model_trained_elsewhere_has_no_learning_curves_and_no_known_penalty():
+    x, y = problem()
+    fitted = torchlogit.fit(x, y)
+    plain = replace(
+        fitted,
+        history=[],
+        weight_decay=0,
+        bias=0 * fitted.bias,
+        feature_deviations=fitted.feature_deviations.new_ones(5),
+    )
+    for classifier in (fitted, plain):
+        torchlogit.write_report(classifier, x, y, path="report.html")
+        page = Path("report.html").read_text(encoding="utf-8")
+        for claim in ("Learning curves", "weight decay", "per standard deviation"):
+            assert (claim in page) == (classifier is fitted)
+        assert ("intercept is zero" in page) == (classifier is plain)
+    with pytest.raises(ConfigError, match="no training history"):
+        plots.learning_curves(plain)
+
+
+def test_the_report_and_the_plots_take_the_keywords_of_evaluate():
+    x, y = problem(width=2)
+    fitted, how = torchlogit.fit(x, y), {"sample_weight": 1 + y, "threshold": 0.3}
+    results = fitted.evaluate(x, y, **how)
+    torchlogit.write_report(fitted, x, y, path="report.html", **how)
+    assert f'id="tp">{results["tp"]:g}<' in Path("report.html").read_text(encoding="utf-8")
+    assert fitted.threshold == 0.5
+    texts = plots.confusion(fitted, x, y, ax=Figure().subplots(), **how).texts
+    assert float(texts[-1].get_text()) == results["tp"]
+    curves = (plots.roc, plots.precision_recall, plots.calibration)
+    for plot in (*curves, plots.score_distributions, plots.decision_boundary):
+        with pytest.raises(ConfigError, match="Unknown option"):
+            plot(fitted, x, y, weight=y)
