@@ -40,6 +40,13 @@ KINDS = {
     "nested": (table, None, {"target": "kind", "multiclass": [["a", "c"], "b"], **common}),
     "softmax": (x, y, {"weight_decay": 0, "cluster": np.arange(120) % 10, "class_weight": {1: 3}}),
     "ovr": (x.astype(np.float32), y, {"multiclass": "ovr", "solver": "adam"}),
+    "general": (
+        table.with_columns(trials=5, prior=x[:, 2], wins=pl.Series(y + 1)),
+        None,
+        {"target": "wins", "trials": "trials", "offset": "prior", "intercept": False}
+        | {"features": ["size", "colour"], "weight_decay": 0},
+    ),
+    "soft": (x, np.exp(x) / np.exp(x).sum(1)[:, None], {"soft": True, "classes": ["c", "b", "a"]}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
 }
 
@@ -48,9 +55,10 @@ folder.mkdir(parents=True)  # fails if it exists: a released version's files nev
 for name, (data, labels, options) in KINDS.items():
     fitted = torchlogit.fit(data, labels, **options)
     fitted.save(folder / f"{name}.safetensors")
-    rows = table[:6] if data is table else x[:6]
+    is_table = isinstance(data, pl.DataFrame)
+    rows = data[:6] if is_table else x[:6]
     expected = {
-        "data": rows.to_dict(as_series=False) if data is table else rows.tolist(),
+        "data": rows.to_dict(as_series=False) if is_table else rows.tolist(),
         "probabilities": fitted.predict_proba(rows).flatten().tolist(),
         "predictions": fitted.predict(rows).tolist(),
         "se": fitted.summary()["se"].to_list(),

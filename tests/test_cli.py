@@ -229,7 +229,7 @@ def test_a_config_can_set_any_lightning_logger(cli, logger, written):
     assert cli(*TRAIN, "--config", "c.yaml", "--out", "run")[0] == 0
     (file,) = Path("logs").rglob(written)
     if logger == "CSVLogger":
-        logged = pl.read_csv(file)["val_loss"].to_list()
+        logged = pl.read_csv(file)["val_loss"].drop_nulls().to_list()
     else:
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -5,13 +5,17 @@ import sys
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import polars as pl
 import pytest
 from pytest import approx
+from sklearn.compose import make_column_transformer
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import mixed_table, problem
 
@@ -29,7 +33,15 @@ def test_scikit_learns_own_checks(estimator, check):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"C": 0.01}, {"C": np.inf}, {"class_weight": "balanced"}, {"class_weight": {0: 4}}],
+    [
+        {},
+        {"C": 0.01},
+        {"C": np.inf},
+        {"class_weight": "balanced"},
+        {"class_weight": {0: 4}},
+        {"fit_intercept": False},
+        {"dual": False, "intercept_scaling": 9},
+    ],
 )
 def test_the_estimator_gives_scikit_learns_converged_answer(classes, options):
     x, y = problem(classes=classes)
@@ -52,6 +64,41 @@ def test_the_older_penalty_argument_still_works(penalty, same):
         LogisticClassifier(**given).fit(*problem()) for given in ({"penalty": penalty}, same)
     )
     assert np.array_equal(old.coef_, new.coef_)
+
+
+def test_a_warm_start_saves_steps_and_changes_no_answer():
+    x, y = problem(classes=3)
+    warm = LogisticClassifier(warm_start=True).fit(x, y)
+    cold_steps, expected = warm.n_iter_, warm.coef_
+    assert warm.fit(x, y).n_iter_ < cold_steps and warm.coef_ == approx(expected)
+    assert warm.fit(x[:, :3], y % 2).coef_.shape == (1, 3)  # other data starts afresh
+
+
+def test_sparsified_coefficients_score_alike():
+    x, y = problem(width=20)
+    model = LogisticClassifier(C=0.05, l1_ratio=1).fit(x, y)
+    expected, nonzero = model.predict_proba(x), np.count_nonzero(model.coef_)
+    assert model.sparsify().coef_.nnz == nonzero < 20
+    assert model.predict_proba(x) == approx(expected)
+
+
+def test_separated_classes_get_a_classifier_and_a_warning():
+    with pytest.warns(ConvergenceWarning, match="separation"):
+        model = LogisticClassifier(C=np.inf).fit([[0], [1], [2], [3]], list("aabb"))
+    assert model.predict([[1.4], [1.6]]).tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame])
+def test_a_frame_with_text_columns_equals_a_pipeline_that_encodes_them(kind):
+    table = mixed_table().drop("age").with_columns(note=pl.format("was in {} today", "city"))
+    columns, y = table.drop("bought").to_dict(as_series=False), table["bought"].to_numpy()
+    encode = make_column_transformer(
+        (OneHotEncoder(), ["city"]), (StandardScaler(), ["income"]), (TfidfVectorizer(), "note")
+    )
+    peer = make_pipeline(encode, LogisticRegression(**CONVERGED)).fit(pd.DataFrame(columns), y)
+    ours = LogisticClassifier(standardize=True, text=["note"]).fit(kind(columns), y)
+    assert ours.predict_proba(kind(columns)) == approx(peer.predict_proba(pd.DataFrame(columns)))
+    assert cross_val_score(LogisticClassifier(), kind(columns), y, cv=2).mean() > 0.55
 
 
 def test_a_grid_search_over_a_pipeline_scores_as_scikit_learns():

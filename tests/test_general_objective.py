@@ -55,7 +55,7 @@ CASES = {
     "class probabilities": (X3, SHARES, {"soft": True}),
     "counts": (X, SUCCESSES, {"trials": TRIALS}),
     "smoothing": (X3, Y3, {"label_smoothing": 0.2}),
-    "missing cells": (X, np.where(SHARES < SHARES.max(1)[:, None] / 5, np.nan, SHARES > 0.3), {}),
+    "missing cells": (X, np.where(SHARES.max(1)[:, None] / 5 > SHARES, np.nan, SHARES > 0.3), {}),
 }
 
 
@@ -112,7 +112,7 @@ def test_the_searchs_held_out_loss_is_that_of_the_same_objective(case):
 @each_storage
 @pytest.mark.parametrize(("x", "y"), [(X, Y), (X3, Y3)], ids=["binary", "softmax"])
 def test_no_intercept_equals_scikit_learn_with_a_constant_and_a_far_column(store, x, y):
-    x = np.c_[x + [0, 3, 1e4, 0], np.full(300, 2.0), np.zeros(300)]
+    x = np.c_[x + np.array([0, 3, 1e4, 0]), np.full(300, 2.0), np.zeros(300)]
     fitted = torchlogit.fit(store(x), y, intercept=False, standardize=False)
     peer = LogisticRegression(fit_intercept=False, **CONVERGED).fit(x, y)
     assert fitted.weight.numpy() == approx(peer.coef_, abs=1e-6) and not fitted.bias.any()

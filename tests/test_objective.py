@@ -21,6 +21,7 @@ from torchlogit.options.groups import Options
 from torchlogit.solvers import curvature
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job
+from torchlogit.training.trainer import module_for
 
 CPU = torch.device("cpu")
 STRUCTURES = [
@@ -210,7 +211,16 @@ def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, 
     options = Options(solver=solver, max_epochs=50 if solver == "auto" else 2, early_stopping=0)
 
     def solve():
-        return train(Job(prepared, Strengths(0.1, l1), prepared.problem.start()), options).weight
+        job = Job(prepared, Strengths(0.1, l1), prepared.problem.start())
+        if solver == "auto":
+            return train(job, options).weight
+        module, method = module_for(job, options)  # a Trainer makes tensors of its own
+        for batch in method.loader:
+            method.optimiser.step(
+                closure=lambda batch=batch: module.training_step(batch).backward()
+            )
+        method.end_epoch(prepared.problem.rows.ranks)
+        return module.model.linear.weight
 
     with torch.device("meta"):
         theta = solve()

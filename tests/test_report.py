@@ -127,7 +127,7 @@ def test_a_model_trained_elsewhere_has_no_learning_curves_and_no_known_penalty()
         fitted,
         history=[],
         weight_decay=0,
-        bias=0 * fitted.bias,
+        intercept=False,
         feature_deviations=fitted.feature_deviations.new_ones(5),
     )
     for classifier in (fitted, plain):
@@ -135,7 +135,7 @@ def test_a_model_trained_elsewhere_has_no_learning_curves_and_no_known_penalty()
         page = Path("report.html").read_text(encoding="utf-8")
         for claim in ("Learning curves", "weight decay", "per standard deviation"):
             assert (claim in page) == (classifier is fitted)
-        assert ("intercept is zero" in page) == (classifier is plain)
+        assert ("has no intercept" in page) == (classifier is plain)
     with pytest.raises(ConfigError, match="no training history"):
         plots.learning_curves(plain)
 

@@ -237,7 +237,8 @@ def decision_boundary(
 
 
 def has_boundary(classifier: Classifier) -> bool:
-    return classifier.encoder.width == 2 and classifier.structure.kind != "multilabel"
+    in_a_plane = classifier.encoder.width == 2 and not classifier.data_spec.has_offset
+    return in_a_plane and classifier.structure.kind != "multilabel"
 
 
 def at_threshold(classifier: Classifier, threshold: Threshold | None) -> Classifier:

@@ -26,9 +26,9 @@ from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime.devices import own_modes
 
 try:
-    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.base import BaseEstimator
     from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model._base import SparseCoefMixin
+    from sklearn.linear_model._base import LinearClassifierMixin, SparseCoefMixin
     from sklearn.utils import check_array, check_consistent_length, column_or_1d
     from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.extmath import safe_sparse_dot
@@ -40,7 +40,7 @@ except ImportError as error:
 _VANISHING_DECAY = 1e-10  # makes the optimum of separated classes finite, and moves nothing else
 
 
-class LogisticClassifier(ClassifierMixin, SparseCoefMixin, BaseEstimator):
+class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
     """`C`, `l1_ratio` and `class_weight` mean what they do in scikit-learn.
 
     So do `fit_intercept`, `warm_start` and the older `penalty`. `max_iter`, `tol`, `solver`,
@@ -142,10 +142,6 @@ class LogisticClassifier(ClassifierMixin, SparseCoefMixin, BaseEstimator):
         if logits.ndim == 1:
             return special.log_expit(np.stack([-logits, logits], 1))
         return special.log_softmax(logits, 1)
-
-    def predict(self, X: Any) -> np.ndarray:
-        logits = self.decision_function(X)
-        return self.classes_[(logits > 0).astype(int) if logits.ndim == 1 else logits.argmax(1)]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,19 +1,16 @@
 """Scoring labelled rows, and the metrics of the result."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchlogit.classifier.thresholds import Rule
-from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, MetricWarning, listing, quote, suggest, warn
-from torchlogit.features.encoder import Encoder
 from torchlogit.metrics import bootstrap, decisions, ranking
 from torchlogit.metrics.decisions import ConfusionMatrix
 from torchlogit.metrics.inputs import chosen, refuse_nan
@@ -30,31 +27,6 @@ from torchlogit.model.structure import Kind, Structure
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
 _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
 _TOP_CLASSES = 5  # the k of top_5_accuracy
-
-
-def logit_chunks(
-    encoder: Encoder, weight: Tensor, bias: Tensor, source: Any, active: np.ndarray | None = None
-) -> Iterator[tuple[range | Tensor, Tensor]]:
-    """Row ids and their float64 logits, computed where the data is."""
-    weight = encoder.extend(weight)
-    for ids, x in encoder.encode(source, active, scoring=True):
-        device = x.values.device
-        yield ids, x.cast(torch.float64).times(weight.to(device)) + bias.to(device)
-
-
-def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> tuple[Tensor, ...]:
-    """The logits, targets and, if any, weights of all ranks' active rows."""
-    rows = slice(None) if data.active is None else data.active
-    given = [
-        torch.from_numpy(each[rows]) for each in (data.targets, data.weights) if each is not None
-    ]
-    places = np.arange(len(data.targets)) if data.active is None else data.active.nonzero()[0]
-    logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
-    for ids, piece in logit_chunks(encoder, weight, bias, data.source, data.active):
-        start = int(places.searchsorted(int(ids[0])))
-        logits[start : start + len(piece)] = piece
-    ranks = data.source.ranks
-    return ranks.sum(logits.to(ranks.device))[0].cpu(), *given  # each row is zero on other ranks
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ from torchlogit.metrics.decisions import Cells
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.ranking import sweep
 from torchlogit.model.structure import Structure
-from torchlogit.options.groups import Options
+from torchlogit.options.groups import DecisionOptions
+from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import find
 
 Goal = str | dict[str, float]  # "f1", two costs, or a bound such as {"min_recall": 0.8}
@@ -59,7 +60,7 @@ class Rule:
         return yes.to(torch.uint8)
 
 
-def is_goal(threshold: Threshold | Goal) -> bool:
+def is_goal(threshold: Threshold | Goal) -> TypeGuard[Goal]:
     return isinstance(threshold, str | dict)
 
 
@@ -86,12 +87,12 @@ def fixed_rule(structure: Structure, threshold: Threshold, weights: Tensor | Non
     return Rule(structure, values)
 
 
-def planned_rule(structure: Structure, data: LabelledData, options: Options) -> Rule:
+def planned_rule(structure: Structure, data: LabelledData, options: DecisionOptions) -> Rule:
     """The rule, as far as it is known before training. A bad goal is refused now, not after."""
     check_threshold(options.threshold, structure)
-    if not is_goal(options.threshold):
+    if isinstance(options.threshold, float | list):
         return fixed_rule(structure, options.threshold, _class_weights(options.class_weight, data))
-    require_positive(structure, data.classes, named=options.positive is not None)
+    require_positive(structure, data.classes, named=data.order_declared)
     if options.class_weight:
         warn(
             OptionWarning,
@@ -100,13 +101,13 @@ def planned_rule(structure: Structure, data: LabelledData, options: Options) -> 
     return fixed_rule(structure, _EVEN)
 
 
-def require_positive(structure: Structure, classes: list[Any], *, named: bool) -> None:
+def require_positive(structure: Structure, classes: list[Label], *, named: bool) -> None:
     """A goal for whichever label happens to sort last could be the opposite of what was meant."""
     if structure.kind == "binary" and not named and natural_positive(classes) is None:
         raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 
-def _class_weights(given: str | Mapping[object, float] | None, data: LabelledData) -> Tensor | None:
+def _class_weights(given: str | Mapping[Label, float] | None, data: LabelledData) -> Tensor | None:
     if given is None:
         return None
     totals = torch.from_numpy(data.class_totals())
@@ -122,7 +123,7 @@ def _class_weights(given: str | Mapping[object, float] | None, data: LabelledDat
 def chosen_rule(
     structure: Structure,
     goal: Goal,
-    classes: list[Any],
+    classes: list[Label],
     logits: Tensor,
     targets: Tensor,
     weights: Tensor | None = None,

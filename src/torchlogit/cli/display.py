@@ -11,7 +11,7 @@ from rich.table import Table
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import printable, quote
-from torchlogit.features.encoder import Encoder
+from torchlogit.features.protocol import Encoder
 from torchlogit.report import wording
 
 _MOST_ROWS = 200  # of any table; more would scroll everything else away

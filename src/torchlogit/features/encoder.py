@@ -3,9 +3,7 @@
 from typing import Any
 
 from torchlogit.features.array_encoder import ArrayEncoder
-from torchlogit.features.protocol import Encoded, Encoder
-
-__all__ = ["Encoded", "Encoder", "restore"]
+from torchlogit.features.protocol import Encoder
 
 
 def restore(state: dict[str, Any]) -> Encoder:

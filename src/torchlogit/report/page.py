@@ -78,7 +78,7 @@ def render(
         source=data.name.replace("\\", "/").rpartition("/")[2],
         headline=wording.headline(results),
         label_notes=wording.label_notes(scored),
-        alarms=leaks + alarms(scored, results, intercept=wording.has_intercept(classifier)),
+        alarms=leaks + alarms(scored, results, intercept=classifier.intercept),
         notes=other_notes[:_MOST_ROWS],
         results=results,
         metrics=wording.metric_table(results),

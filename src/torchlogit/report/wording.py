@@ -76,10 +76,6 @@ def label_notes(scored: Scored) -> list[str]:
     return notes
 
 
-def has_intercept(classifier: Classifier) -> bool:
-    return bool(classifier.bias.any())
-
-
 def model(classifier: Classifier) -> str:
     kind = classifier.structure.kind
     features = count(classifier.encoder.width, "feature")
@@ -89,8 +85,8 @@ def model(classifier: Classifier) -> str:
         text += f", with weight decay {classifier.weight_decay:.3g}"
     if classifier.l1:
         text += f" and L1 penalty {classifier.l1:.3g}"
-    if not has_intercept(classifier):
-        text += ". Its intercept is zero"
+    if not classifier.intercept:
+        text += ". It has no intercept"
     return f"{text}."
 
 
@@ -107,7 +103,7 @@ def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 def statistics(classifier: Classifier) -> list[list[str]]:
     names = _STATISTICS
-    if not has_intercept(classifier):
+    if not classifier.intercept:
         names = names | {"null_log_likelihood": "  of the null model"}
     return [
         [names.get(key, key.capitalize()), f"{value:.6g}"]

@@ -30,7 +30,7 @@ class Ranks:
         if self.size == 1:
             return tensors
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        with _peers_alive():
+        with peers_alive():
             distributed.all_reduce(flat)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return tuple(part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True))
@@ -39,7 +39,7 @@ class Ranks:
         """Every rank's value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with _peers_alive():
+            with peers_alive():
                 distributed.all_gather_object(values, value)
         return values
 
@@ -52,10 +52,14 @@ ONE_PROCESS = Ranks()
 
 
 @contextmanager
-def _peers_alive() -> Iterator[None]:
+def peers_alive() -> Iterator[None]:
+    """Words the error that an exchange gives when another rank has died."""
     try:
         yield
     except RuntimeError as error:
+        # Gloo's errors have no class of their own.
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
+            raise
         raise TorchlogitError(
             f"Lost contact with another process of this run; its output has the cause. ({error})"
         ) from error

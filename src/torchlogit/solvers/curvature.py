@@ -24,6 +24,7 @@ from torchlogit.solvers.preconditioners import (
 _LARGEST_BLOCKS = 6_100**2  # entries of an explicit Hessian
 _LARGEST_HEAD = 3_000
 _LARGEST_SKETCH = 2**25  # features x rank
+_FEWEST_GRAM_ROWS = 2048  # a product of fewer is mostly overhead
 _OVERHEAD = 2e8  # operations that fit in the time Python spends on an iteration
 
 
@@ -165,7 +166,7 @@ class _Head:
             x = feature_part(x).contiguous()
             self.sums += kernels.backward(x, curvature[part, None])[0]
             self.waiting.append(x.mul_(curvature[part, None].sqrt()))
-            if sum(map(len, self.waiting)) >= 2048:  # a product of fewer rows is mostly overhead
+            if sum(map(len, self.waiting)) >= _FEWEST_GRAM_ROWS:
                 self._flush()
 
     def finish(self, found: Survey, levels: Tensor) -> HeadAndDiagonal:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 
+_FLOAT32_PIVOT = 1e-5  # relative to its diagonal; a smaller one is mostly float32's rounding
+
 
 class Float32TooCoarse(Exception):
     """The Hessian is so ill-conditioned that float32 products hide some of its directions."""
@@ -143,7 +145,7 @@ def cholesky(matrix: Tensor, products: torch.dtype) -> Tensor:
         diagonal.copy_(scale * (1 + ridge))
         factor, failed = torch.linalg.cholesky_ex(matrix)
         pivots = factor.diagonal(dim1=-2, dim2=-1).square() / scale
-        if not (failed.any() | (narrow & (pivots < 1e-5).any())):
+        if not (failed.any() | (narrow & (pivots < _FLOAT32_PIVOT).any())):
             return factor
     if narrow:
         raise Float32TooCoarse

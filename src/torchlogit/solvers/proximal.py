@@ -11,6 +11,9 @@ from torchlogit.solvers.base import Accuracy, Solver, dot, noise, stalled
 from torchlogit.solvers.curvature import pass_cost
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
 
+_ROUNDING = 1e-14  # a relative gain that float64 cannot see
+_POLISHED = 1e-10  # a breach of the optimality conditions, as a share of l1, not worth a step
+_LARGEST_EXPLICIT = 2500  # coefficients; factoring a larger Hessian costs more than its products
 _FLOAT32_EPOCHS = 15  # a problem that needs more is too ill-conditioned for it
 
 
@@ -36,12 +39,12 @@ class ProximalNewton(Solver):
         stuck = trial is None or previous / 2 <= self.decrement <= gap / 100
         violation = self._violation(self.point)
         close = self.decrement <= gap / 10 and violation <= 100 * gap
-        rounded = stuck and self.decrement <= 1e-14  # as when l1 is no larger than the rounding
+        rounded = stuck and self.decrement <= _ROUNDING  # as when l1 is no larger than the rounding
         if close and not self.accuracy.polish:
             self.converged = True
         elif (stuck or len(self.losses) > _FLOAT32_EPOCHS) and self.widen():
             self.point, self.decrement = self.objective.evaluate(self.point.theta), math.inf
-        elif (close and (stuck or violation <= 1e-10)) or rounded:
+        elif (close and (stuck or violation <= _POLISHED)) or rounded:
             self.converged = True
         elif trial is None:
             raise stalled()
@@ -78,7 +81,10 @@ class ProximalNewton(Solver):
         size = outputs * width if objective.likelihood.coupled else width
         floor = 1e-12 if rows.dtype == torch.float64 else 1e-6
         # An explicit Hessian is worth about a hundred products.
-        if size <= 2500 and 1.5 * rows.count * outputs * width * size <= 100 * pass_cost(objective):
+        if (
+            size <= _LARGEST_EXPLICIT
+            and 1.5 * rows.count * outputs * width * size <= 100 * pass_cost(objective)
+        ):
             return ExplicitModel(objective, theta, floor)
         return ImplicitModel(objective, theta, max(floor, min(1e-4, self.decrement / 100)))
 

@@ -19,6 +19,8 @@ from torchlogit.solvers.base import ROUGH, Accuracy, Solver, dot, noise, stalled
 _FIRST_BUDGET = 3.0  # passes
 _FLOAT32_EPOCHS = 25  # with a faithful preconditioner, more means that rounding is in the way
 _SAMPLE_ENTRIES = 10**7
+_OVERSHOOT = 0.8  # of the first slope: how steeply uphill a step may end
+_EXACT = 1e-26  # a relative decrement that only an exact solution gives
 _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 
 
@@ -102,7 +104,9 @@ class QuasiNewton(Solver):
             if change <= (rounding := noise(self.objective) * point.loss):
                 # Still going downhill proves a gain, by convexity. Past the bottom it does not.
                 levelled = dot(trial.gradient, self.direction).item() / slope
-                if 0 <= levelled < 1 - 1e-6 or (-0.8 <= levelled < 0 and change <= rounding / 100):
+                if 0 <= levelled < 1 - 1e-6 or (
+                    -_OVERSHOOT <= levelled < 0 and change <= rounding / 100
+                ):
                     return trial
             lowest = -slope * size / (2 * (change - slope * size)) if change > 0 else 0.5
             size *= min(0.5, max(0.1, lowest)) if math.isfinite(change) else 1e-3
@@ -199,7 +203,7 @@ class QuasiNewton(Solver):
             plain = dot(point.gradient, self.preconditioner.solve(point.gradient)).item() / 2
             close = 5 * plain <= gap * scale
         proved = max(bound, 5 * decrement) <= gap * scale
-        self.reached = close or proved or relative[-1] <= 1e-26
+        self.reached = close or proved or relative[-1] <= _EXACT
         polished = not self.accuracy.polish or stopping.is_polished(relative, faithful)
         self.converged = (self.reached and polished) or point.value == point.loss <= _SEPARATED
 

@@ -10,6 +10,9 @@ from itertools import pairwise
 
 from torchlogit.solvers.base import SEARCH, Accuracy
 
+_NEAR_ROUNDING = 1e-18  # a relative decrement at which float64's noise begins to show
+_ROUNDING = 1e-23  # and one that is all noise
+
 
 def looks_close(
     decrements: Sequence[float], age: int, gain: float, faithful: bool, accuracy: Accuracy
@@ -33,6 +36,6 @@ def looks_close(
 def is_polished(decrements: Sequence[float], faithful: bool) -> bool:
     """Whether float64 has no more to give."""
     # Above rounding, a decrement that stops falling may be about to rise, as an outlier lets go.
-    window = 25 if not faithful else 3 if decrements[-1] <= 1e-18 else 12
+    window = 25 if not faithful else 3 if decrements[-1] <= _NEAR_ROUNDING else 12
     stuck = min(decrements[-window:]) > 0.5 * min(decrements[:-window], default=math.inf)
-    return stuck or decrements[-1] <= 1e-23
+    return stuck or decrements[-1] <= _ROUNDING

@@ -176,7 +176,8 @@ class LogisticModule(LightningModule):
         self._epoch_is_open = True
         # Now, so that validation and every callback's end of the epoch see the finished epoch.
         trainer = self.trainer
-        if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
+        last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        if last_batch or trainer.global_step == trainer.max_steps:
             self._close_epoch()
 
     def on_train_epoch_end(self) -> None:

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from torchlogit.errors import ConfigError
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime.ranks import peers_alive
 from torchlogit.training import arguments
 from torchlogit.training.callbacks import EarlyStopping
 from torchlogit.training.containment import contained
@@ -32,7 +33,7 @@ def under_trainer(
     checkpoint: Path | None = None,
 ) -> Trained:
     """`callbacks` run beside the user's. With a `checkpoint`, the fit continues from that file."""
-    module, method = _module(job, options)
+    module, method = module_for(job, options)
     stopper = EarlyStopping(options.patience) if options.patience else None
     callbacks = [stopper, *callbacks] if stopper else list(callbacks)
     if checkpoint:
@@ -64,7 +65,9 @@ def under_trainer(
     return Trained(weight, bias, module.history, optimum, stopper.best_epoch if stopper else None)
 
 
-def _module(job: Job, options: TrainingOptions) -> tuple[LogisticModule, Minibatches | FullBatch]:
+def module_for(
+    job: Job, options: TrainingOptions
+) -> tuple[LogisticModule, Minibatches | FullBatch]:
     problem, structure = job.problem, job.prepared.structure
     # Minibatches are not centred, so columns that needed a shift need float64 instead.
     narrow = options.minibatch and not problem.coordinates.shift.any()
@@ -113,7 +116,7 @@ def _run(
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise ConfigError(f"trainer: {error}") from error
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), peers_alive():
                 trainer.fit(module, method.loader, validation)
         except MisconfigurationException as error:
             raise ConfigError(f"trainer: {error}") from error
