@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import torch
 from scipy import sparse
-from support import mixed_table, problem
+from support import mixed_table, problem, trainer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchlogit
@@ -31,6 +31,7 @@ def cases():
     yield "unpenalised", (x, y), {"weight_decay": 0, "cluster": np.arange(201) % 9}
     table = mixed_table(301).with_columns(pl.col("city").replace({"Lima": None})).sort("city")
     yield "table", (table,), {"target": "bought", "weight_decay": "auto", "threshold": "f1"}
+    yield "general", (x, y / 2), {"offset": x[:, 0], "weight_decay": 0}
     yield "early stopping", (x, y), {"early_stopping": 2, "validation": 0.3}
     x, y = problem(200_001, 20)
     yield "large float32", (x.astype(np.float32), y), {}
@@ -85,6 +86,16 @@ def probe_in_host():
     return [probe.classifier.metrics["rows"], gap.item()]
 
 
+def module_metrics():
+    """Lightning's own sampler pads 101 rows to 102."""
+    x, y = map(torch.from_numpy, problem(101))
+    module = torchlogit.LogisticModule(5, metrics=["auroc"]).double()
+    module.model.assign(torch.ones(1, 5), torch.zeros(1))
+    (found,) = trainer(**DDP).validate(module, DataLoader(TensorDataset(x, y), 16), verbose=False)
+    expected = module.to_classifier().evaluate(x, y)
+    return [found["val_loss"] - expected["log_loss"], found["val_auroc"] - expected["auroc"]]
+
+
 class Dies(lightning.Callback):
     def on_train_epoch_end(self, trainer, module):
         if trainer.global_rank == 1:
@@ -107,12 +118,16 @@ else:
     )
     ranks = assemble(Options(trainer=DDP)).gather(adam.weight.tolist())
     excess = adam.history[-1]["train_loss"] / torchlogit.fit(x, y).history[-1]["train_loss"] - 1
+    few = (x[[0, -1]], y[[0, -1]])  # so that one rank has no batch, to train or to validate on
+    uneven = torchlogit.fit(*few, solver="sgd", max_epochs=2, validation=few, trainer=DDP)
     found = {
         "gaps": gaps,
         "ranks": ranks,
         "excess": excess,
         "metrics": padded_metrics(),
         "probe": probe_in_host(),
+        "module": module_metrics(),
+        "uneven": uneven.weight.isfinite().all().item(),
     }
     if torch.distributed.get_rank() == 0:
         print(json.dumps(found))

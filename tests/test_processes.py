@@ -69,10 +69,11 @@ def test_three_ranks_give_the_one_process_result(start):
     found = json.loads(finished(start(ROOT / "tests/rank_program.py"))[0])
     assert (
         found["gaps"] == approx(dict.fromkeys(found["gaps"], 0), abs=1e-6)
-        and len(found["gaps"]) == 7
+        and len(found["gaps"]) == 8
     )
     assert found["ranks"] == [found["ranks"][0]] * 3 and abs(found["excess"]) < 2e-3
     assert found["metrics"] == approx([5, 0.8, 0.8333333333, 0.4822085696])
+    assert found["module"] == approx([0, 0], abs=1e-7) and found["uneven"]
     assert found["probe"] == approx([101, 0], abs=1e-8)
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from torchlogit.training.callbacks import EarlyStopping
     from torchlogit.training.module import LogisticModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Classifier": "classifier.classifier",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -59,8 +60,16 @@ class ShuffledBatches:
                 continue
             present = (buffer.row_weights() > 0).nonzero()[:, 0]
             order = torch.from_numpy(random.permutation(len(present))).to(present.device)
-            for rows in present[order].tensor_split(self.steps):
-                yield Batch.of(buffer.take(rows)) if len(rows) else self.empty
+            yield from self._cut(buffer.take(present[order]))
+
+    def _cut(self, shuffled: Chunk) -> list[Batch]:
+        """Into nearly equal batches. All at once, while this code is still in the cache."""
+        size, longer = divmod(len(shuffled), self.steps)
+        starts = [step * size + min(step, longer) for step in range(self.steps + 1)]
+        return [
+            Batch.of(shuffled.take(slice(start, stop))) if start < stop else self.empty
+            for start, stop in pairwise(starts)
+        ]
 
     def _buffers(self, random: np.random.Generator) -> Iterator[Chunk | None]:
         """Deal short runs of rows from all over the data into buffers that fit in memory."""

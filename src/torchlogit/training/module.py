@@ -161,6 +161,14 @@ class LogisticModule(LightningModule):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this some twenty times a step, and `nn.Module` would search each value
+        # for parameters, which comes to a tenth of the step.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.backbone is not None:
@@ -173,7 +181,8 @@ class LogisticModule(LightningModule):
         self.val_loss = None
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._epoch_is_open = True
+        if not self._epoch_is_open:
+            self._epoch_is_open = True
         # Now, so that validation and every callback's end of the epoch see the finished epoch.
         trainer = self.trainer
         last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
