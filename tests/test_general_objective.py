@@ -479,3 +479,33 @@ def test_a_bad_count_in_a_file_is_named_by_its_line():
     Path("rows.csv").write_text("x,n,k\n1,3,1\n2,3,4\n3,3,2\n")
     with pytest.raises(DataError, match='line 3, column "k": the label is 4'):
         torchlogit.fit("rows.csv", target="k", trials="n")
+
+
+def test_counts_are_never_scored_as_single_trials_unasked():
+    table = pl.DataFrame({"x": X[:, 0], "n": 20, "k": Y})
+    with pytest.raises(DataError, match='no column "n"'):
+        torchlogit.fit(table, target="k", trials="n").evaluate(table.drop("n"))
+    fitted = torchlogit.fit(X, Y, trials=table["n"])
+    with pytest.raises(DataError, match="trained on counts"):
+        fitted.evaluate(X, Y)
+    assert fitted.evaluate(X, Y, trials=20)["total_weight"] == 6000
+
+
+@pytest.mark.parametrize("labels", [(0, 1), ("0", "1"), (-1, 1), ("no", "yes")])
+def test_a_probability_is_of_yes_whichever_class_is_positive(labels):
+    fitted = torchlogit.fit(X, np.array(labels)[Y], positive=labels[0])
+    assert fitted.evaluate(X, 0.1 + 0.8 * Y)["auroc"] > 0.6
+
+
+def test_minus_100_is_no_label_among_signed_multi_label_cells():
+    y = np.c_[Y, np.where(GAPS, np.nan, Y3 == 0)]
+    signed = np.nan_to_num(2 * y - 1, nan=-100).astype(int)
+    torch.testing.assert_close(torchlogit.fit(X, signed).weight, torchlogit.fit(X, y).weight)
+
+
+def test_a_warm_start_keeps_its_predictions_under_another_reference_level():
+    table = mixed_table()
+    earlier = torchlogit.fit(table, target="bought")
+    still = {"solver": "sgd", "lr": 1e-12, "max_epochs": 1, "early_stopping": 0}
+    fitted = plain_fit(table, target="bought", init=earlier, **still)
+    torch.testing.assert_close(fitted.logits(table), earlier.logits(table))

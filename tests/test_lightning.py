@@ -275,6 +275,34 @@ def test_a_subclass_keeps_its_own_hyperparameters_and_ours():
         assert {name: found[name] for name in expected} == expected
 
 
+class Halving(LogisticModule):
+    def __init__(self, width, **keywords):
+        super().__init__(width, lr=0.05, **keywords)
+
+    def forward(self, x):
+        return super().forward(x / 2)
+
+
+def test_a_subclasss_own_forward_and_fixed_arguments_are_used():
+    plain, halving = LogisticModule(4, lr=0.05, l1=0.1), Halving(4, l1=0.1)
+    for module, x in ((plain, X / 2), (halving, X)):
+        host = trainer(max_epochs=1)
+        host.fit(module, loader(x, Y), loader(x, Y))
+    host.save_checkpoint("last.ckpt")
+    loaded = Halving.load_from_checkpoint("last.ckpt")
+    assert torch.equal(loaded(X), plain(X / 2)) and loaded.history == plain.history
+    assert (loaded.lr, loaded.l1) == (0.05, 0.1)
+
+
+def test_a_head_trained_with_offsets_asks_for_them():
+    module, batches = LogisticModule(4), loader(X, Y, torch.ones(640), X[:, 0])
+    trainer(max_epochs=1).fit(module, batches, batches)
+    found = module.to_classifier().evaluate(X, Y, offset=X[:, 0])
+    assert found["log_loss"] == approx(module.history[-1]["val_loss"])
+    with pytest.raises(torchlogit.DataError, match="offset"):
+        module.to_classifier().predict(X)
+
+
 def test_a_compiled_model_trains_alike_and_its_checkpoint_needs_no_compiler():
     graphs = []
 

@@ -74,7 +74,13 @@ def damaged(path: files.PathLike, cause: object) -> ModelFileError:
 
 def _from_version_1(model: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had an intercept in every model, and no offsets, trials or soft labels."""
-    added = {"soft": False, "trials": None, "offset": None, "has_offset": False}
+    added = {
+        "soft": False,
+        "trials": None,
+        "offset": None,
+        "has_trials": False,
+        "has_offset": False,
+    }
     return model | {"intercept": True, "reading": model["reading"] | added}
 
 

@@ -87,10 +87,10 @@ def read_columns(
     *,
     classes: Sequence[Label] = (),
     wanted: Sequence[str] = (),
-    if_present: Mapping[str, str] | None = None,
+    weight_column: str | None = None,
 ) -> Columns:
     """The keywords are for a fitted model: its classes, its feature columns, which help to find a
-    header, and the columns to use for roles that `options` leaves open.
+    header, and the column that weighted its training rows.
     """
     target = [options.target] if isinstance(options.target, str) else options.target or []
     if y is None and len(target) == 1 and target[0].lower().endswith(".npy"):
@@ -98,8 +98,9 @@ def read_columns(
     source = open_source(data, options.read, [*(target if y is None else []), *wanted], ranks=ranks)
 
     roles = (*vectors.NUMERIC_ROLES, *vectors.GROUP_ROLES)
-    given = {role: column for role, column in (if_present or {}).items() if _has(source, column)}
-    given |= {role: value for role in roles if (value := getattr(options, role)) is not None}
+    given = {role: value for role in roles if (value := getattr(options, role)) is not None}
+    if weight_column and _has(source, weight_column):
+        given.setdefault("sample_weight", weight_column)
     named, beside = _by_origin(source, given)
     paired = beside if y is None else beside | {"y": y}
     vectors.check_pairing(data, paired)

@@ -17,6 +17,7 @@ _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them 
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
 NO_LABEL = -100  # torch's `ignore_index`, which Hugging Face's data sets use too
+PROBABILITY_ROUNDING = 0.02  # how far from 1 a row may sum, when written to two decimals
 _STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
 
 
@@ -135,6 +136,7 @@ def match(
 
 def outcomes(column: Coded, where: str) -> np.ndarray:
     """One column of a multi-label target as 0 and 1, with NaN where there is no label."""
+    column = column.recoded([None if value == NO_LABEL else value for value in column.values])
     keys = {value: key(value) for value in column.values if value is not None}
     answers: dict[str | None, int] = dict.fromkeys(_YES, 1)
     answers |= {no: 0 for noes in _YES.values() for no in noes}

@@ -1,6 +1,5 @@
 """Putting a source together with its labels, weights, offsets and groups."""
 
-from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
@@ -44,15 +43,21 @@ def load_scoring(
     options: DataOptions,
     encoder: Encoder,
     classes: list[Label],
-    if_present: Mapping[str, str] | None = None,
+    weight_column: str | None = None,
     ranks: Ranks = ONE_PROCESS,
 ) -> LabelledData:
     """Labelled data for a model that already has its encoder and classes.
 
-    `if_present` has the columns that weighted the training rows, and do so here if they are there.
+    `weight_column` weighted the training rows, and weights these too if they have it.
     """
     columns = read_columns(
-        data, y, options, ranks, classes=classes, wanted=encoder.wanted(), if_present=if_present
+        data,
+        y,
+        options,
+        ranks,
+        classes=classes,
+        wanted=encoder.wanted(),
+        weight_column=weight_column,
     )
     labelled = _labelled(columns, classes, targets.usable_rows(columns), options)
     return replace(labelled, source=encoder.prepare(columns.source))

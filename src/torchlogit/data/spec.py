@@ -32,7 +32,9 @@ class DataSpec:
     weight_column: str | None = None
     trials: str | float | None = None  # a column, or one number for every row
     offset: str | float | None = None  # likewise
-    has_offset: bool = False  # true also where it was a vector, which scoring must be given again
+    # True also where they were vectors, which scoring must be given again:
+    has_trials: bool = False
+    has_offset: bool = False
 
     @classmethod
     def of(cls, data: LabelledData, options: DataOptions) -> "DataSpec":
@@ -51,6 +53,7 @@ class DataSpec:
             weight_column=data.role_columns.get("sample_weight"),
             trials=kept("trials"),
             offset=kept("offset"),
+            has_trials=data.trials is not None,
             has_offset=data.offsets is not None,
         )
 
@@ -69,7 +72,10 @@ class DataSpec:
         self, data: object, encoder: Encoder, read: ReadKeywords | None
     ) -> "Array | Table":
         require_order(data, "their predictions")
-        unneeded = [*self.target, *self._sizing_columns().values()]
+        unneeded = [
+            *self.target,
+            *(c for c in (self.weight_column, self.trials) if isinstance(c, str)),
+        ]
         return open_source(data, self.read.updated(read), encoder.wanted(), unneeded)
 
     def offsets(self, source: "Array | Table", given: object) -> np.ndarray | None:
@@ -96,13 +102,18 @@ class DataSpec:
             "target": self.target or None,
             "relabel": self.relabel,
             "soft": self.soft,
-            "trials": None if isinstance(self.trials, str) else self.trials,
+            "trials": self.trials,
         }
         given |= {key: value for key, value in changes.items() if value is not None}
+        if self.has_trials and given["trials"] is None:
+            raise DataError(
+                "The model was trained on counts, so these labels need their trials too. Pass "
+                "trials with a value for each row, or trials=1 for single outcomes."
+            )
         given["offset"] = self._offset(changes.get("offset"))
         given["read"] = self.read.updated(changes.get("read"))
-        options, if_present = DataOptions.of(given), self._sizing_columns()
-        loaded = load_scoring(data, y, options, encoder, classes, if_present, ranks)
+        options = DataOptions.of(given)
+        loaded = load_scoring(data, y, options, encoder, classes, self.weight_column, ranks)
         if loaded.multilabel != multilabel:
             raise DataError(
                 f"Of the model and the labels of {loaded.name}, only one is multi-label. "
@@ -119,11 +130,6 @@ class DataSpec:
         known = (training.blank_encoder(), training.classes, changes)
         ranks = training.source.ranks
         return self.labelled(data, y, *known, multilabel=training.multilabel, ranks=ranks)
-
-    def _sizing_columns(self) -> dict[str, str]:
-        """The columns that say how much a labelled row counts, which new data may lack."""
-        columns = {"sample_weight": self.weight_column, "trials": self.trials}
-        return {role: column for role, column in columns.items() if isinstance(column, str)}
 
     def _offset(self, given: object) -> object:
         if given is not None:

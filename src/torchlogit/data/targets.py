@@ -13,8 +13,6 @@ from torchlogit.options.groups import DataOptions
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import find, places_of
 
-_ROUNDING = 0.02  # how far from 1 a row of probabilities written to two decimals may sum
-
 
 def usable_rows(columns: Columns) -> np.ndarray | None:
     """The rows that have a label, weight and trials; None if all do. Says how many lack a label."""
@@ -84,7 +82,8 @@ def encode(
             f"but the model has {len(classes):,} classes."
         )
     shares = _shares(columns, column, active)
-    return 1 - shares if classes == [1, 0] else shares
+    # They are shares of 1, true or yes, even where that is the negative class.
+    return 1 - shares if labels.natural_positive(classes) == 0 else shares
 
 
 def _ordered(
@@ -186,7 +185,7 @@ def _probabilities(
     if active is not None:
         shares[~active] = 1 / len(parts)
     totals = shares.sum(1)
-    if (faulty := ~(np.abs(totals - 1) <= _ROUNDING)).any():
+    if (faulty := ~(np.abs(totals - 1) <= labels.PROBABILITY_ROUNDING)).any():
         row = int(faulty.argmax())
         fault = "lack a value" if np.isnan(totals[row]) else f"sum to {totals[row]:.4g}, not 1"
         raise DataError(

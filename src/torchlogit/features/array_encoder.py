@@ -54,6 +54,9 @@ class ArrayEncoder:
     def spans(self) -> dict[str, list[int]]:
         return {name: [column] for column, name in enumerate(self.names)}
 
+    def references(self) -> dict[str, slice]:
+        return {}
+
     def prepare(self, source: Source) -> Array:
         if not isinstance(source, Array):
             from torchlogit.features.conversion import as_array  # which loads polars

@@ -42,6 +42,9 @@ class Encoder(Protocol):
     def spans(self) -> dict[str, list[int]]:
         """For each term, its columns in a scoring matrix."""
 
+    def references(self) -> dict[str, slice]:
+        """For each feature that was dropped as a reference, those that are measured against it."""
+
     def prepare(self, source: Source) -> "Array | Table":
         """New data, with its columns matched and typed as in training."""
 

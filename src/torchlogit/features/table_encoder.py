@@ -107,6 +107,10 @@ class TableEncoder:
     def spans(self) -> dict[str, list[int]]:
         return {term.name: self._span(at) for at, term in enumerate(self.terms)}
 
+    def references(self) -> dict[str, slice]:
+        pairs = zip(self.terms, self._slices, strict=True)
+        return {name: span for term, span in pairs if (name := term.dropped_feature())}
+
     def prepare(self, source: Source) -> Table:
         return schema.typed(as_table(source, self.fields), self.fields)
 

@@ -14,7 +14,7 @@ def start_from(init: Classifier | str, prepared: Prepared, classes: list[Label])
     """The theta nearest to `init`. Features match by name, and one that it lacks starts at zero."""
     model = load(init) if isinstance(init, str) else init
     weight, bias = _by_class(model, prepared, classes)
-    weight = _by_feature(model, weight, prepared)
+    weight, bias = _by_feature(model, weight, bias, prepared)
     device = prepared.problem.rows.device
     return prepared.problem.coordinates.theta(weight.to(device), bias.to(device))
 
@@ -40,13 +40,15 @@ def _by_class(model: Classifier, prepared: Prepared, classes: list[Label]) -> tu
     return model.weight, model.bias
 
 
-def _by_feature(model: Classifier, weight: Tensor, prepared: Prepared) -> Tensor:
+def _by_feature(
+    model: Classifier, weight: Tensor, bias: Tensor, prepared: Prepared
+) -> tuple[Tensor, Tensor]:
     encoder = prepared.encoder
     if isinstance(encoder, ArrayEncoder) or isinstance(model.encoder, ArrayEncoder):
         if encoder.width != model.encoder.width:
             theirs = count(model.encoder.width, "feature")
             raise ConfigError(f"init has {theirs}, but the data has {encoder.width:,}.")
-        return weight
+        return weight, bias
     places = {name: place for place, name in enumerate(model.feature_names)}
     shared = {at: places[name] for at, name in enumerate(encoder.names) if name in places}
     if not shared:
@@ -55,4 +57,8 @@ def _by_feature(model: Classifier, weight: Tensor, prepared: Prepared) -> Tensor
         )
     matched = weight.new_zeros(len(weight), encoder.width)
     matched[:, list(shared)] = weight[:, list(shared.values())]
-    return matched
+    for name, others in encoder.references().items():
+        if name in places:  # a level that is the reference here passes its weight to the bias
+            matched[:, others] -= weight[:, places[name], None]
+            bias = bias + weight[:, places[name]]
+    return matched, bias

@@ -42,9 +42,7 @@ class LogisticRegression(nn.Module):
         """
         x = x.to(self.linear.weight.dtype)
         logits = self._sparse_linear(x) if x.layout == torch.sparse_csr else self.linear(x)
-        if offset is None:
-            return logits
-        return logits + offset.to(x.dtype).reshape(logits.shape)
+        return shifted(logits, offset)
 
     def predict_proba(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         """(rows, features) -> (rows, classes)"""
@@ -70,6 +68,10 @@ class LogisticRegression(nn.Module):
             per_sample_weights=x.values(),
         )
         return logits if self.linear.bias is None else logits + self.linear.bias
+
+
+def shifted(logits: Tensor, offset: Tensor | None) -> Tensor:
+    return logits if offset is None else logits + offset.to(logits.dtype).reshape(logits.shape)
 
 
 def coefficients_of(linear: nn.Linear) -> tuple[Tensor, Tensor]:

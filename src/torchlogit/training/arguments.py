@@ -81,6 +81,8 @@ def _reason_against(name: str, value: object, options: TrainingOptions) -> str |
     validated = options.validation is not None or options.patience > 0
     if name == "limit_val_batches" and value == 0:
         return "early_stopping needs the validation rows" if options.patience else None
+    if name == "check_val_every_n_epoch" and isinstance(value, int) and value > options.epochs:
+        return f"there are only {options.epochs:,} epochs"
     if name in _FOR_VALIDATION and not validated:
         return "this fit has no validation rows. Give validation"
     return None

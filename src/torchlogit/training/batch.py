@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.data.labels import NO_LABEL
+from torchlogit.data.labels import NO_LABEL, PROBABILITY_ROUNDING
 from torchlogit.errors import DataError
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.metrics.inputs import check_indices
 from torchlogit.model.structure import Structure
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
-_ROUNDING = 0.02  # how far from 1 class probabilities in half precision may sum
 
 
 class Batch(NamedTuple):
@@ -28,6 +27,10 @@ class Batch(NamedTuple):
     def of(cls, chunk: Chunk) -> "Batch":
         return cls(chunk.x.tensor, chunk.targets, chunk.weights, chunk.offset)
 
+    def to(self, *_: object, **__: object) -> "Batch":
+        """Lightning moves a batch by this method, or else searches all through it for tensors."""
+        return self
+
 
 def unpack(batch: object) -> Batch:
     """A user's batch as it came, for `checked_batch`."""
@@ -37,18 +40,16 @@ def unpack(batch: object) -> Batch:
     return Batch(*batch)
 
 
-def checked_batch(batch: Batch, structure: Structure, width: int) -> Batch:
+def checked_batch(batch: Batch, structure: Structure, rows: int) -> Batch:
     """With its targets in shape, and a weight of zero for each row that has no label."""
     x, y, weight, offset = batch
-    if x.shape[1:] != (width,):
-        raise DataError(f"A batch must have x of shape {(len(x), width)}, not {tuple(x.shape)}.")
     if weight is not None:
-        if weight.numel() != len(x) or not (weight >= 0).all():
+        if weight.numel() != rows or not (weight >= 0).all():
             raise DataError("A batch's weights must be one number, 0 or more, for each row.")
         weight = weight.flatten()
-    if offset is not None and (structure.kind != "binary" or offset.numel() != len(x)):
+    if offset is not None and (structure.kind != "binary" or offset.numel() != rows):
         raise DataError("A batch's offsets must be one number for each row, of a binary model.")
-    y, labelled = _targets(y, len(x), structure)
+    y, labelled = _targets(y, rows, structure)
     if labelled is not None:
         weight = labelled if weight is None else weight * labelled
     return Batch(x, y, weight, offset)
@@ -83,5 +84,8 @@ def _targets(y: Tensor, rows: int, structure: Structure) -> tuple[Tensor, Tensor
 def _check_probabilities(y: Tensor, summing_to_one: Tensor | None) -> None:
     if (outside := (y < 0) | (y > 1)).any():
         raise DataError(f"y must lie between 0 and 1, but has {y[outside][0].item():g}.")
-    if summing_to_one is not None and ((y.sum(1) - 1).abs()[summing_to_one] > _ROUNDING).any():
+    if (
+        summing_to_one is not None
+        and ((y.sum(1) - 1).abs()[summing_to_one] > PROBABILITY_ROUNDING).any()
+    ):
         raise DataError("Each row of a two-dimensional y must hold probabilities that sum to 1.")

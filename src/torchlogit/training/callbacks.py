@@ -47,7 +47,7 @@ class EarlyStopping(Callback):
         if not trainer.enable_validation:
             raise ConfigError("EarlyStopping needs validation data.")
         if pl_module.val_loss is not None:
-            self.waited = 0 if self.best_epoch == trainer.current_epoch else self.waited + 1
+            self.waited = trainer.current_epoch - (self.best_epoch or 0)
             trainer.should_stop |= self.stopped
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

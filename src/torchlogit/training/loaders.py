@@ -21,7 +21,7 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
 
 
 class AllRows:
-    """One batch: this rank's `Rows`, which a full-batch step reads a chunk at a time."""
+    """A loader whose one batch is itself: this rank's `rows`, which a step reads in chunks."""
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
@@ -29,8 +29,12 @@ class AllRows:
     def __len__(self) -> int:
         return 1
 
-    def __iter__(self) -> Iterator[Rows]:
-        yield self.rows
+    def __iter__(self) -> Iterator["AllRows"]:
+        yield self
+
+    def to(self, *_: object, **__: object) -> "AllRows":
+        """For Lightning. The rows are already placed."""
+        return self
 
 
 class ShuffledBatches:

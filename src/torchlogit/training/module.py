@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import ConfigError
-from torchlogit.matrix.rows import Rows
+from torchlogit.errors import ConfigError, DataError
 from torchlogit.model.likelihood import likelihood_of
-from torchlogit.model.regression import LogisticRegression
+from torchlogit.model.regression import LogisticRegression, shifted
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
 from torchlogit.options.keywords import Label
@@ -94,16 +94,23 @@ class LogisticModule(LightningModule):
         multiclass, bias = settings.plain(structure.multiclass), self.model.linear.bias is not None
         weight_decay, l1, lr = self.weight_decay, self.l1, self.lr
         self.save_hyperparameters(ignore=["model", "backbone"])
+        self._fixed_by_subclass = settings.fixed_by_subclass(self)
 
         self.method: Method = OwnBatches()  # `fit` knows its rows beforehand, and sets another
         self.history: list[dict[str, float]] = []
         self.val_loss: float | None = None  # the latest of this epoch, on the first loader
+        self.has_offset = False  # whether it has trained on batches with offsets
         self._epoch_is_open = False
         self._evaluations: dict[int, Evaluation] = {}  # those under way, by loader
 
-    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
-        """Logits."""
-        return self._logits(self._features(x), offset)
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits, without any offset."""
+        if self.backbone is not None:
+            x = settings.features(self.backbone, x)
+        if x.shape[-1] != (width := self.model.linear.in_features):
+            raise DataError(f"x must have {width} features, but its shape is {tuple(x.shape)}.")
+        (model,) = self._compiled or (self.model,)
+        return model(x)
 
     def to_classifier(self, classes: Sequence[Label] | None = None) -> Classifier:
         """A copy of the trained head. With a backbone, it takes that backbone's features."""
@@ -111,6 +118,7 @@ class LogisticModule(LightningModule):
         classifier = Classifier.from_linear(self.model.linear, classes, multiclass=multiclass)
         classifier.weight_decay, classifier.l1 = self.weight_decay, self.l1
         classifier.history = [dict(epoch) for epoch in self.history]
+        classifier.data_spec = replace(classifier.data_spec, has_offset=self.has_offset)
         return classifier
 
     # Steps
@@ -133,8 +141,10 @@ class LogisticModule(LightningModule):
             optimiser.step()
             self.trainer.should_stop |= self.method.solver.converged
             return None
-        x, y, weight, offset = self._prepared(batch)
-        loss = self.method.mean_loss(self.likelihood.loss(self._logits(x, offset), y), weight)
+        logits, (_, y, weight, offset) = self._scored(batch)
+        if offset is not None and not self.has_offset:
+            self.has_offset = True
+        loss = self.method.mean_loss(self.likelihood.loss(logits, y), weight)
         if self.weight_decay or self.l1:
             penalised = self.method.penalised(self.model.linear.weight)
             loss = loss.add(penalised.square().sum(), alpha=self.weight_decay / 2)
@@ -152,14 +162,7 @@ class LogisticModule(LightningModule):
         """Probabilities, (rows, classes). A batch is x, or as for training."""
         parts = batch if isinstance(batch, list | tuple) else [batch]
         named = dict(zip(Batch._fields, parts, strict=False))
-        return self.model.structure.probabilities(self(named["x"], named.get("offset")))
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        if isinstance(batch, Batch | Rows):  # `fit` has placed its own
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return self.model.structure.probabilities(shifted(self(named["x"]), named.get("offset")))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning sets this some twenty times a step, and `nn.Module` would search each value
@@ -202,7 +205,9 @@ class LogisticModule(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["history"] = self.history
+        checkpoint["history"], checkpoint["has_offset"] = self.history, self.has_offset
+        for name in self._fixed_by_subclass:  # or loading would pass it a second time
+            checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).pop(name, None)
         if isinstance(self.method, OwnBatches):
             checkpoint["own_batches"] = self.method.state_dict()
 
@@ -216,6 +221,7 @@ class LogisticModule(LightningModule):
         if weights["model.linear.weight"].dtype == torch.float64:
             self.model.double()  # or loading would round the weights
         self.history = checkpoint.get("history", [])
+        self.has_offset = checkpoint.get("has_offset", False)
         if "own_batches" in checkpoint:
             self.method.load_state_dict(checkpoint["own_batches"])
 
@@ -225,21 +231,14 @@ class LogisticModule(LightningModule):
     def _ranks(self) -> Ranks:
         return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
-    def _features(self, x: Tensor) -> Tensor:
-        return x if self.backbone is None else settings.features(self.backbone, x)
-
-    def _logits(self, features: Tensor, offset: Tensor | None) -> Tensor:
-        (model,) = self._compiled or (self.model,)
+    def _scored(self, batch: object) -> tuple[Tensor, Batch]:
+        """The logits, by `forward` as a subclass may have it, and the batch made sound."""
+        sound = batch if isinstance(batch, Batch) else unpack(batch)
         # Under autocast the product is in half precision, which is too coarse for a loss.
-        return model(features, offset).to(self.model.linear.weight.dtype)
-
-    def _prepared(self, batch: object) -> Batch:
-        """With features for x."""
-        if isinstance(batch, Batch):
-            return batch
-        given = unpack(batch)
-        given = given._replace(x=self._features(given.x))
-        return checked_batch(given, self.model.structure, self.model.linear.in_features)
+        logits = self(sound.x).to(self.model.linear.weight.dtype)
+        if sound is not batch:
+            sound = checked_batch(sound, self.model.structure, len(logits))
+        return shifted(logits, sound.offset), sound
 
     def _close_epoch(self) -> None:
         self._epoch_is_open = False
@@ -250,12 +249,12 @@ class LogisticModule(LightningModule):
         if not math.isnan(loss):
             self._log("train_loss", loss)
 
+    @torch.compiler.disable  # which would compile again for each batch that is kept
     def _evaluate(self, batch: object, batch_idx: int, index: int) -> None:
         loaders, sizes = self._loaders()
         if index not in self._evaluations or batch_idx == 0:
             self._evaluations[index] = Evaluation(loaders[index], self.device, self.metrics)
-        x, y, weight, offset = self._prepared(batch)
-        logits = self._logits(x, offset)
+        logits, (_, y, weight, _) = self._scored(batch)
         self._evaluations[index].add(logits, y, self.likelihood.loss(logits, y), weight)
         # Logged now, the values belong to this loader's own results.
         if batch_idx + 1 == sizes[index]:

@@ -1,9 +1,11 @@
 """Checking `LogisticModule`'s arguments, and making them plain enough for a checkpoint."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
 from torchlogit.classifier.evaluation import metric_names
@@ -79,3 +81,14 @@ def pos_weight(given: object, structure: Structure) -> list[float] | None:
 def plain(nesting: Any) -> Any:
     """With lists for tuples, as YAML has them."""
     return [plain(each) for each in nesting] if isinstance(nesting, list | tuple) else nesting
+
+
+def fixed_by_subclass(module: nn.Module) -> set[str]:
+    """Called from `__init__`: its arguments that the outermost `__init__` was not given."""
+    frame = inspect.currentframe()
+    assert frame is not None
+    ours, *subclasses = collect_init_args(frame, [], classes=(type(module),))
+    outermost = inspect.getfullargspec(type(module).__init__)
+    if not subclasses or outermost.varargs or "model" in subclasses[-1]:
+        return set()  # it may pass on arguments that have no name there, and so are not saved
+    return set(ours) - set(subclasses[-1])

@@ -40,7 +40,10 @@ class Category:
 
     @property
     def features(self) -> list[str]:
-        return [f"{self.name}={self.levels[place] or MISSING_LEVEL}" for place in self._kept]
+        return [self._feature(place) for place in self._kept]
+
+    def dropped_feature(self) -> str | None:
+        return None if self.reference is None else self._feature(self.reference)
 
     def stand_in(self) -> np.ndarray:
         return np.array(self.shares)[self._kept]
@@ -95,6 +98,9 @@ class Category:
         slots = dict.fromkeys(keys, _REFERENCE)
         slots.update((keys[place], feature) for feature, place in enumerate(self._kept))
         return slots
+
+    def _feature(self, place: int) -> str:
+        return f"{self.name}={self.levels[place] or MISSING_LEVEL}"
 
     def _slot(self, cell: str | None) -> int:
         return self._slots.get(key(cell, self.case_sensitive), _UNSEEN)

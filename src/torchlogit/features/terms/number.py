@@ -34,6 +34,9 @@ class Number:
             return [self.name, f"{self.name}={MISSING_LEVEL}"]
         return [self.name]
 
+    def dropped_feature(self) -> None:
+        return None
+
     def stand_in(self) -> None:
         return None
 

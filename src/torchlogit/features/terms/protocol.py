@@ -52,6 +52,9 @@ class Term(Protocol):
     def unseen_noun(self) -> str:
         """What a warning calls a value that training never saw, such as "a level"."""
 
+    def dropped_feature(self) -> str | None:
+        """The name of a feature that was left out, as the reference for the others."""
+
     def stand_in(self) -> np.ndarray | None:
         """The features that score an unseen row. None if `encode` gives such rows its own.
 

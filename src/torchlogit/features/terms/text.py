@@ -33,6 +33,9 @@ class Text:
     def features(self) -> list[str]:
         return [f"{self.name}:{word}" for word in self.words]
 
+    def dropped_feature(self) -> None:
+        return None
+
     def stand_in(self) -> None:
         return None
 
