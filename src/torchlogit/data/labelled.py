@@ -131,7 +131,13 @@ class LabelledData:
         chunks = (chunk for piece in pieces for chunk in self._chunks(piece, mask, device))
         views = isinstance(self.source, Array) and (masked or self.active is None)
         kept = spooled(chunks) if self.source.streamed and not views else list(chunks)
-        return Rows(placed(kept, device), encoder.width, device, self.source.ranks)
+        return Rows(
+            placed(kept, device),
+            encoder.width,
+            device,
+            self.source.ranks,
+            streamed=self.source.streamed,
+        )
 
     def _summed_shares(self, active: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
         weights = np.ones(len(self.targets)) if weights is None else weights

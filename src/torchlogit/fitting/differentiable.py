@@ -1,6 +1,7 @@
 """The L2 optimum as a differentiable function of the features, row weights and weight decay."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from torchlogit.options import checks
 from torchlogit.options.groups import Options, checked
 from torchlogit.runtime.devices import own_modes, resolve_device
 from torchlogit.solvers.base import EXACT
-from torchlogit.solvers.quadratic import conjugate_gradients
-from torchlogit.solvers.quasi_newton import QuasiNewton
+from torchlogit.solvers.linear_algebra import solve
+from torchlogit.solvers.newton import Newton
 
 
 def differentiable_fit(
@@ -52,7 +53,7 @@ class _Optimum(torch.autograd.Function):
             gain = problem.coordinates.gain.where(problem.coordinates.gain > 0, 1)
             problem = replace(problem, coordinates=replace(problem.coordinates, gain=gain))
             objective = problem.objective(Strengths(decay.item())).in_float64()
-            solver = QuasiNewton(objective, problem.start(), EXACT)
+            solver = Newton(objective, problem.start(), EXACT)
             weight, bias = problem.coefficients(solver.run())
         labelled = np.ones(len(x), bool) if data.active is None else data.active
         ctx.counted = torch.from_numpy(labelled).to(x.device) | (weights == 0)
@@ -70,10 +71,8 @@ class _Optimum(torch.autograd.Function):
             theta = solver.theta.clone().requires_grad_()
             (pull,) = torch.autograd.grad(problem.coefficients(theta), theta, upstream)
             with torch.no_grad():
-                product = solver.objective.hessian_product(solver.theta)
-                adjoint = conjugate_gradients(
-                    product, solver.preconditioner.solve, pull, 1e-11, 2000
-                )
+                product = partial(solver.objective.hessian_product, solver.point)
+                adjoint = solve(product, solver.preconditioner.solve, pull, 1e-11, 2000)
 
             x, weights, decay = inputs = [each.detach().requires_grad_() for each in inputs]
             weight, bias = problem.coefficients(theta)

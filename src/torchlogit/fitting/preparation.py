@@ -8,11 +8,12 @@ from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import require_binary_offset
 from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.features.protocol import Encoder
+from torchlogit.fitting.uncertainty import wants_errors
 from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.structure import Structure, Tree, leaves
 from torchlogit.objective.moments import Moments, measure
-from torchlogit.objective.precision import Precision, is_small
+from torchlogit.objective.precision import Aim, Precision, is_small
 from torchlogit.objective.problem import Problem
 from torchlogit.options.groups import ModelOptions, Options
 from torchlogit.options.keywords import Label, LabelTree
@@ -49,8 +50,8 @@ def prepare(
     _check_size(encoder.width, structure.outputs, options)
     rows = data.rows(encoder, device)
 
-    precision = Precision.planned(rows, structure.outputs, polish=options.unpenalised_optimum)
-    if options.asks_for_float64:
+    precision = Precision.planned(rows, structure.outputs, _aim(rows, structure, options))
+    if options.asks_for_float64 or options.firth:
         precision = precision.widened()
     rows = precision.for_measuring(rows)
     if is_small(rows, structure.outputs):
@@ -68,7 +69,13 @@ def prepare(
         intercept=options.intercept,
         firth=options.firth,
     )
-    return Prepared(structure, encoder, problem)
+    return Prepared(structure, encoder, problem.standardised() if options.l1 else problem)
+
+
+def _aim(rows: Rows, structure: Structure, options: Options) -> Aim:
+    if not options.unpenalised_optimum:
+        return "promise"
+    return "digits" if wants_errors(rows, structure.outputs, options) else "coefficients"
 
 
 def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:

@@ -137,7 +137,7 @@ def _validation_parts(given: object) -> dict[str, object]:
 
 def _without_redundant_columns(prepared: Prepared) -> Prepared:
     """With no penalty to share an effect among collinear columns, the later ones are held at 0."""
-    columns = redundant_columns(prepared.problem.objective(), prepared.encoder.names)
+    columns = redundant_columns(prepared.problem.standardised().objective(), prepared.encoder.names)
     return replace(prepared, problem=prepared.problem.holding(columns))
 
 
@@ -160,7 +160,9 @@ def _check_optimum(prepared: Prepared, trained: Trained, options: Options) -> No
         if not (options.minibatch or options.patience):
             warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
     elif options.maximum_likelihood and not options.firth:
-        check_separation(prepared.problem.objective(), trained.optimum, prepared.encoder.names)
+        problem = prepared.problem.standardised()
+        theta = problem.theta_from(prepared.problem, trained.optimum)
+        check_separation(problem.objective(), theta, prepared.encoder.names)
 
 
 # So that `help(fit)` lists the keywords with their defaults.

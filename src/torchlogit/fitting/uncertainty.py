@@ -1,6 +1,5 @@
 """Deciding whether a fit gets standard errors, and collecting them or the reason why not."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 from torchlogit.data.labelled import LabelledData
 from torchlogit.inference import statistics
 from torchlogit.inference.covariance import Sampling, estimated, standard_errors
+from torchlogit.matrix.rows import Rows
 from torchlogit.objective.coordinates import bias_part
 from torchlogit.options.groups import Options
 from torchlogit.training.job import Prepared
@@ -31,7 +31,8 @@ def uncertainty_of(
     if reason or optimum is None:
         return Uncertainty(caveat=f"No standard errors or p-values: {reason}")
 
-    problem = prepared.problem
+    problem = prepared.problem.standardised()
+    optimum = problem.theta_from(prepared.problem, optimum)
     objective, outcomes = problem.objective(), _outcomes(data)
     sampling = Sampling(outcomes.observations, data.clusters, data.trials)
     errors = standard_errors(objective, optimum, sampling)
@@ -62,13 +63,17 @@ def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str 
             "they are not valid for a penalised or early-stopped fit. To get them, fit with "
             "weight_decay=0 (or firth=True), solver auto and no early stopping."
         )
-    if options.inference or options.cluster is not None:
-        return None
-    objective = prepared.problem.objective()
-    cheap = objective.rows.count * math.prod(objective.shape) ** 2 <= _CHEAP
-    if cheap and options.inference is None:
-        return None
-    return "this fit skipped them to save time. Fit with inference=True."
+    if not wants_errors(prepared.problem.rows, prepared.structure.outputs, options):
+        return "this fit skipped them to save time. Fit with inference=True."
+    return None
+
+
+def wants_errors(rows: Rows, outputs: int, options: Options) -> bool:
+    """Whether standard errors were asked for, or else are cheap."""
+    if options.cluster is not None:
+        return True
+    cheap = rows.count * (outputs * (rows.width + 1)) ** 2 <= _CHEAP
+    return cheap if options.inference is None else options.inference
 
 
 def _outcomes(data: LabelledData) -> statistics.Outcomes:

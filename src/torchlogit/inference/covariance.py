@@ -78,7 +78,7 @@ def _scores(
 ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
     """Some rows at a time: their ids, their weights, and the gradient of each one's loss."""
     for chunk, logits in objective.logits(theta):
-        residual = objective.likelihood.loss_and_residual(logits, chunk.targets)[1]
+        residual = objective.likelihood.derivatives(logits, chunk.targets).residual
         ids, weights = chunk.row_ids().cpu().numpy(), chunk.row_weights()
         for part, x in objective.standardised_blocks(chunk, theta.numel()):
             scores = (residual[part, :, None] * x[:, None]).flatten(1)

@@ -62,14 +62,17 @@ class Chunk:
         offset = None if self.offset is None else part(self.offset)
         return Chunk(self.x.take(rows), part(self.targets), weights, ids, offset)
 
-    def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
-        """Keep each row with its chance, reweighted so that sums stay unbiased.
+    def draws(self, salt: int = 0) -> Tensor:
+        """A number in [0, 1) for each row, which serves as a random one.
 
-        The draw depends on the row's id alone, so any chunking or sharding keeps the same rows.
+        It depends on the row's id alone, so any chunking or sharding draws the same rows.
         Multiples of an irrational number fall in step with no periodic pattern in the data.
         """
-        draws = self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
-        kept = (draws < chances).nonzero()[:, 0]
+        return self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
+
+    def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
+        """Keep each row with its chance, reweighted so that sums stay unbiased."""
+        kept = (self.draws(salt) < chances).nonzero()[:, 0]
         chunk = self.take(kept)
         return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1))), kept
 

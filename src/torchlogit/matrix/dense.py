@@ -27,10 +27,13 @@ class Dense:
         return kernels.forward(self.values, weight)
 
     def transposed_times(self, residual: Tensor) -> Tensor:
+        return kernels.exact_backward(self.values, residual)
+
+    def quick_transposed_times(self, residual: Tensor) -> Tensor:
         return kernels.backward(self.values, residual)
 
     def square_sums(self, weights: Tensor) -> Tensor:
-        return kernels.backward(self.values * self.values, weights[:, None])[0]
+        return kernels.exact_backward(self.values * self.values, weights)
 
     def peaks(self) -> Tensor:
         return self.values.abs().amax(0)

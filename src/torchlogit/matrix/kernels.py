@@ -1,79 +1,86 @@
 """Dense products. The one place that chooses how they are computed.
 
-On the CPU, torch's `@` runs matrix-vector products on one thread and, on AMD processors, matrix
-products at a third of the possible speed. The same sums spelt as a batched product, an embedding
-bag or a 1x1 convolution reach tuned kernels without copying the data. NumPy's BLAS is as fast
-alone, but its threads and torch's spin against each other when the two alternate.
+On the CPU, torch's `@` gives a product with few outputs to one thread. Spelt as a batched product,
+with a slab of rows for each thread, the same sums run up to twice as fast and copy nothing.
+
+Two faster routes are avoided on purpose. oneDNN's convolutions plan for a number of threads, and
+can wait for ever when OpenMP starts fewer. NumPy's BLAS has threads of its own, which spin against
+torch's when the two alternate.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.grad import conv2d_weight
 
+_SHARED_ENTRIES = 2**16  # a smaller product is not worth sharing among threads
+_MANY_OUTPUTS = 8  # from here on the library is faster with the weights on the left
 _BAG_ROWS = 256  # float32 sums this long are safe; longer ones continue in float64
-_PANEL = 512
+_PANELS = 6  # of a Gram matrix: more save little, as each product gets less efficient
+_NARROWEST_PANEL = 128
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T. (rows, features), (outputs, features) -> (rows, outputs)"""
-    if not _tunable(x):
-        return x @ weight.T
-    if len(weight) == 1:
-        parts = torch.get_num_threads()
-        if len(x) % parts:
-            whole = len(x) - len(x) % parts
-            return torch.cat([forward(x[:whole], weight), x[whole:] @ weight.T])
-        columns = weight.T.expand(parts, -1, 1)
-        return torch.bmm(x.view(parts, -1, x.shape[1]), columns).view(-1, 1)
-    if x.dtype != torch.float32:
-        return x @ weight.T
-    return F.conv2d(_as_image(x), weight[:, :, None, None])[0, :, :, 0].T
+    parts = _parts(x)
+    if parts == 1:
+        return F.linear(x, weight)
+    whole = len(x) - len(x) % parts
+    slabs = x[:whole].view(parts, -1, x.shape[1])
+    if len(weight) < _MANY_OUTPUTS:
+        logits = torch.bmm(slabs, weight.T.expand(parts, -1, -1))
+    else:
+        logits = torch.bmm(weight.expand(parts, -1, -1), slabs.mT).mT
+    logits = logits.reshape(whole, -1)
+    return logits if whole == len(x) else torch.cat([logits, F.linear(x[whole:], weight)])
 
 
 def backward(x: Tensor, residual: Tensor) -> Tensor:
-    """residual.T @ x, in float64. (rows, features), (rows, outputs) -> (outputs, features)"""
-    if residual.shape[1] == 1 and x.dtype == torch.float32 and _tunable(x):
-        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
-        starts = rows[::_BAG_ROWS].contiguous()
-        sums = F.embedding_bag(rows, x, starts, mode="sum", per_sample_weights=residual[:, 0])
-        return sums.sum(0, keepdim=True, dtype=torch.float64)
-    return _cross(residual, x).double()
+    """residual.T @ x. (rows, features), (rows, outputs) -> (outputs, features)"""
+    parts = _parts(x)
+    if parts == 1:
+        return residual.T @ x
+    whole = len(x) - len(x) % parts
+    slabs = x[:whole].view(parts, -1, x.shape[1])
+    sums = torch.bmm(residual[:whole].reshape(parts, whole // parts, -1).mT, slabs).sum(0)
+    return sums if whole == len(x) else sums.addmm_(residual[whole:].T, x[whole:])
+
+
+def exact_backward(x: Tensor, residual: Tensor) -> Tensor:
+    """As `backward`, in float64 and with no long sum in float32."""
+    # A matrix product adds up in blocks by itself, but one with a vector does not.
+    if residual.shape[1] > 1 or x.dtype != torch.float32 or x.device.type != "cpu":
+        return backward(x, residual).double()
+    rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
+    starts = rows[::_BAG_ROWS].contiguous()
+    sums = F.embedding_bag(
+        rows, x.contiguous(), starts, mode="sum", per_sample_weights=residual[:, 0].contiguous()
+    )
+    return sums.sum(0, keepdim=True, dtype=torch.float64)
 
 
 def gram(x: Tensor) -> Tensor:
     """x.T @ x, computing little more than one triangle. (rows, features) -> (features, features)"""
-    if x.shape[1] <= _PANEL or x.device.type != "cpu":
-        return _cross(x, x)
-    result = x.new_empty(x.shape[1], x.shape[1])
-    columns = x.T.contiguous()
-    for start in range(0, len(columns), _PANEL):
-        panel = slice(start, start + _PANEL)
-        block = forward(columns[start:], columns[panel])
-        result[start:, panel], result[panel, start:] = block, block.T
+    width = x.shape[1]
+    panels = min(_PANELS, width // _NARROWEST_PANEL)
+    if panels <= 1 or x.device.type != "cpu":
+        return backward(x, x)
+    result = x.new_empty(width, width)
+    for panel in range(panels):
+        start, stop = (width * edge // panels for edge in (panel, panel + 1))
+        block = x[:, start:stop].T @ x[:, start:]
+        result[start:stop, start:] = block
+        result[stop:, start:stop] = block[:, stop - start :].T
     return result
 
 
 def float32_is_exact(device: torch.device) -> bool:
     """False where a process-wide setting (TF32, bfloat16) takes digits from float32 products."""
-    x = torch.full((512, 128), 1 + 2**-16, dtype=torch.float32, device=device)
-    products = torch.stack([forward(x, x[:64])[0, 0], (x @ x[:64].T)[0, 0]])
-    return bool((products > 128).all())
+    x = torch.full((128, 128), 1 + 2**-16, dtype=torch.float32, device=device)
+    return bool((x @ x)[0, 0] > len(x))
 
 
-def _cross(left: Tensor, right: Tensor) -> Tensor:
-    if right.dtype != torch.float32 or not _tunable(right):
-        return left.T @ right
-    shape = (left.shape[1], right.shape[1], 1, 1)
-    product = conv2d_weight(_as_image(right), shape, _as_image(left.contiguous()))
-    return product[:, :, 0, 0]
-
-
-def _tunable(x: Tensor) -> bool:
-    large = x.numel() >= 2**16 and len(x) >= 64
-    return x.device.type == "cpu" and large and x.is_contiguous()
-
-
-def _as_image(x: Tensor) -> Tensor:
-    """A view with rows as pixels and features as channels, stored channels-last."""
-    return x[None, :, None, :].permute(0, 3, 1, 2)
+def _parts(x: Tensor) -> int:
+    """How many slabs of rows to share a product among."""
+    if x.numel() < _SHARED_ENTRIES or not x.is_cpu or not x.is_contiguous():
+        return 1
+    return min(torch.get_num_threads(), len(x))

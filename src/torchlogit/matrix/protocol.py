@@ -25,10 +25,13 @@ class Matrix(Protocol):
         """(outputs, features) -> (rows, outputs)"""
 
     def transposed_times(self, residual: Tensor) -> Tensor:
-        """(rows, outputs) -> (outputs, features), in float64"""
+        """(rows, outputs) -> (outputs, features), in float64 and with no long float32 sum"""
+
+    def quick_transposed_times(self, residual: Tensor) -> Tensor:
+        """The same in the matrix's own dtype, for where rounding only slows a solver."""
 
     def square_sums(self, weights: Tensor) -> Tensor:
-        """Weighted sum of squares of each column. (rows,) -> (features,), in float64"""
+        """As `transposed_times`, for the squares of the entries."""
 
     def peaks(self) -> Tensor:
         """Largest magnitude in each column. (features,)"""

@@ -27,8 +27,20 @@ class Rows:
     dtype: torch.dtype = torch.float64
     columns: Tensor | None = None  # of the stored chunks, when only some are in use
     shift: Tensor | None = None  # subtracted from every row
+    streamed: bool = False  # whether the data is too large to keep much for each row
+    unsettled: "Rows | None" = None  # the rows that these were converted from, with all digits
 
     def __iter__(self) -> Iterator[Chunk]:
+        return iter(self.chunks) if self._ready else self._converted()
+
+    @cached_property
+    def _ready(self) -> bool:
+        """Whether the chunks are stored just as they are multiplied."""
+        values = [chunk.x.values for chunk in self.chunks]
+        placed = all(each.dtype == self.dtype and each.device == self.device for each in values)
+        return placed and self.columns is None and self.shift is None
+
+    def _converted(self) -> Iterator[Chunk]:
         for chunk in self.on_device():
             x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
             yield chunk.with_x(x.cast(self.dtype, self.shift))
@@ -75,9 +87,26 @@ class Rows:
 
         `share` of the stored columns are in use. All ranks decide alike.
         """
-        if self.entries * share > _SETTLED_ENTRIES * self.ranks.size:
+        if self.entries * share > _SETTLED_ENTRIES * self.ranks.size or self._ready:
             return self
-        return replace(self, chunks=list(self), columns=None, shift=None)
+        unsettled = self.unsettled or self
+        return replace(self, chunks=list(self), columns=None, shift=None, unsettled=unsettled)
+
+    def in_float64(self) -> "Rows":
+        if self.dtype == torch.float64:
+            return self
+        return replace(self.unsettled or self, dtype=torch.float64).settled()
+
+    def with_chunks(self, chunks: list[Chunk]) -> "Rows":
+        """Other rows, stored and converted as these are."""
+        return replace(self, chunks=chunks, unsettled=None)
+
+    def with_columns(self, columns: Tensor) -> "Rows":
+        """Only the columns of an increasing index."""
+        stored = columns if self.columns is None else self.columns[columns]
+        shift = None if self.shift is None else self.shift[columns]
+        unsettled = self.unsettled and self.unsettled.with_columns(columns)
+        return replace(self, columns=stored, width=len(columns), shift=shift, unsettled=unsettled)
 
 
 def _prefetched(chunks: list[Chunk], device: torch.device) -> Iterator[Chunk]:

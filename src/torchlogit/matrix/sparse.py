@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.matrix.dense import share_memory
+
+_LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,17 @@ class Sparse:
         )
 
     def transposed_times(self, residual: Tensor) -> Tensor:
-        return self.transpose.times(residual.T).T.double()
+        return self._columns.sums(residual)
+
+    def quick_transposed_times(self, residual: Tensor) -> Tensor:
+        return self.transpose.times(residual.T).T
 
     def square_sums(self, weights: Tensor) -> Tensor:
-        flipped = self.transpose
-        squared = Sparse(
-            flipped.starts, flipped.indices, flipped.values * flipped.values, flipped.width
-        )
-        return squared.times(weights[None])[:, 0].double()
+        return self._columns.squared.sums(weights)
+
+    @cached_property
+    def _columns(self) -> "_Runs":
+        return _Runs.of(self.transpose)
 
     def peaks(self) -> Tensor:
         zeros = self.values.new_zeros(self.width)
@@ -100,7 +105,8 @@ class Sparse:
             return self._from_scipy((self.scipy() - offset).sorted_indices()).cast(dtype)
         if dtype == self.values.dtype:
             return self
-        flipped = self.known_transpose and self.known_transpose.cast(dtype)
+        flipped = self.known_transpose or vars(self).get("transpose")  # if it has been made
+        flipped = flipped and flipped.cast(dtype)
         return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
 
     def dense(self) -> Tensor:
@@ -148,6 +154,40 @@ class Sparse:
         result, device = Sparse.of(matrix), self.values.device
         starts, indices = (part.to(self.starts) for part in (result.starts, result.indices))
         return Sparse(starts, indices, result.values.to(device), result.width)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """A transposed matrix whose long rows are cut into runs, short enough to add in float32."""
+
+    matrix: Sparse  # a row for each run
+    owners: Tensor | None = None  # the column that each run is part of; None if none was cut
+    columns: int = 0
+
+    @classmethod
+    def of(cls, transpose: Sparse) -> "_Runs":
+        starts, lengths = transpose.starts, transpose.starts.diff()
+        if transpose.values.dtype == torch.float64 or lengths.max() <= _LONGEST_RUN:
+            return cls(transpose)
+        runs = (lengths + (_LONGEST_RUN - 1)) // _LONGEST_RUN
+        owners = torch.repeat_interleave(runs)
+        numbers = torch.arange(len(owners), dtype=starts.dtype, device=starts.device)
+        within = numbers - _offsets(runs).index_select(0, owners)
+        cuts = torch.cat([starts.index_select(0, owners) + _LONGEST_RUN * within, starts[-1:]])
+        matrix = Sparse(cuts, transpose.indices, transpose.values, transpose.width)
+        return cls(matrix, owners.long(), len(lengths))
+
+    @cached_property
+    def squared(self) -> "_Runs":
+        return replace(self, matrix=replace(self.matrix, values=self.matrix.values.square()))
+
+    def sums(self, residual: Tensor) -> Tensor:
+        """(rows, outputs) -> (outputs, columns), in float64"""
+        sums = self.matrix.times(residual.T).double()
+        if self.owners is None:
+            return sums.T
+        places = self.owners[:, None].expand_as(sums)
+        return sums.new_zeros(self.columns, sums.shape[1]).scatter_add_(0, places, sums).T
 
 
 def _offsets(lengths: Tensor) -> Tensor:

@@ -11,9 +11,8 @@ Logits are (rows, outputs). Targets take the forms that torch's own losses take:
 | softmax, ovr, nested | (rows,) class indices | (rows, classes): each row's probabilities    |
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,9 +20,16 @@ from torch.nn import functional as F
 
 from torchlogit.model.structure import Structure
 
-_NEGLIGIBLE_LOGIT = -60.0  # exp of less would give denormal numbers, which slow every product
+#: The exp of less would lead to denormal numbers, which slow every product.
+_NEGLIGIBLE_LOGIT = {torch.float32: -60.0, torch.float64: -300.0}
 _LINEAR_SOFTPLUS = 40  # from here on softplus(z) equals z, even in float64
 _LIKELY = 0.5  # at most one class of a row has more, and only there does 1 - p lose digits
+
+
+class Derivatives(NamedTuple):
+    losses: Tensor  # (rows,)
+    residual: Tensor  # the derivative by the logits, (rows, outputs)
+    curvature: Tensor  # what `bend` and `variances` need of the second derivative, (rows, outputs)
 
 
 class Likelihood(Protocol):
@@ -39,14 +45,13 @@ class Likelihood(Protocol):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Log loss of each row. (rows,)"""
 
-    def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """`loss`, and its derivative with respect to the logits."""
+    def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives: ...
 
-    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def bend(self, curvature: Tensor, change: Tensor) -> Tensor:
+        """A change of the logits times each row's second derivative. It may overwrite `change`."""
+
+    def variances(self, curvature: Tensor) -> Tensor:
         """The diagonal of each row's second derivative. (rows, outputs)"""
-
-    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        """Multiplies a change of the logits by each row's second derivative."""
 
     def margins(self, change: Tensor, targets: Tensor) -> Tensor:
         """Linear in a change of the logits. If none is negative, no row ever fits worse for it."""
@@ -76,27 +81,25 @@ class Bernoulli:
         yes, no = self._outcomes(logits, targets)
         return -_row_sums(yes * F.logsigmoid(logits) + no * F.logsigmoid(-logits))
 
-    def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
         if self._is_certain(targets):
-            against = 1 - 2 * targets.reshape(logits.shape).to(logits.dtype)
-            losses, chances = _mistakes(logits * against)
-            return _row_sums(losses), chances.mul_(against)
+            against = targets.reshape(logits.shape).to(logits.dtype).mul(-2).add_(1)
+            losses, wrong, right = _mistakes(logits * against)
+            return Derivatives(_row_sums(losses), against.mul_(wrong), right.mul_(wrong))
         yes, no = self._outcomes(logits, targets)
-        loss_if_yes, chance_of_no = _mistakes(-logits)
-        loss_if_no, chance_of_yes = _mistakes(logits)
-        losses = yes * loss_if_yes + no * loss_if_no
-        return _row_sums(losses), no * chance_of_yes - yes * chance_of_no
+        loss_if_no, chance_of_yes, _ = _mistakes(logits)
+        loss_if_yes, chance_of_no, _ = _mistakes(-logits)
+        return Derivatives(
+            _row_sums(yes * loss_if_yes + no * loss_if_no),
+            no * chance_of_yes - yes * chance_of_no,
+            (yes + no) * chance_of_yes * chance_of_no,
+        )
 
-    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
-        smaller = logits.abs().neg_().clamp_(min=_NEGLIGIBLE_LOGIT).sigmoid_()
-        variances = smaller.addcmul_(smaller, smaller, value=-1)
-        if self._is_certain(targets):
-            return variances
-        yes, no = self._outcomes(logits, targets)
-        return variances.mul_(yes + no)
+    def bend(self, curvature: Tensor, change: Tensor) -> Tensor:
+        return change.mul_(curvature)
 
-    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        return self.variances(logits, targets).mul
+    def variances(self, curvature: Tensor) -> Tensor:
+        return curvature
 
     def margins(self, change: Tensor, targets: Tensor) -> Tensor:
         yes, no = self._outcomes(change, targets)
@@ -154,28 +157,29 @@ class Categorical:
         targets = targets.to(logits.dtype if targets.is_floating_point() else torch.int64)
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
 
-    def loss_and_residual(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
+        """The curvature is kept as the probabilities, from which it follows."""
         log_p = logits.log_softmax(1)
         if self.smoothing or targets.is_floating_point():
             shares = self._shares(logits, targets)
             losses = -(shares * log_p).sum(1)
-            return losses, log_p.clamp_(min=_NEGLIGIBLE_LOGIT).exp_().sub_(shares)
+            p = log_p.clamp_(min=_NEGLIGIBLE_LOGIT[logits.dtype]).exp_()
+            return Derivatives(losses, p - shares, p)
         true = targets.long()[:, None]
         losses = log_p.gather(1, true).neg_()
-        residual = log_p.clamp_(min=_NEGLIGIBLE_LOGIT).exp_().scatter_(1, true, 0)
+        p = log_p.clamp_(min=_NEGLIGIBLE_LOGIT[logits.dtype]).exp_()
+        residual = p.scatter(1, true, 0)
         wrong = residual.sum(1, keepdim=True)  # 1 - p of the true class, with its digits kept
         losses = torch.where(wrong < _LIKELY, -(-wrong).log1p(), losses)
-        return losses[:, 0], residual.scatter_(1, true, -wrong)
+        return Derivatives(losses[:, 0], residual.scatter_(1, true, -wrong), p)
 
-    def variances(self, logits: Tensor, targets: Tensor) -> Tensor:
-        p = self.probabilities(logits)
-        likely = p > _LIKELY
-        others = p.masked_fill(likely, 0).sum(1, keepdim=True)
-        return p * torch.where(likely, others, 1 - p)
+    def bend(self, curvature: Tensor, change: Tensor) -> Tensor:
+        # p * (change - sum(p * change)), which is also softmax's own backward pass, in one kernel.
+        return torch._softmax_backward_data(change, curvature, 1, change.dtype)  # noqa: SLF001
 
-    def curvature(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        p = self.probabilities(logits)
-        return lambda change: p * (change - (p * change).sum(1, keepdim=True))
+    def variances(self, curvature: Tensor) -> Tensor:
+        # Where p rounds to 1 this is too small, but it only ever serves as a guide.
+        return torch.addcmul(curvature, curvature, curvature, value=-1)
 
     def margins(self, change: Tensor, targets: Tensor) -> Tensor:
         # No class may rise above the mean of those that the row is in, so these all rise alike.
@@ -186,10 +190,6 @@ class Categorical:
     def base_logits(self, totals: Tensor) -> Tensor:
         logits = _smoothed(totals, self.smoothing).log()
         return logits - logits.mean()
-
-    @staticmethod
-    def probabilities(logits: Tensor) -> Tensor:
-        return logits.log_softmax(1).clamp_(min=_NEGLIGIBLE_LOGIT).exp_()
 
     def _shares(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Each row's class probabilities. (rows, classes)"""
@@ -210,13 +210,15 @@ def likelihood_of(
     return Bernoulli(structure.outputs, smoothing, pos_weight, signs)
 
 
-def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss and the chance of being wrong, for logits that argue for the wrong outcome.
+def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and the chances of being wrong and right, for logits of the wrong outcome.
 
-    Working from the wrong side keeps the digits that 1 - p would lose.
+    Working out each chance by itself keeps the digits that 1 - p would lose.
     """
-    logits = logits.clamp(min=_NEGLIGIBLE_LOGIT)
-    return F.softplus(logits, threshold=_LINEAR_SOFTPLUS), logits.sigmoid_()
+    least = _NEGLIGIBLE_LOGIT[logits.dtype]
+    losses = F.softplus(logits.clamp(min=least), threshold=_LINEAR_SOFTPLUS)
+    bounded = logits.clamp(least, -least)
+    return losses, bounded.sigmoid(), bounded.neg_().sigmoid_()
 
 
 def _smoothed(shares: Tensor, smoothing: float) -> Tensor:

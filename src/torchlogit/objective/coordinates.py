@@ -1,8 +1,9 @@
 """The coordinates that solvers work in, and the way back to the user's units.
 
-A solver's parameters, `theta`, are (outputs, features + 1) in float64. They multiply standardised
-rows, (x - origin) * gain, so that every column looks alike to the solver. The standardising is
-folded into the weights of each product, so the data is not copied.
+A solver's parameters, `theta`, are (outputs, features + 1) and multiply (x - origin) * gain, which
+is folded into each product's weights, so the data is not copied. The Newton solver scales and
+centres by itself, so it takes the rows as they are stored. The L1 solver, minibatches and inference
+take standardised coordinates, in which every column looks alike.
 
 Only this file knows that the bias is last. A parameter that is not `free` stays at zero: that of a
 constant or collinear column, or the bias of a model with no intercept.
@@ -28,9 +29,11 @@ def bias_part(values: Tensor) -> Tensor:
 
 def with_bias(features: Tensor, bias: Tensor | float) -> Tensor:
     """The two parts joined. (..., features) -> (..., features + 1)"""
-    if isinstance(bias, Tensor):
-        return torch.cat([features, bias[..., None]], -1)
-    return F.pad(features, (0, 1), value=bias)
+    if not isinstance(bias, Tensor):
+        return F.pad(features, (0, 1), value=bias)
+    if features.ndim > 1 and features.stride(0) < features.stride(1):
+        return torch.cat([features.T, bias[None]]).T  # sparse products give and want this layout
+    return torch.cat([features, bias[..., None]], -1)
 
 
 def bias_first(values: Tensor) -> Tensor:
@@ -44,6 +47,11 @@ class Coordinates:
     gain: Tensor  # 1 / spread, or 0 for a column whose coefficient is held at 0
     shift: Tensor  # what has already been subtracted from the rows, to keep their digits
     intercept: bool = True  # without one the origin is zero
+    as_stored: bool = False  # whether the origin is the shift and each gain 0 or 1, to skip them
+
+    @classmethod
+    def stored(cls, shift: Tensor, varying: Tensor, *, intercept: bool) -> "Coordinates":
+        return cls(shift, varying.to(shift.dtype), shift, intercept, as_stored=True)
 
     @cached_property
     def centre(self) -> Tensor:
@@ -54,6 +62,10 @@ class Coordinates:
     def free(self) -> Tensor:
         """Which of an output's parameters may move. (features + 1,)"""
         return with_bias(self.gain > 0, self.intercept)
+
+    @cached_property
+    def all_free(self) -> bool:
+        return bool(self.free.all())
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias in the user's units."""
@@ -67,12 +79,18 @@ class Coordinates:
 
     def linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give theta's logits from the shifted rows."""
+        if self.as_stored:
+            return feature_part(theta), bias_part(theta)
         weight = feature_part(theta) * self.gain
         return weight, bias_part(theta) - weight @ self.centre
 
     def gradient(self, by_weight: Tensor, by_bias: Tensor) -> Tensor:
         """A gradient in theta, from one in the weight and bias that `linear` gives."""
-        features = torch.addr(by_weight, by_bias, self.centre, alpha=-1).mul_(self.gain)
+        if self.as_stored:
+            gradient = with_bias(by_weight, by_bias)
+            return gradient if self.all_free else gradient.mul_(self.free)
+        features = torch.addr(by_weight, by_bias, self.centre.to(by_bias), alpha=-1)
+        features.mul_(self.gain)
         return with_bias(features, by_bias if self.intercept else 0.0)
 
     def standardised(self, x: Tensor) -> Tensor:
@@ -91,7 +109,7 @@ class Coordinates:
 
     def of_columns(self, columns: Tensor) -> "Coordinates":
         parts = (self.origin[columns], self.gain[columns], self.shift[columns])
-        return Coordinates(*parts, self.intercept)
+        return Coordinates(*parts, self.intercept, self.as_stored)
 
     def places(self, columns: Tensor) -> Tensor:
         """Where in theta the parameters of `of_columns(columns)` are."""

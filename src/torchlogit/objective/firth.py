@@ -1,30 +1,36 @@
 """Firth's bias-reduced objective for two classes (Firth, Biometrika, 1993)."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from torchlogit.objective.objective import Objective, Point
+from torchlogit.objective.objective import Local, Objective, Point
 
 
 class FirthObjective(Objective):
     """Mean log loss minus the log of the Jeffreys prior, log det(information) / 2, per row."""
 
+    sums_over_rows: ClassVar[bool] = False
+
     def evaluate(self, theta: Tensor) -> Point:
         point, total = super().evaluate(theta), self.rows.total
         # The L2 term is nonzero only for held parameters, whose rows of the Hessian are empty.
-        information = self.hessian(theta)[0] + torch.diag(self.penalty.l2)
-        factor, failed = torch.linalg.cholesky_ex(information)
+        factor, failed = torch.linalg.cholesky_ex(self.penalised_hessian(theta)[0])
         if failed:
             return point._replace(value=math.inf)
-        pull = self.rows.zeros(*self.shape)
-        for chunk, logits in self.logits(theta):
-            variances = self.likelihood.variances(logits, chunk.targets)
-            slope = chunk.weighted(variances * (logits.sigmoid() - 0.5))
+        pull, kept = self.rows.zeros(*self.shape), []
+        for chunk, (logits, variances) in self.at(point):
+            leverages = torch.empty_like(variances)  # for each unit of a row's weight
+            away = chunk.weighted(logits.sigmoid() - 0.5)
             for rows, x in self.standardised_blocks(chunk, self.shape[1]):
                 whitened = torch.linalg.solve_triangular(factor, x.T, upper=False)
-                pull += (slope[rows].T * whitened.square().sum(0)) @ x
+                leverages[rows] = variances[rows] * whitened.square().sum(0)[:, None] / total
+                pull += (leverages[rows] * away[rows]).T @ x
+            # The prior acts as further rows, half yes and half no, as heavy as each row's
+            # leverage (Heinze and Schemper, 2002). That is most of its curvature.
+            kept.append(Local(logits, variances * (1 + leverages)))
         (pull,) = self.rows.ranks.sum(pull)
         value = point.value - factor.diagonal().log().sum().item() / total
-        return Point(theta, point.loss, value, point.gradient + pull / total**2)
+        return Point(theta, point.loss, value, point.gradient + pull / total, kept)

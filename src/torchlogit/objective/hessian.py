@@ -9,23 +9,18 @@ from torchlogit.model.likelihood import Likelihood
 _DENORMAL_MARGIN = 1e4  # room for small weights and features to multiply a product further
 
 
-def hessian_blocks(
-    likelihood: Likelihood, x: Tensor, logits: Tensor, targets: Tensor, weights: Tensor
-) -> Tensor:
+def hessian_blocks(likelihood: Likelihood, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
     """A block for each independent output, or one for all of a softmax. (blocks, size, size)"""
     if not likelihood.coupled:
-        roots = (likelihood.variances(logits, targets) * weights[:, None]).sqrt_()
+        roots = (likelihood.variances(curvature) * weights[:, None]).sqrt_()
         return torch.stack([kernels.gram(x * root[:, None]) for root in roots.T])
     classes, width = likelihood.outputs, x.shape[1]
-    p = squarable_softmax(logits) * weights.sqrt()[:, None]
+    # The floor keeps products of probabilities from being denormal, and so slow.
+    floor = _DENORMAL_MARGIN * torch.finfo(x.dtype).tiny ** 0.5
+    p = curvature.clamp(min=floor) * weights.sqrt()[:, None]
     spread = (p[:, :, None] * x[:, None, :]).flatten(1)
     blocks = kernels.gram(spread).neg_().reshape(classes, width, classes, width)
     # Each block row sums to zero, which gives the diagonal blocks without cancellation.
     diagonal = blocks.diagonal(dim1=0, dim2=2).zero_()
     diagonal.copy_(-blocks.sum(2).permute(1, 2, 0))
     return blocks.view(1, classes * width, classes * width)
-
-
-def squarable_softmax(logits: Tensor) -> Tensor:
-    """Probabilities with a floor that keeps their products from being denormal, and so slow."""
-    return logits.softmax(1).clamp_(min=_DENORMAL_MARGIN * torch.finfo(logits.dtype).tiny ** 0.5)

@@ -1,11 +1,14 @@
 """The weighted mean and standard deviation of each column."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchlogit.matrix.rows import Rows
+
+_LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Moments:
     mean: Tensor
     deviation: Tensor  # exactly 0 for a constant column; not finite where a value is not
 
-    @property
+    @cached_property
     def gain(self) -> Tensor:
         return torch.where(self.deviation > 0, 1 / self.deviation, 0)
 
@@ -23,9 +26,10 @@ class Moments:
         size = self.mean.hypot(self.deviation)
         return torch.where(size > 0, 1 / size, 0)
 
-    @property
-    def in_float32_range(self) -> bool:
-        return bool(torch.stack([self.mean.abs(), self.deviation, self.gain]).max() < 1e12)
+    def in_float32_range(self, scaled: Tensor | bool = True) -> bool:
+        """Whether squares are safe. A tiny column matters only if it is `scaled` up."""
+        sizes = self.mean.abs().maximum(self.deviation).maximum(self.gain * scaled)
+        return bool(sizes.max() < _LARGEST_IN_FLOAT32)
 
 
 def measure(rows: Rows) -> Moments:
@@ -38,7 +42,7 @@ def measure(rows: Rows) -> Moments:
         doubtful |= (square < 1e-30) & ((square > 0) | (mean != 0) | rows.dense)
     index = doubtful.nonzero()[:, 0]
     if len(index):
-        some = replace(rows, columns=index, width=len(index), dtype=torch.float64)
+        some = replace(rows.with_columns(index), dtype=torch.float64)
         low, high = _extremes(some)
         rough = torch.where(low == high, low, _averages(some)[0])
         offset, square = _averages(replace(some, shift=rough))
@@ -49,8 +53,7 @@ def measure(rows: Rows) -> Moments:
 def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
     """The columns whose deviation is far more than their ordinary rows have, and their medians.
 
-    An extreme row that is nearly fitted has almost no loss but most of its column's curvature, so
-    it makes the distance to the optimum look small when it is not.
+    Centred on a mean that outliers have dragged away, such a column would mimic the bias.
     """
     columns = moments.deviation.topk(min(rows.width, 1024)).indices.sort().values
     chunks = rows.chunks[:: 1 + len(rows.chunks) // 8]
@@ -59,17 +62,15 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
         places = torch.linspace(
             0, len(chunk) - 1, min(len(chunk), 256 // len(chunks)), device="cpu"
         ).long()
-        some = chunk.x.take(places.to(chunk.targets.device))
-        parts.append(some.columns(columns.to(chunk.targets.device)).dense().double().cpu())
+        some = rows.with_chunks([chunk.take(places.to(chunk.targets.device))])
+        parts += [each.x.dense().double().cpu() for each in some.with_columns(columns)]
     x = torch.cat([part for rank in rows.ranks.gather(parts) for part in rank])
     medians = x.median(0).values
     distances = (x - medians).abs()
     ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values.to(rows.device)
     found = moments.deviation[columns] > 10 * ordinary
     if found.any():  # many rows a little way out do no harm; it takes some a long way out
-        low, high = _extremes(
-            replace(rows, columns=columns[found], width=int(found.sum()), dtype=torch.float64)
-        )
+        low, high = _extremes(replace(rows.with_columns(columns[found]), dtype=torch.float64))
         found[found.clone()] = high - low > 1000 * ordinary[found]
     return columns[found], medians.to(rows.device)[found]
 
@@ -77,9 +78,9 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
 def _averages(rows: Rows) -> tuple[Tensor, Tensor]:
     sums, squares = rows.zeros(rows.width), rows.zeros(rows.width)
     for chunk in rows:
-        weights = chunk.row_weights()
-        sums += chunk.x.transposed_times(weights[:, None])[0]
-        squares += chunk.x.square_sums(weights)
+        weights = chunk.row_weights()[:, None]
+        sums += chunk.x.transposed_times(weights)[0]
+        squares += chunk.x.square_sums(weights)[0]
     sums, squares = rows.ranks.sum(sums, squares)
     return sums / rows.total, squares / rows.total
 

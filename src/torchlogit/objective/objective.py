@@ -1,9 +1,9 @@
 """Mean log loss plus the penalty, as a function of a solver's parameters."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,8 +15,18 @@ from torchlogit.objective.coordinates import Coordinates
 from torchlogit.objective.hessian import hessian_blocks
 from torchlogit.objective.penalty import Penalty
 
+_KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
+_KEPT_WHEN_STREAMED = 2**21
+_SALTS = 97
 _BLOCK_ENTRIES = 2**22  # of rows that are made dense at once: 32 MB in float64
 _FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
+
+
+class Local(NamedTuple):
+    """A chunk at some theta."""
+
+    logits: Tensor
+    curvature: Tensor  # as `Derivatives` has it
 
 
 class Point(NamedTuple):
@@ -24,6 +34,7 @@ class Point(NamedTuple):
     loss: float  # mean log loss
     value: float  # with the penalty
     gradient: Tensor  # of all but the L1 term
+    kept: list[Local] | None = None  # for each chunk, unless that would be too much memory
 
 
 @dataclass(frozen=True)
@@ -32,48 +43,64 @@ class Objective:
     likelihood: Likelihood
     penalty: Penalty
     coordinates: Coordinates
+    sums_over_rows: ClassVar[bool] = True  # whether the value is the losses and the penalty alone
 
     @property
     def shape(self) -> tuple[int, int]:
         """Of theta."""
-        return self.likelihood.outputs, len(self.coordinates.free)
+        return self.likelihood.outputs, self.rows.width + 1
+
+    @property
+    def keeps_logits(self) -> bool:
+        """Whether a few numbers for each row and output may stay in memory between passes."""
+        most = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
+        return self.rows.count * self.likelihood.outputs <= most * self.rows.ranks.size
 
     def evaluate(self, theta: Tensor) -> Point:
         """One pass. Each chunk gives its logits and its gradient while it is still in cache."""
-        loss, gradient = self.rows.zeros(), _Gradient(self)
+        loss, gradient = self.rows.zeros(), _Gradient(self, exact=True)
+        kept: list[Local] | None = [] if self.keeps_logits else None
         for chunk, logits in self.logits(theta):
-            losses, residual = self.likelihood.loss_and_residual(logits, chunk.targets)
+            losses, residual, curvature = self.likelihood.derivatives(logits, chunk.targets)
             loss += chunk.weighted(losses).sum(dtype=torch.float64)
             gradient.add(chunk, residual)
+            if kept is not None:
+                kept.append(Local(logits, curvature))
         # Sum, then divide: ranks hold different numbers of rows.
         loss, summed = self.rows.ranks.sum(loss, gradient.total())
-        loss = loss / self.rows.total
-        mean, value = torch.stack([loss, loss + self.penalty.value(theta)]).tolist()
-        return Point(theta, mean, value, self._penalised(summed, theta))
+        total, penalty = torch.stack([loss, self.penalty.value(theta)]).tolist()
+        mean = total / self.rows.total
+        summed.div_(self.rows.total).addcmul_(self.penalty.l2, theta)
+        return Point(theta, mean, mean + penalty, summed, kept)
 
     def logits(self, theta: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
-        weight, bias = self._linear(theta)
+        weight, bias = self.linear(theta)
         for chunk in self.rows:
             yield chunk, chunk.logits(weight, bias)
 
     def changes(self, direction: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
         """How a step of theta moves the logits. Offsets play no part."""
-        weight, bias = self._linear(direction)
+        weight, bias = self.linear(direction)
         for chunk in self.rows:
             yield chunk, logits_of(chunk.x, weight, bias)
 
-    def hessian_product(self, theta: Tensor) -> Callable[[Tensor], Tensor]:
-        """v -> H v, at one pass each. Keeps a number for each row and output."""
-        kept = [self.likelihood.curvature(z, chunk.targets) for chunk, z in self.logits(theta)]
+    def at(self, point: Point) -> Iterator[tuple[Chunk, Local]]:
+        """Each chunk at this point: as it was kept, or else worked out again."""
+        if point.kept is not None:
+            yield from zip(self.rows, point.kept, strict=True)
+            return
+        for chunk, logits in self.logits(point.theta):
+            yield chunk, Local(logits, self.likelihood.derivatives(logits, chunk.targets).curvature)
 
-        def product(direction: Tensor) -> Tensor:
-            gradient = _Gradient(self)
-            for (chunk, change), curvature in zip(self.changes(direction), kept, strict=True):
-                gradient.add(chunk, curvature(change))
-            (summed,) = self.rows.ranks.sum(gradient.total())
-            return self._penalised(summed, direction)
-
-        return product
+    def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
+        """H v, in one pass. It is quicker, and less exact, for a `direction` in float32."""
+        weight, bias = self.linear(direction)
+        gradient = _Gradient(self, exact=direction.dtype != self.rows.dtype)
+        for chunk, local in self.at(point):
+            change = logits_of(chunk.x, weight, bias)
+            gradient.add(chunk, self.likelihood.bend(local.curvature, change))
+        (summed,) = self.rows.ranks.sum(gradient.total())
+        return summed.div_(self.rows.total).addcmul_(self.penalty.l2_like(direction), direction)
 
     def hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
         """Second derivative of the mean loss, as blocks: one, or one for each independent output.
@@ -85,82 +112,82 @@ class Objective:
         size = outputs * width // blocks
         total = self.rows.zeros(blocks, size, size)
         for chunk, logits in self.logits(theta):
-            if rate < torch.inf:
-                losses = self.likelihood.loss_and_residual(logits, chunk.targets)[0]
-                chunk, kept = chunk.important(losses, rate)
-                logits = logits[kept]
-            weights = chunk.row_weights()
+            losses, _, curvature = self.likelihood.derivatives(logits, chunk.targets)
+            chunk, kept = chunk.important(losses, rate)
+            curvature, weights = curvature[kept], chunk.row_weights()
             for rows, x in self.standardised_blocks(chunk, size):
-                parts = (logits[rows], chunk.targets[rows], weights[rows])
-                total += hessian_blocks(self.likelihood, x, *parts)
+                total += hessian_blocks(self.likelihood, x, curvature[rows], weights[rows])
         return self.rows.ranks.sum(total)[0].div_(self.rows.total)
 
-    def standardised_blocks(
-        self, chunk: Chunk, size: int, columns: Tensor | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def penalised_hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
+        blocks = self.hessian(theta, rate)
+        l2 = self.penalty.l2.expand(self.shape)
+        blocks.diagonal(dim1=1, dim2=2).add_(l2.reshape(len(blocks), -1))
+        return blocks
+
+    def standardised_blocks(self, chunk: Chunk, size: int) -> Iterator[tuple[slice, Tensor]]:
         """A chunk's rows as theta multiplies them, few enough at a time to spread `size` wide."""
-        x, coordinates = chunk.x, self.coordinates
-        if columns is not None:
-            x, coordinates = x.columns(columns), coordinates.of_columns(columns)
         step = max(_FEWEST_BLOCK_ROWS, _BLOCK_ENTRIES // size)
         for start in range(0, len(chunk), step):
             rows = slice(start, start + step)
-            yield rows, coordinates.standardised(x.take(rows).dense())
+            yield rows, self.coordinates.standardised(chunk.x.take(rows).dense())
 
     def sample(self, bias: Tensor, size: int) -> Self:
         """The objective on about `size` rows, favouring classes that `bias` makes unlikely."""
-
-        def losses(chunk: Chunk) -> Tensor:
-            logits = bias.to(self.rows.dtype).expand(len(chunk), -1)
-            return chunk.weighted(self.likelihood.loss_and_residual(logits, chunk.targets)[0])
-
-        total = self.rows.zeros()
-        for chunk in self.rows.on_device():
-            total += losses(chunk).sum()
-        rate = size / self.rows.ranks.sum(total)[0].item()
-        salt = 1 + self.rows.count % 97  # a sample of a sample must not repeat the draws
-        parts = (chunk.sample(losses(chunk) * rate, salt)[0] for chunk in self.rows.on_device())
-        groups = iter(lambda: list(islice(parts, max(1, self.rows.count // size))), [])
-        chunks = [join(group) for group in groups]
-        return replace(self, rows=replace(self.rows, chunks=chunks))
+        rows = self.rows.unsettled or self.rows
+        logits = bias.to(self.rows.dtype)
+        losses = [
+            chunk.weighted(self.likelihood.loss(logits.expand(len(chunk), -1), chunk.targets))
+            for chunk in rows.on_device()
+        ]
+        rate = size / sum(rows.ranks.gather(sum(float(each.sum()) for each in losses)))
+        salt = 1 + rows.count % _SALTS  # a sample of a sample must not repeat the draws
+        pairs = zip(rows.on_device(), losses, strict=True)
+        parts = (chunk.sample(loss.mul_(rate), salt)[0] for chunk, loss in pairs)
+        groups = iter(lambda: list(islice(parts, max(1, rows.count // size))), [])
+        sample = rows.with_chunks([join(group) for group in groups])
+        return replace(self, rows=replace(sample, dtype=self.rows.dtype, streamed=False).settled())
 
     def restricted(self, columns: Tensor) -> Self:
         """The objective of some columns and the bias, with the others held at zero."""
-        rows = self.rows
-        shift = None if rows.shift is None else rows.shift[columns]
-        some = replace(rows, columns=columns, width=len(columns), shift=shift)
         return replace(
             self,
-            rows=some.settled(some.width / rows.width),
+            rows=self.rows.with_columns(columns).settled(len(columns) / self.rows.width),
             penalty=self.penalty.at(self.coordinates.places(columns)),
             coordinates=self.coordinates.of_columns(columns),
         )
 
     def in_float64(self) -> Self:
-        return replace(self, rows=replace(self.rows, dtype=torch.float64))
+        return replace(self, rows=self.rows.in_float64())
 
-    def _linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+    def linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias that multiply the rows."""
+        if self.coordinates.as_stored:
+            return self.coordinates.linear(theta.to(self.rows.dtype))
         weight, bias = self.coordinates.linear(theta)
         return weight.to(self.rows.dtype), bias.to(self.rows.dtype)
 
-    def _penalised(self, summed: Tensor, theta: Tensor) -> Tensor:
-        """The mean of a summed gradient, plus that of the L2 term. In place."""
-        return summed.div_(self.rows.total).addcmul_(self.penalty.l2, theta)
-
 
 class _Gradient:
-    """Adds up this rank's gradient in float64, from each chunk's derivative by its logits."""
+    """Adds up this rank's gradient, from each chunk's derivative by its logits."""
 
-    def __init__(self, objective: Objective) -> None:
-        rows, outputs = objective.rows, objective.likelihood.outputs
-        self.coordinates = objective.coordinates
-        self.by_weight = rows.zeros(outputs, rows.width)
-        self.by_bias = rows.zeros(outputs)
+    def __init__(self, objective: Objective, *, exact: bool) -> None:
+        self.objective = objective
+        self.dtype = torch.float64 if exact else objective.rows.dtype
+        self.sums: tuple[Tensor, Tensor] | None = None  # by the weight, and by the bias
 
     def add(self, chunk: Chunk, residual: Tensor) -> None:
         residual = chunk.weighted(residual)
-        self.by_weight += chunk.x.transposed_times(residual)
-        self.by_bias += residual.sum(0)
+        if self.dtype == residual.dtype:
+            by_weight, by_bias = chunk.x.quick_transposed_times(residual), residual.sum(0)
+        else:
+            by_weight, by_bias = chunk.x.transposed_times(residual), residual.sum(0).double()
+        if self.sums is None:
+            self.sums = by_weight, by_bias
+        else:
+            self.sums = self.sums[0].add_(by_weight), self.sums[1].add_(by_bias)
 
     def total(self) -> Tensor:
-        return self.coordinates.gradient(self.by_weight, self.by_bias)
+        if self.sums is None:  # this rank has no rows
+            return self.objective.rows.zeros(*self.objective.shape).to(self.dtype)
+        return self.objective.coordinates.gradient(*self.sums)

@@ -1,6 +1,7 @@
 """The elastic-net penalty, with a strength for each column."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,13 @@ class Penalty:
     def at(self, places: Tensor) -> "Penalty":
         """The penalty on some of the parameters."""
         return Penalty(self.l2[places], self.l1[places], self.has_l1)
+
+    def l2_like(self, other: Tensor) -> Tensor:
+        return self._narrow_l2 if other.dtype == torch.float32 else self.l2
+
+    @cached_property
+    def _narrow_l2(self) -> Tensor:
+        return self.l2.float()
 
     def value(self, theta: Tensor) -> Tensor:
         value = (self.l2 * theta * theta).sum() / 2

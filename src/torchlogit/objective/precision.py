@@ -1,6 +1,7 @@
 """Whether a fit's products may run in float32, and whether it goes on to float64's last digits."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,25 +15,31 @@ _FLOAT32_TOTALS = (1e-15, 1e20)  # row weights that sum to more or less could le
 #: A column whose mean is this many deviations from zero would drown its own spread.
 _OFF_CENTRE = {torch.float32: 10, torch.float64: 1e3}
 
+#: How far a fit goes: to the promised objective, to six digits of each coefficient, or to the
+#: last digits of float64, which standard errors and derivatives of the optimum need.
+Aim = Literal["promise", "coefficients", "digits"]
+
 
 @dataclass(frozen=True)
 class Precision:
-    dtype: torch.dtype  # of the products; sums are always float64
-    polish: bool  # having reached the promised accuracy, go on while float64 allows
+    dtype: torch.dtype  # of the products, until a solver finds it too coarse
+    aim: Aim
     stored_in_float64: bool
 
     @classmethod
-    def planned(cls, rows: Rows, outputs: int, *, polish: bool) -> "Precision":
+    def planned(cls, rows: Rows, outputs: int, aim: Aim) -> "Precision":
         """From the size and storage of the rows, before their values are known."""
         mine = any(chunk.x.values.dtype == torch.float64 for chunk in rows.chunks)
         stored_in_float64 = any(rows.ranks.gather(mine))
-        if polish or is_small(rows, outputs):
-            return cls(torch.float64, True, stored_in_float64)
+        if is_small(rows, outputs):
+            return cls(
+                torch.float64, "coefficients" if aim == "promise" else aim, stored_in_float64
+            )
         low, high = _FLOAT32_TOTALS
         safe = low < rows.total < high and kernels.float32_is_exact(rows.device)
         # For one output, casting float64 rows on every pass would cost more than it saves.
         pays = outputs > 1 or not stored_in_float64
-        return cls(torch.float32 if safe and pays else torch.float64, False, stored_in_float64)
+        return cls(torch.float32 if safe and pays else torch.float64, aim, stored_in_float64)
 
     def for_measuring(self, rows: Rows) -> Rows:
         """Columns are measured before they are centred, so no stored digit may be dropped."""
@@ -42,7 +49,7 @@ class Precision:
         return replace(self, dtype=torch.float64)
 
     def polished(self) -> "Precision":
-        return replace(self, dtype=torch.float64, polish=True)
+        return replace(self, dtype=torch.float64, aim="digits")
 
 
 def is_small(rows: Rows, outputs: int) -> bool:

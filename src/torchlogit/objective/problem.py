@@ -43,27 +43,56 @@ class Problem:
         firth: bool = False,
     ) -> "Problem":
         """`standardised` marks the columns that are penalised per standard deviation."""
-        extreme, medians = outliers(stored, moments)
-        if len(extreme):
-            precision = precision.polished()
-        # With no bias to absorb it, a large mean stays in every product.
-        uncentred = not intercept and bool(off_centre(moments, torch.float32).any())
-        if uncentred or not moments.in_float32_range:
-            precision = precision.widened()
+        if precision.dtype == torch.float32:
+            # With no bias to absorb it, a large mean stays in every product.
+            uncentred = not intercept and bool(off_centre(moments, torch.float32).any())
+            unpenalised = precision.aim != "promise"
+            if uncentred or not moments.in_float32_range(standardised | unpenalised):
+                precision = precision.widened()
 
-        rows, shift = _shifted(stored, moments, precision.dtype)
-        if intercept:
-            # Centred on a mean that outliers have dragged away, a column would mimic the bias.
-            origin = moments.mean.index_copy(0, extreme, medians)
-            coordinates = Coordinates(origin, moments.gain, shift)
-            base_bias = _best_bias(stored, likelihood, class_totals)
-        else:
-            coordinates = Coordinates(torch.zeros_like(shift), moments.uncentred_gain, shift, False)
-            base_bias = stored.zeros(likelihood.outputs)
-        scale = moments.deviation.where(standardised & (moments.deviation > 0), 1)
+        shift = torch.zeros_like(moments.mean)
+        rows = replace(stored, dtype=precision.dtype)
+        if intercept and (columns := off_centre(moments, precision.dtype)).any():
+            shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
+            rows = replace(rows, shift=shift, unsettled=None)
+        varying = (moments.gain if intercept else moments.uncentred_gain) > 0
+        no_bias = stored.zeros(likelihood.outputs)
         return cls(
-            stored, rows, likelihood, coordinates, precision, moments, scale, base_bias, firth
+            stored=stored,
+            rows=rows.settled(),
+            likelihood=likelihood,
+            coordinates=Coordinates.stored(shift, varying, intercept=intercept),
+            precision=precision,
+            moments=moments,
+            penalty_scale=moments.deviation.where(standardised & (moments.deviation > 0), 1),
+            base_bias=_best_bias(stored, likelihood, class_totals) if intercept else no_bias,
+            firth=firth,
         )
+
+    def standardised(self) -> "Problem":
+        """The same problem in coordinates where every column has a spread of 1."""
+        stored, moments, precision = self.coordinates, self.moments, self.precision
+        if not stored.as_stored:
+            return self
+        extreme, medians = outliers(self.stored, moments)
+        if len(extreme):  # which can make an L1 fit look finished too soon
+            precision = precision.polished()
+        if precision.aim != "promise" or not moments.in_float32_range():
+            precision = precision.widened()
+        if stored.intercept:
+            origin, gain = moments.mean.index_copy(0, extreme, medians), moments.gain
+        else:
+            origin, gain = stored.origin, moments.uncentred_gain
+        return replace(
+            self,
+            rows=self.rows.in_float64() if precision.dtype == torch.float64 else self.rows,
+            coordinates=Coordinates(origin, gain * stored.gain, stored.shift, stored.intercept),
+            precision=precision,
+        )
+
+    def theta_from(self, other: "Problem", theta: Tensor) -> Tensor:
+        """A theta of the same problem in other coordinates, in these."""
+        return self.coordinates.theta(*other.coordinates.coefficients(theta))
 
     @property
     def stretch(self) -> Tensor:
@@ -74,7 +103,11 @@ class Problem:
     def suits_float32(self) -> bool:
         """Whether the data came in float32 or less, and a float32 model would do."""
         centred = not off_centre(self.moments, torch.float64).any()
-        return centred and self.moments.in_float32_range and not self.precision.stored_in_float64
+        return (
+            centred
+            and self.moments.in_float32_range(self.penalty_scale != 1)
+            and not self.precision.stored_in_float64
+        )
 
     def objective(self, strengths: Strengths = Strengths()) -> Objective:  # noqa: B008
         l2 = with_bias((strengths.weight_decay * self.stretch**2).clamp(max=_LARGEST_L2), 0.0)
@@ -99,15 +132,6 @@ class Problem:
         return weight, bias - bias.mean() if self.likelihood.coupled else bias
 
 
-def _shifted(stored: Rows, moments: Moments, dtype: torch.dtype) -> tuple[Rows, Tensor]:
-    """Rows for products in `dtype`, less the mean of any column that would drown its own spread."""
-    columns = off_centre(moments, dtype)
-    shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
-    if columns.any():
-        return replace(stored, dtype=dtype, shift=shift).settled(), shift
-    return replace(stored, dtype=dtype), shift
-
-
 def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tensor:
     """With offsets it has no closed form, but is where the residuals sum to zero."""
     bias = likelihood.base_logits(class_totals)
@@ -120,7 +144,7 @@ def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tens
     def slope(value: float) -> float:
         total = 0.0
         for chunk, offset in shifted:
-            residual = likelihood.loss_and_residual(offset + value, chunk.targets)[1]
+            residual = likelihood.derivatives(offset + value, chunk.targets).residual
             total += float(chunk.weighted(residual).sum())
         return sum(rows.ranks.gather(total))
 

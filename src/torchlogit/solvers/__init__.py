@@ -4,17 +4,21 @@ from torch import Tensor
 
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.problem import Problem
-from torchlogit.solvers.base import EXACT, PROMISED, Accuracy, Solver
+from torchlogit.solvers.base import EXACT, FINE, PROMISED, Accuracy, Solver
+from torchlogit.solvers.newton import Newton
 from torchlogit.solvers.proximal import ProximalNewton
-from torchlogit.solvers.quasi_newton import QuasiNewton
 
 __all__ = ["Accuracy", "Solver", "accuracy_of", "make_solver"]
 
 
-def make_solver(objective: Objective, start: Tensor, accuracy: Accuracy) -> Solver:
-    method = ProximalNewton if objective.penalty.has_l1 else QuasiNewton
-    return method(objective, start, accuracy)
+def make_solver(
+    objective: Objective, start: Tensor, accuracy: Accuracy, shortcuts: bool = True
+) -> Solver:
+    """With `shortcuts`, a cold start may first solve a smaller problem."""
+    if objective.penalty.has_l1:
+        return ProximalNewton(objective, start, accuracy)
+    return Newton(objective, start, accuracy, shortcuts=shortcuts)
 
 
 def accuracy_of(problem: Problem) -> Accuracy:
-    return EXACT if problem.precision.polish else PROMISED
+    return {"promise": PROMISED, "coefficients": FINE, "digits": EXACT}[problem.precision.aim]

@@ -1,4 +1,4 @@
-"""What every solver has in common."""
+"""What the full-batch solvers have in common."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,28 +10,33 @@ from torchlogit import limits
 from torchlogit.errors import ConvergenceError
 from torchlogit.objective.objective import Objective, Point
 
+#: The relative change in an objective that rounding alone can cause, by the dtype of its products.
+NOISE = {torch.float32: 1e-5, torch.float64: 1e-11}
+
 
 @dataclass(frozen=True)
 class Accuracy:
-    gap: float  # allowed distance from the optimal objective, relative to it
-    polish: bool = False  # having got there, go on while float64 allows
+    """Distances from the optimal objective, relative to it."""
+
+    gap: float
+    promised: bool = True  # whether `gap` must surely be met, or only probably
+    polish: float | None = None  # having met it, go on in float64 to about this
 
 
-ROUGH = Accuracy(1e-2)  # a starting point
-SEARCH = Accuracy(1e-4)  # a candidate on a path
+ROUGH = Accuracy(1e-2, promised=False)  # a starting point
+SEARCH = Accuracy(1e-4, promised=False)  # a candidate on a path
 PROMISED = Accuracy(1e-6)
-EXACT = Accuracy(1e-6, polish=True)
+FINE = Accuracy(1e-6, polish=1e-14)  # coefficients good to about 1e-6
+EXACT = Accuracy(1e-6, polish=1e-21)
 
 
 class Solver:
     """Minimises an objective, one `step` for each epoch."""
 
-    #: The attributes that a checkpoint must hold: tensors, plain values and containers of them.
-    resumable: tuple[str, ...] = ()
-
-    def __init__(self, objective: Objective, start: Tensor) -> None:
-        self.objective = objective
+    def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
+        self.objective, self.accuracy = objective, accuracy
         self.theta = start * objective.coordinates.free
+        self.point: Point | None = None  # at theta, once it has been evaluated
         self.losses: list[float] = []  # mean log loss after each epoch
         self.converged = False
 
@@ -42,17 +47,16 @@ class Solver:
     def learn_from(self, other: "Solver") -> None:
         """Borrow from a finished solver of the same kind, on nearly the same problem."""
 
+    @torch.inference_mode()  # which takes a quarter off the cost of each small operation
     def step(self) -> None:
-        point = self.advance()
-        self.theta = point.theta
-        self.losses.append(point.loss)
+        self.point = self.advance()
+        self.theta = self.point.theta
+        self.losses.append(self.point.loss)
 
     def run(self, epochs: int = limits.EPOCHS) -> Tensor:
         """Step until the optimum is reached."""
-        for _ in range(epochs):
+        while not self.converged and len(self.losses) < epochs:
             self.step()
-            if self.converged:
-                break
         self.finish(epochs)
         return self.theta
 
@@ -65,25 +69,22 @@ class Solver:
                 "use early_stopping."
             )
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("losses", "converged", *self.resumable)}
-        plain = {key: tuple(v) if isinstance(v, Point) else v for key, v in state.items()}
-        wide = self.objective.rows.dtype == torch.float64
-        return {**plain, "theta": self.theta.clone(), "float64": wide}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in ("losses", "converged", *self.resumable):
-            value = state_dict[name]
-            setattr(self, name, Point(*value) if name == "point" and value else value)
-        self.theta = state_dict["theta"]
-        if state_dict["float64"]:
-            self.objective = self.objective.in_float64()
-
     def widen(self) -> bool:
         """Move the products from float32 to float64. False if they already were."""
         narrow = self.objective.rows.dtype != torch.float64
         self.objective = self.objective.in_float64()
         return narrow
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values, from which a new solver takes exactly the same steps."""
+        wide = self.objective.rows.dtype == torch.float64
+        return {"theta": self.theta, "losses": self.losses, "done": self.converged, "wide": wide}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.theta, self.losses, self.converged = state["theta"], state["losses"], state["done"]
+        if state["wide"]:
+            self.widen()
+        self.point = self.objective.evaluate(self.theta)
 
 
 def stalled() -> ConvergenceError:
@@ -91,12 +92,3 @@ def stalled() -> ConvergenceError:
         "The fit stopped making progress short of the optimum, even in float64. Some columns may "
         "be almost collinear or hold extreme outliers: remove them, or raise weight_decay."
     )
-
-
-def noise(objective: Objective) -> float:
-    """The relative change in the objective that rounding alone can cause."""
-    return 1e-11 if objective.rows.dtype == torch.float64 else 1e-5
-
-
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.dot(a.reshape(-1), b.reshape(-1))

@@ -1,158 +1,195 @@
-"""Stand-ins for the inverse Hessian. A `faithful` one can be trusted in every direction."""
+"""Stand-ins for the Hessian that are cheap to invert.
 
-from dataclasses import dataclass, is_dataclass
-from typing import Any
+Each output's columns are centred under that output's own curvature, which frees its bias from its
+weights. What is left, the weighted covariance of the columns plus the penalty, is kept as its
+diagonal, or as a block for each output. In real data a class's curvature lies in the few rows near
+its own boundary, so its block is estimated from rows drawn in proportion to that curvature.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchlogit.matrix import kernels
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
+from torchlogit.objective.objective import Objective, Point
+from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve
+from torchlogit.solvers.plans import Plan
 
-_FLOAT32_PIVOT = 1e-5  # relative to its diagonal; a smaller one is mostly float32's rounding
-
-
-class Float32TooCoarse(Exception):
-    """The Hessian is so ill-conditioned that float32 products hide some of its directions."""
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The Hessian itself, as Cholesky factors. (blocks, size, size)"""
-
-    factor: Tensor
-    faithful = True
-
-    def solve(self, gradient: Tensor) -> Tensor:
-        columns = gradient.reshape(len(self.factor), -1, 1)
-        return _cholesky_solve(self.factor, columns).view_as(gradient)
+_GATHERED_ENTRIES = 2**22  # of one block's rows, before they are multiplied and let go
+_CANCELLATION = 16  # roundings: a variance below this, against the mean square, is noise
 
 
 @dataclass(frozen=True)
-class HeadAndDiagonal:
-    """Inverts level * covariance + penalty for each level: in full on `head`, else its diagonal."""
+class Preconditioner:
+    """All in the dtype of the products. A first dimension of 1 stands for every output."""
 
-    head: Tensor
-    factor: Tensor  # one level: the head's Cholesky factor. More: a basis that diagonalises it
-    spectrum: Tensor  # (levels, features)
-
-    @classmethod
-    def of(
-        cls,
-        head: Tensor,
-        covariance: Tensor,
-        spread: Tensor,
-        levels: Tensor,
-        l2: Tensor,
-        products: torch.dtype,
-    ) -> "HeadAndDiagonal":
-        spectrum, level = (levels * spread + l2).clamp_(min=1e-30), levels.mean()
-        covariance.mul_(level).diagonal().add_(l2[head])
-        factor = cholesky(covariance, products)
-        if len(levels) > 1:  # one basis for the covariance and the penalty together
-            identity = torch.eye(len(head), dtype=factor.dtype, device=factor.device)
-            inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-            shares, basis = torch.linalg.eigh((inverse * l2[head]) @ inverse.T)
-            shares, factor = shares.clamp(0, 1), inverse.T @ basis
-            spectrum[:, head] = levels / level * (1 - shares) + shares
-        return cls(head, factor, spectrum)
-
-    @property
-    def faithful(self) -> bool:
-        return self.spectrum.shape == (1, len(self.head))
+    centre: Tensor  # (outputs, features + 1), with 0 for the bias
+    inverse: Tensor  # of the centred diagonal, likewise; 0 for a held parameter
+    factors: Tensor | None = None  # Cholesky's: of the features, or of a whole softmax Hessian
+    pivot: float = 1.0  # as `cholesky` gives it
+    coupled: bool = False
 
     def solve(self, gradient: Tensor) -> Tensor:
-        whole = len(self.head) == gradient.shape[1]
-        index = slice(None) if whole else self.head
-        if len(gradient) == 1:
-            head = _cholesky_solve(self.factor, gradient[:, index].T).T
+        step = torch.addcmul(gradient, self.centre, bias_part(gradient)[:, None], value=-1)
+        if self.factors is None:
+            step.mul_(self.inverse)
         else:
-            head = (gradient[:, index] @ self.factor / self.spectrum[:, index]) @ self.factor.T
-        return head if whole else (gradient / self.spectrum).index_copy_(1, self.head, head)
+            step = self._by_factors(self.factors, step)
+        bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
+        # Adding the same to every class changes no probability, and the optimum's sum to zero.
+        return step.sub_(step.mean(0)) if self.coupled else step
+
+    def in_float64(self) -> "Preconditioner":
+        factors = None if self.factors is None else self.factors.double()
+        return replace(
+            self, centre=self.centre.double(), inverse=self.inverse.double(), factors=factors
+        )
+
+    def _by_factors(self, factors: Tensor, centred: Tensor) -> Tensor:
+        if factors.shape[1] == centred.numel():
+            return cholesky_solve(factors, centred.reshape(1, -1, 1)).view(centred.shape)
+        columns = feature_part(centred).reshape(len(factors), -1, factors.shape[1]).mT
+        weights = cholesky_solve(factors, columns).mT.reshape(len(centred), -1)
+        return with_bias(weights, bias_part(centred) * bias_part(self.inverse))
 
 
-@dataclass(frozen=True)
-class LowRank:
-    """The same for a covariance of the form root.T @ root + diagonal, by Woodbury's identity."""
+class Survey(NamedTuple):
+    """The columns under each output's curvature, in float64."""
 
-    scale: Tensor  # the diagonal part, to the power -1/2
-    axes: Tensor  # (rank, features), orthonormal once scaled
-    shrink: Tensor  # (levels, rank)
-    rest: Tensor  # (levels, 1): the curvature off those axes
-    faithful = False
-
-    @classmethod
-    def of(cls, root: Tensor, spread: Tensor, levels: Tensor, l2: Tensor) -> "LowRank":
-        unexplained = (spread - root.square().sum(0)).maximum(1e-7 * spread)
-        scale = (levels.mean() * unexplained + l2).clamp_(min=1e-30).rsqrt()
-        rest = levels * (unexplained * scale**2).mean() + (l2 * scale**2).mean()
-        root = root * scale
-        sizes, rotation = torch.linalg.eigh(root @ root.T)
-        sizes = sizes.clamp(min=1e-30)
-        axes = (rotation * sizes.rsqrt()).T @ root
-        return cls(scale, axes, levels * sizes / (levels * sizes + rest), rest)
-
-    def solve(self, gradient: Tensor) -> Tensor:
-        scaled = gradient * self.scale
-        return (scaled - (scaled @ self.axes.T * self.shrink) @ self.axes) * self.scale / self.rest
+    total: Tensor  # the mean curvature, (outputs,)
+    mean: Tensor  # (outputs, features); zero without an intercept
+    spread: Tensor | None  # the diagonal of the centred Hessian, without the penalty
 
 
-@dataclass(frozen=True)
-class Factored:
-    """(curvature between outputs) kron (covariance of features) + penalty. Exact for one output."""
-
-    centre: Tensor  # of the features under each output's curvature, which decouples its bias
-    rotation: Tensor  # eigenvectors between outputs
-    levels: Tensor  # their eigenvalues, (outputs, 1)
-    features: HeadAndDiagonal | LowRank
-
-    @property
-    def faithful(self) -> bool:
-        return self.features.faithful
-
-    def solve(self, gradient: Tensor) -> Tensor:
-        by_bias = bias_part(gradient)[:, None]
-        pull = torch.addcmul(feature_part(gradient), by_bias, self.centre, value=-1)
-        weight = self.rotation @ self.features.solve(self.rotation.T @ pull)
-        bias = self.rotation @ (self.rotation.T @ by_bias / self.levels)
-        return with_bias(weight, bias[:, 0] - (weight * self.centre).sum(1))
-
-
-Preconditioner = Blocks | Factored
-_KINDS = {kind.__name__: kind for kind in (Blocks, Factored, HeadAndDiagonal, LowRank)}
+def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = False) -> Survey:
+    """One pass. With `shared`, of the outputs' mean curvature."""
+    rows, outputs = objective.rows, 1 if shared else objective.likelihood.outputs
+    total = rows.zeros(outputs)
+    sums = squares = rows.zeros(1, 1).expand(outputs, rows.width)
+    for chunk, curvature in _curvatures(objective, point, shared):
+        total += curvature.sum(0)
+        sums = chunk.x.transposed_times(curvature).add_(sums)
+        if spread:
+            squares = chunk.x.square_sums(curvature).add_(squares)
+    total, sums, squares = rows.ranks.sum(total, sums, squares)
+    total.clamp_(min=torch.finfo(rows.dtype).tiny ** 0.5)
+    mean = sums / total[:, None] if objective.coordinates.intercept else 0 * sums
+    if not spread:
+        return Survey(total / rows.total, mean, None)
+    noise = squares * (_CANCELLATION * torch.finfo(rows.dtype).eps)
+    centred = torch.addcmul(squares, mean, sums, value=-1).clamp_(min=noise)
+    return Survey(total / rows.total, mean, centred.div_(rows.total))
 
 
-def flattened(value: Any) -> Any:
-    """As dicts and tensors, which a checkpoint can hold without pickling a class."""
-    if not is_dataclass(value):
-        return value
-    return {"kind": type(value).__name__} | {name: flattened(v) for name, v in vars(value).items()}
-
-
-def rebuilt(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return _KINDS[value["kind"]](
-        **{name: rebuilt(v) for name, v in value.items() if name != "kind"}
+def build(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
+    rows, free = objective.rows, objective.coordinates.free
+    whole, sampled = plan.kind == "whole", plan.rows < rows.count
+    shared = whole or plan.kind == "shared"
+    found = survey(objective, point, spread=sampled and not whole, shared=shared)
+    mean = found.mean if objective.coordinates.all_free else found.mean * feature_part(free)
+    spread = torch.zeros_like(mean) if found.spread is None else found.spread
+    diagonal = with_bias(spread, found.total).add_(objective.penalty.l2)
+    inverse = diagonal.clamp_(min=torch.finfo(rows.dtype).tiny).reciprocal_().mul_(free)
+    centre = with_bias(mean, torch.zeros_like(found.total))
+    made = Preconditioner(
+        centre.to(rows.dtype), inverse.to(rows.dtype), coupled=objective.likelihood.coupled
     )
+    if plan.kind == "diagonal":
+        return made
+    if whole:
+        blocks = _whole_hessian(objective, point, mean[0], plan.rows)
+    else:
+        blocks = _blocks(objective, point, found, plan)
+    factors, pivot = cholesky(blocks, rows.dtype)
+    return replace(made, factors=factors.to(rows.dtype), pivot=pivot)
 
 
-def cholesky(matrix: Tensor, products: torch.dtype) -> Tensor:
-    """Factor a semidefinite matrix that was summed in dtype `products`, whatever its scaling."""
-    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    scale = diagonal.clamp(min=1e-30)
-    narrow = products != torch.float64
-    for ridge in (1e-6,) if narrow else (1e-14, 1e-12, 1e-9, 1e-6, 1e-2):
-        diagonal.copy_(scale * (1 + ridge))
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        pivots = factor.diagonal(dim1=-2, dim2=-1).square() / scale
-        if not (failed.any() | (narrow & (pivots < _FLOAT32_PIVOT).any())):
-            return factor
-    if narrow:
-        raise Float32TooCoarse
-    return torch.diag_embed(scale.sqrt())
+def _curvatures(objective: Objective, point: Point, shared: bool) -> Iterator[tuple[Chunk, Tensor]]:
+    """Each chunk with its rows' weighted curvature for each output."""
+    for chunk, local in objective.at(point):
+        variances = objective.likelihood.variances(local.curvature)
+        yield chunk, chunk.weighted(variances.mean(1, keepdim=True) if shared else variances)
 
 
-def _cholesky_solve(factor: Tensor, columns: Tensor) -> Tensor:
-    # torch.cholesky_solve would copy the factor on every call.
-    half = torch.linalg.solve_triangular(factor, columns, upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+def _blocks(objective: Objective, point: Point, found: Survey, plan: Plan) -> Tensor:
+    """Each output's centred Hessian of the weights, with the penalty. (outputs, width, width)"""
+    rows = objective.rows
+    grams = _Grams(found.mean.to(rows.dtype))
+    rates = (plan.rows / rows.total / found.total).to(rows.dtype)
+    for chunk, curvature in _curvatures(objective, point, plan.kind == "shared"):
+        if plan.rows >= rows.count:
+            grams.add_all(chunk, curvature)
+        else:
+            grams.add_sample(chunk, curvature, rates)
+    (blocks,) = rows.ranks.sum(grams.finish())
+    blocks.div_(rows.total)
+    diagonal = blocks.diagonal(dim1=1, dim2=2)
+    if found.spread is not None:  # a sample can miss a rare indicator; the exact diagonal cannot
+        diagonal += (found.spread - 2 * diagonal).relu_()
+    if not objective.coordinates.all_free:
+        free = feature_part(objective.coordinates.free)
+        blocks.mul_(free).mul_(free[:, None])
+    diagonal += feature_part(objective.penalty.l2)
+    return blocks
+
+
+class _Grams:
+    """Sums of weighted outer products of centred rows, for each output."""
+
+    def __init__(self, means: Tensor) -> None:
+        outputs, self.width = means.shape
+        self.means = means
+        self.sums = means.new_zeros(outputs, self.width, self.width)
+        # Gathered rows wait here, since a product of a few is mostly overhead.
+        self.waiting: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(outputs)]
+        self.waiting_rows = 0
+
+    def add_all(self, chunk: Chunk, curvature: Tensor) -> None:
+        step = max(self.width, _GATHERED_ENTRIES // self.width)
+        roots = curvature.sqrt()
+        for start in range(0, len(chunk), step):
+            x = chunk.x.take(slice(start, start + step)).dense()
+            for output, mean in enumerate(self.means):
+                weighted = (x - mean).mul_(roots[start : start + step, output, None])
+                self.sums[output] += kernels.gram(weighted)
+
+    def add_sample(self, chunk: Chunk, curvature: Tensor, rates: Tensor) -> None:
+        """Keep each row with the chance rate x curvature, and weigh it so the sum is unbiased."""
+        chances = curvature * rates
+        outputs, kept = (chances > chunk.draws().to(chances.dtype)[:, None]).T.nonzero().T
+        roots = curvature[kept, outputs].maximum(1 / rates[outputs]).sqrt_()[:, None]
+        sizes = outputs.bincount(minlength=len(rates)).tolist()
+        x = chunk.x.take(kept).dense()
+        for queue, *rows in zip(self.waiting, x.split(sizes), roots.split(sizes), strict=True):
+            queue.append((rows[0], rows[1]))
+        self.waiting_rows += len(kept)
+        if self.waiting_rows * self.width > max(_GATHERED_ENTRIES, self.sums.numel()):
+            self.finish()
+
+    def finish(self) -> Tensor:
+        for queue, mean, total in zip(self.waiting, self.means, self.sums, strict=True):
+            if queue:
+                x, roots = (torch.cat(parts) for parts in zip(*queue, strict=True))
+                total += kernels.gram(x.sub_(mean).mul_(roots))
+            queue.clear()
+        self.waiting_rows = 0
+        return self.sums
+
+
+def _whole_hessian(objective: Objective, point: Point, mean: Tensor, rows: int) -> Tensor:
+    """Of a softmax, with its columns centred on `mean`. (1, size, size)"""
+    stored, (classes, width) = objective.coordinates, objective.shape
+    centred = replace(stored, origin=stored.origin + mean, as_stored=False)
+    theta = centred.theta(*stored.coefficients(point.theta))
+    sampled = rows < objective.rows.count and point.loss > 0
+    rate = rows / (point.loss * objective.rows.total) if sampled else torch.inf
+    hessian = replace(objective, coordinates=centred).penalised_hessian(theta, rate)
+    # Adding the same to every class is flat. Steps never go that way, so give it any curvature.
+    grid = hessian.view(classes, width, classes, width).diagonal(dim1=1, dim2=3)
+    grid += grid.diagonal().amin(1)
+    return hessian

@@ -1,14 +1,16 @@
 """The full-batch solver for L1 and elastic net: proximal Newton on a working set of columns."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.base import Accuracy, Solver, dot, noise, stalled
-from torchlogit.solvers.curvature import pass_cost
+from torchlogit.solvers.base import NOISE, Accuracy, Solver, stalled
+from torchlogit.solvers.linear_algebra import dot
+from torchlogit.solvers.plans import gram_cost, product_cost
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
 
 _ROUNDING = 1e-14  # a relative gain that float64 cannot see
@@ -18,19 +20,15 @@ _FLOAT32_EPOCHS = 15  # a problem that needs more is too ill-conditioned for it
 
 
 class ProximalNewton(Solver):
-    resumable = ("point", "decrement")
-
     def __init__(self, objective: Objective, start: Tensor, accuracy: Accuracy) -> None:
-        super().__init__(objective, start)
-        self.accuracy = accuracy
-        self.point: Point | None = None
+        super().__init__(objective, start, accuracy)
         self.decrement = math.inf  # what the last step promised, relative to the objective
 
     def advance(self) -> Point:
         point = self.point or self.objective.evaluate(self.theta.clone())
         target = self._newton_point(point)
         l1 = (self.objective.penalty.l1 * (target.abs() - point.theta.abs())).sum()
-        promised = (dot(point.gradient, target - point.theta) + l1).item()
+        promised = dot(point.gradient, target - point.theta) + l1.item()
         trial = self._search(point, target, promised)
         previous, self.decrement = self.decrement, abs(promised) / point.value
         self.point = trial or point
@@ -49,6 +47,13 @@ class ProximalNewton(Solver):
         elif trial is None:
             raise stalled()
         return self.point
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"decrement": self.decrement}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.decrement = state["decrement"]
 
     def _violation(self, point: Point) -> float:
         """The worst breach of the optimality conditions over all columns, as a share of l1."""
@@ -81,15 +86,14 @@ class ProximalNewton(Solver):
         size = outputs * width if objective.likelihood.coupled else width
         floor = 1e-12 if rows.dtype == torch.float64 else 1e-6
         # An explicit Hessian is worth about a hundred products.
-        if (
-            size <= _LARGEST_EXPLICIT
-            and 1.5 * rows.count * outputs * width * size <= 100 * pass_cost(objective)
-        ):
+        if size <= _LARGEST_EXPLICIT and outputs * width // size * gram_cost(
+            objective, rows.count, size
+        ) <= 100 * product_cost(objective):
             return ExplicitModel(objective, theta, floor)
         return ImplicitModel(objective, theta, max(floor, min(1e-4, self.decrement / 100)))
 
     def _search(self, point: Point, target: Tensor, promised: float) -> Point | None:
-        rounding = noise(self.objective) * point.value
+        rounding = NOISE[self.objective.rows.dtype] * point.value
         for halvings in range(40):
             size = 0.5**halvings
             trial = self.objective.evaluate(torch.lerp(point.theta, target, size))

@@ -1,7 +1,6 @@
 """Quadratic models of an objective, and their minimum with and without an L1 term."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,30 +8,31 @@ from torch import Tensor
 from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
-from torchlogit.solvers import curvature
-from torchlogit.solvers.base import dot
-from torchlogit.solvers.preconditioners import cholesky
-
-Operator = Callable[[Tensor], Tensor]
+from torchlogit.solvers.linear_algebra import cholesky, dot, largest_eigenvalue, solve
+from torchlogit.solvers.preconditioners import survey
 
 
 class ImplicitModel:
     """The Hessian as a product that costs a pass over the data."""
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        between, centre, spread, _ = curvature.survey(objective, theta, math.inf)
-        squares = with_bias(spread + centre * centre, 1.0)
-        self.diagonal = between.diagonal()[:, None] * squares + objective.penalty.l2 + 1e-30
-        self._product, self._damping = objective.hessian_product(theta), damping * self.diagonal
+        self.objective, self.point = objective, objective.evaluate(theta)
+        total, mean, spread = survey(objective, self.point, spread=True)
+        assert spread is not None
+        coordinates = objective.coordinates
+        squares = (spread + total[:, None] * (mean - coordinates.centre) ** 2) * coordinates.gain**2
+        self.diagonal = with_bias(squares, total) + objective.penalty.l2 + 1e-30
+        self._damping = damping * self.diagonal
 
     def times(self, direction: Tensor) -> Tensor:
-        return self._product(direction).addcmul_(self._damping, direction)
+        bent = self.objective.hessian_product(self.point, direction)
+        return bent.addcmul_(self._damping, direction)
 
     def face_points(
         self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
     ) -> Iterator[Tensor]:
         """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
-        step = conjugate_gradients(
+        step = solve(
             lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, 0.05, 60
         )
         reach = _reach(theta, step, signs)
@@ -46,7 +46,7 @@ class ExplicitModel:
     """The Hessian as a matrix, so that the data is read once."""
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        self.blocks = curvature.regularised(objective, objective.hessian(theta))
+        self.blocks = objective.penalised_hessian(theta)
         diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(1e-30)
         self.diagonal = diagonal.reshape(theta.shape)
 
@@ -60,7 +60,7 @@ class ExplicitModel:
         parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
         for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
             index = free.nonzero()[:, 0]
-            factor = cholesky(block[index][:, index], torch.float64)
+            factor = cholesky(block[index][:, index], torch.float64)[0]
             values[index] = _follow_face(factor, values[index], sign[index], pull[index])
         yield point
 
@@ -92,35 +92,6 @@ def _reach(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
 
 
 Model = ImplicitModel | ExplicitModel
-
-
-def conjugate_gradients(
-    times: Operator, precondition: Operator, target: Tensor, tolerance: float, limit: int
-) -> Tensor:
-    """Solve times(v) = target, until the residual has shrunk by `tolerance`."""
-    solution, residual = torch.zeros_like(target), target.clone()
-    direction = precondition(residual)
-    size = first = dot(residual, direction)
-    for _ in range(limit):
-        if size <= tolerance**2 * first:
-            break
-        bent = times(direction)
-        length = (size / dot(direction, bent)).nan_to_num(0, 0, 0).relu()
-        solution.addcmul_(direction, length)
-        residual.addcmul_(bent, length, value=-1)
-        preconditioned = precondition(residual)
-        size, previous = dot(residual, preconditioned), size
-        direction = preconditioned + size / previous * direction
-    return solution
-
-
-def largest_eigenvalue(times: Operator, like: Tensor, rounds: int = 8) -> float:
-    """A power iteration from a fixed start, so that results repeat."""
-    vector = torch.arange(like.numel(), device=like.device).to(like).square().sin().add(0.3)
-    vector = vector.view_as(like)
-    for _ in range(rounds):
-        vector = times(vector / vector.norm().clamp(min=1e-30))
-    return float(vector.norm())
 
 
 class Lasso:
@@ -175,4 +146,6 @@ class Lasso:
     def _solve_nonzeros(self) -> None:
         signs = self.theta.sign() * (self.penalty.l1 > 0)
         face, slope = (signs != 0) | (self.penalty.l1 == 0), self.gradient + self.penalty.l1 * signs
-        any(map(self._try, self.model.face_points(self.theta, signs, face, slope)))
+        for point in self.model.face_points(self.theta, signs, face, slope):
+            if self._try(point):
+                break

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective
-from torchlogit.solvers.quadratic import largest_eigenvalue
+from torchlogit.solvers.linear_algebra import largest_eigenvalue
 
 MOMENTUM = 0.9
 ADAM_BETAS = (0.9, 0.99)  # a shorter memory than torch's, as gradients shrink fast here
@@ -63,9 +63,11 @@ def _smoothness(objective: Objective, scale: Tensor) -> float:
     """The largest curvature of the objective in the scaled parameters."""
     # Curvature is greatest at logits of zero, which offsets would move away from.
     chunks = [replace(chunk, offset=None) for chunk in objective.rows.chunks]
-    objective = replace(objective, rows=replace(objective.rows, chunks=chunks))
+    objective = replace(objective, rows=objective.rows.with_chunks(chunks))
     zero = objective.rows.zeros(*objective.shape)
-    product = objective.hessian_product(zero)
+    point = objective.evaluate(zero)
     # At zero each of k softmax classes has curvature 1 / k, but it can rise far above that.
     headroom = max(1, len(zero) * _LARGEST_VARIANCE) if objective.likelihood.coupled else 1
-    return headroom * largest_eigenvalue(lambda v: scale * product(scale * v), zero)
+    return headroom * largest_eigenvalue(
+        lambda v: scale * objective.hessian_product(point, scale * v), zero
+    )

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.objective.problem import Problem
+from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.solvers import Solver
 from torchlogit.training.job import Job
@@ -15,8 +16,8 @@ from torchlogit.training.loaders import AllRows
 
 
 class FullBatch:
-    def __init__(self, job: Job, model: LogisticRegression) -> None:
-        self.solver = job.solver()
+    def __init__(self, job: Job, model: LogisticRegression, options: TrainingOptions) -> None:
+        self.solver = job.solver(shortcuts=not options.patience)
         self.loader = AllRows(job.problem.rows)
         self.optimiser = _SolverSteps(self.solver, job.problem, model)
 

@@ -56,8 +56,9 @@ class Job:
     def objective(self) -> Objective:
         return self.problem.objective(self.strengths)
 
-    def solver(self) -> Solver:
-        return make_solver(self.objective(), self.start, accuracy_of(self.problem))
+    def solver(self, *, shortcuts: bool = True) -> Solver:
+        """Early stopping needs the whole way from the start, so it takes no `shortcuts`."""
+        return make_solver(self.objective(), self.start, accuracy_of(self.problem), shortcuts)
 
 
 @dataclass(frozen=True)

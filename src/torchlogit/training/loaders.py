@@ -84,7 +84,7 @@ class ShuffledBatches:
             dealt = [
                 chunk.take(span) for chunk, span in (runs[at] for at in hand[hand < len(runs)])
             ]
-            yield next(iter(replace(self.rows, chunks=[join(dealt)]))) if dealt else None
+            yield next(iter(self.rows.with_chunks([join(dealt)]))) if dealt else None
 
 
 class ValidationBatches:

@@ -36,12 +36,13 @@ class Minibatches:
     """The rate follows a half cosine down to zero at `max_epochs` (Loshchilov and Hutter, 2017)."""
 
     def __init__(self, job: Job, model: LogisticRegression, options: TrainingOptions) -> None:
-        problem, weight = job.problem, model.linear.weight
+        problem, weight = job.problem.standardised(), model.linear.weight
         self.problem, self.model, self.epochs = problem, model, options.epochs
-        self.objective = job.objective()
+        self.objective = problem.objective(job.strengths)
         rows = replace(problem.stored, dtype=weight.dtype)
         self.loader = ShuffledBatches(rows, options.batch_size, options.seed)
-        self.landscape = Landscape.of(self.objective, job.start, problem.start(), self.loader.size)
+        start = problem.theta_from(job.problem, job.start)
+        self.landscape = Landscape.of(self.objective, start, problem.start(), self.loader.size)
         self.penalty_scale = problem.penalty_scale.to(weight.dtype)
         # Fixed, as a batch's own weight would make the objective depend on the batch size.
         # Each rank divides by its share of it, since DDP takes the mean of their gradients.

@@ -70,7 +70,8 @@ def module_for(
 ) -> tuple[LogisticModule, Minibatches | FullBatch]:
     problem, structure = job.problem, job.prepared.structure
     # Minibatches are not centred, so columns that needed a shift need float64 instead.
-    narrow = options.minibatch and not problem.coordinates.shift.any()
+    in_range = problem.moments.in_float32_range() and not problem.coordinates.shift.any()
+    narrow = options.minibatch and in_range
     model = LogisticRegression(
         problem.rows.width,
         structure.classes,
@@ -80,7 +81,7 @@ def module_for(
         dtype=problem.rows.dtype if narrow else torch.float64,
     )
     model.assign(*problem.coefficients(job.start))
-    method = Minibatches(job, model, options) if options.minibatch else FullBatch(job, model)
+    method = (Minibatches if options.minibatch else FullBatch)(job, model, options)
     module = LogisticModule(
         model,
         weight_decay=job.strengths.weight_decay,

@@ -1,0 +1,91 @@
+"""How far to go along a Newton step."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchlogit.objective.objective import Objective, Point
+from torchlogit.solvers.base import NOISE
+from torchlogit.solvers.linear_algebra import dot
+
+_FAR = 3e-3  # a step that promises this share of the objective is worth trying at other lengths
+_STRETCH = 1.5
+_BETTER_THAN_PROMISED = 1.1  # which shows that the curvature is falling along the step
+_ENOUGH = 0.7  # of the promised gain, for each unit of length
+_SHORTEST, _LONGEST = 1e-4, 30  # times the Newton step
+_SUFFICIENT = 1e-4  # Armijo's constant
+_FLATTER = 0.9  # of the first slope: Wolfe's constant
+
+
+def search(
+    objective: Objective, point: Point, step: Tensor, gain: float, tries: int
+) -> Point | None:
+    """A better point along `step`, which promises to lower the objective by `gain`."""
+    step = step.double()
+    slope = dot(point.gradient, step)
+    if not slope < 0:
+        return None
+    noise = NOISE[objective.rows.dtype] * point.loss
+    length = 1.0
+    if gain > _FAR * point.loss and point.kept is not None and objective.sums_over_rows:
+        length = _best_length(_Line(objective, point, step), point.value, gain)
+    for _ in range(tries):
+        trial = objective.evaluate(point.theta.add(step, alpha=length))
+        change = trial.value - point.value
+        if change <= _SUFFICIENT * length * slope and change < -noise:
+            return trial
+        # Rounding hides so small a change, but not that the slope has levelled out.
+        if change <= noise and abs(dot(trial.gradient, step)) <= -_FLATTER * slope:
+            return trial
+        if change <= 0 and dot(trial.gradient, step) <= 0:  # still downhill, so a gain by convexity
+            return trial
+        length *= _shrinkage(change, length * slope)
+    return None
+
+
+class _Line:
+    """The objective along a step. Logits are linear in theta, so trying a length reads no data."""
+
+    def __init__(self, objective: Objective, point: Point, step: Tensor) -> None:
+        assert point.kept is not None
+        self.objective = objective
+        self.parts = [
+            (chunk.targets, chunk.weights, local.logits, change)
+            for (chunk, change), local in zip(objective.changes(step), point.kept, strict=True)
+        ]
+        pulled = objective.penalty.l2 * step
+        self.penalty = (point.value - point.loss, dot(pulled, point.theta), dot(pulled, step) / 2)
+
+    def value(self, length: float) -> float:
+        rows, total = self.objective.rows, self.objective.rows.zeros()
+        for targets, weights, logits, change in self.parts:
+            losses = self.objective.likelihood.loss(
+                torch.add(logits, change, alpha=length), targets
+            )
+            total += (losses if weights is None else losses * weights).sum()
+        constant, linear, square = self.penalty
+        penalty = constant + length * (linear + length * square)
+        return rows.ranks.sum(total)[0].item() / rows.total + penalty
+
+
+def _best_length(line: _Line, value: float, gain: float) -> float:
+    """Far from the optimum the log loss flattens as rows are fitted, so longer steps often pay."""
+    length, reached = 1.0, line.value(1)
+    if reached < value - _BETTER_THAN_PROMISED * gain:
+        while length < _LONGEST and (further := line.value(_STRETCH * length)) < reached:
+            length, reached = _STRETCH * length, further
+        return length
+    # A step that gains far less than it promised has flung some rows into the flat tails.
+    while not reached < value - _ENOUGH * length * gain and length > _SHORTEST:
+        length *= _shrinkage(reached - value, -2 * length * gain)
+        reached = line.value(length)
+    return length
+
+
+def _shrinkage(change: float, promised: float) -> float:
+    """To the lowest point of a parabola through what is known, kept between a tenth and a half."""
+    if not math.isfinite(change):
+        return 1e-3
+    lowest = -promised / (2 * (change - promised)) if change > promised else 0.5
+    return min(0.5, max(0.1, lowest))
