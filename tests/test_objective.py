@@ -18,7 +18,8 @@ from torchlogit.model.structure import Structure
 from torchlogit.objective.moments import outliers
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
-from torchlogit.solvers import curvature
+from torchlogit.solvers import preconditioners
+from torchlogit.solvers.plans import Plan
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job
 from torchlogit.training.trainer import module_for
@@ -54,9 +55,10 @@ def build(*arguments, **keywords):
 
 @each_structure
 @each_storage
-def test_gradient_and_hessian_equal_autograd(structure, store):
+@pytest.mark.parametrize("standardised", [False, True])
+def test_gradient_and_hessian_equal_autograd(structure, store, standardised):
     made, x, y, weights = build(structure, store)
-    objective = made.objective(Strengths(0.3))
+    objective = (made.standardised() if standardised else made).objective(Strengths(0.3))
     generator = torch.Generator().manual_seed(0)
     theta, direction = torch.randn(2, *objective.shape, generator=generator).double()
 
@@ -69,9 +71,9 @@ def test_gradient_and_hessian_equal_autograd(structure, store):
     assert point.value == pytest.approx(value(theta).item(), rel=1e-12)
     torch.testing.assert_close(point.gradient, torch.func.grad(value)(theta))
     torch.testing.assert_close(
-        objective.hessian_product(theta)(direction), torch.tensordot(hessian, direction)
+        objective.hessian_product(point, direction), torch.tensordot(hessian, direction)
     )
-    blocks = curvature.regularised(objective, objective.hessian(theta))
+    blocks = objective.penalised_hessian(theta)
     torch.testing.assert_close(torch.block_diag(*blocks), hessian.view(theta.numel(), -1))
 
 
@@ -141,8 +143,8 @@ def test_the_general_objective_equals_autograd_of_torchs_losses(
     assert point.value == pytest.approx(value(theta).item(), rel=1e-12)
     torch.testing.assert_close(point.gradient, torch.func.grad(value)(theta))
     bent = torch.tensordot(hessian, direction)
-    torch.testing.assert_close(objective.hessian_product(theta)(direction), bent)
-    blocks = torch.block_diag(*curvature.regularised(objective, objective.hessian(theta)))
+    torch.testing.assert_close(objective.hessian_product(point, direction), bent)
+    blocks = torch.block_diag(*objective.penalised_hessian(theta))
     torch.testing.assert_close(blocks @ direction.flatten(), bent.flatten())
     logits = x @ theta[:, :4].T
     torch.testing.assert_close(
@@ -197,6 +199,7 @@ def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
     tolerance = {"atol": 1e-3, "rtol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(kernels.forward(x, weight), x @ weight.T, **tolerance)
     torch.testing.assert_close(kernels.backward(x, residual), residual.T @ x, **tolerance)
+    torch.testing.assert_close(kernels.exact_backward(x, residual), residual.T @ x, **tolerance)
     torch.testing.assert_close(kernels.gram(x), x.T @ x, **tolerance)
 
 
@@ -228,17 +231,31 @@ def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, 
 
 
 @each_structure
-@pytest.mark.parametrize("kind", ["blocks", "head", "sketch"])
-def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, kind):
-    made = build(structure, np.asarray, rows=400)[0]
+@each_storage
+@pytest.mark.parametrize("kind", ["diagonal", "shared", "blocks"])
+@pytest.mark.parametrize("rows", [200, 400])
+def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, store, kind, rows):
+    made = build(structure, store, rows=400)[0]
     objective = made.objective(Strengths(1e-3))
     point = objective.evaluate(made.start())
+    plan = Plan(kind, 0 if kind == "diagonal" else rows, 1)
     with torch.device("meta"):
-        step = curvature.build(objective, point, curvature.Plan(kind, 4, 200, 1)).solve(
-            point.gradient
-        )
-    left = objective.evaluate(point.theta - step).gradient.norm()
-    assert left < 0.6 * point.gradient.norm()
+        step = preconditioners.build(objective, point, plan).solve(point.gradient)
+    length = (step * point.gradient).sum() / (step * objective.hessian_product(point, step)).sum()
+    assert (
+        objective.evaluate(point.theta - length * step).gradient.norm()
+        < 0.6 * point.gradient.norm()
+    )
+
+
+@pytest.mark.parametrize("structure", STRUCTURES, ids=lambda s: s.kind)
+def test_a_faithful_preconditioner_inverts_the_hessian(structure):
+    objective = build(structure, np.asarray)[0].objective(Strengths(1e-3))
+    theta = torch.linspace(-0.3, 0.3, np.prod(objective.shape)).double().view(objective.shape)
+    point = objective.evaluate(theta - theta.mean(0) * objective.likelihood.coupled)
+    plan = Plan("whole" if objective.likelihood.coupled else "blocks", 60, 1)
+    step = preconditioners.build(objective, point, plan).solve(point.gradient)
+    torch.testing.assert_close(objective.hessian_product(point, step), point.gradient)
 
 
 def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():

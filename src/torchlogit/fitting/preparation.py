@@ -1,6 +1,7 @@
 """From labelled data to a problem that a solver can take."""
 
 import torch
+from torch import Tensor
 
 from torchlogit import limits
 from torchlogit.data import splits
@@ -12,7 +13,8 @@ from torchlogit.fitting.uncertainty import wants_errors
 from torchlogit.matrix.rows import Rows
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.structure import Structure, Tree, leaves
-from torchlogit.objective.moments import Moments, measure
+from torchlogit.objective.moments import measure
+from torchlogit.objective.occupied import Occupied
 from torchlogit.objective.precision import Aim, Precision, is_small
 from torchlogit.objective.problem import Problem
 from torchlogit.options.groups import ModelOptions, Options
@@ -49,6 +51,10 @@ def prepare(
     encoder = data.learn_encoder(options)
     _check_size(encoder.width, structure.outputs, options)
     rows = data.rows(encoder, device)
+    # Minibatches and standard errors speak of every column.
+    every_column = options.minibatch or options.unpenalised
+    occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
+    rows = occupied.rows(rows)
 
     precision = Precision.planned(rows, structure.outputs, _aim(rows, structure, options))
     if options.asks_for_float64 or options.firth:
@@ -57,15 +63,18 @@ def prepare(
     if is_small(rows, structure.outputs):
         rows = rows.settled()
     moments = measure(rows)
-    _check_finite(rows, moments, data.name, encoder)
+    if not (moments.mean + moments.deviation).isfinite().all():
+        _refuse_values(data, encoder, occupied.spread(moments.mean + moments.deviation), device)
 
+    scaled = torch.from_numpy(encoder.scaled()).to(device)
     problem = Problem.of(
         rows,
         moments,
         likelihood_of(structure, device, options.label_smoothing),
         precision,
+        occupied=occupied,
         class_totals=torch.from_numpy(data.class_totals()).to(device),
-        standardised=torch.from_numpy(encoder.scaled()).to(device) & options.standardize,
+        standardised=occupied.select(scaled) & options.standardize,
         intercept=options.intercept,
         firth=options.firth,
     )
@@ -99,11 +108,11 @@ def _check_size(features: int, outputs: int, options: Options) -> None:
         )
 
 
-def _check_finite(rows: Rows, moments: Moments, name: str, encoder: Encoder) -> None:
-    finite = moments.mean.isfinite() & moments.deviation.isfinite()
-    if finite.all():
-        return
-    for chunk in rows.chunks:
-        require_finite(chunk.x, chunk.ids, name)
-    column = quote(encoder.names[int((~finite).nonzero()[0])])
-    raise DataError(f"{name}, column {column}: values are not finite, or too large to square.")
+def _refuse_values(
+    data: LabelledData, encoder: Encoder, sums: Tensor, device: torch.device
+) -> None:
+    """Name the cell, or else the column, that made one of `sums` NaN or infinite."""
+    for chunk in data.rows(encoder, device).chunks:
+        require_finite(chunk.x, chunk.ids, data.name)
+    column = quote(encoder.names[int((~sums.isfinite()).nonzero()[0])])
+    raise DataError(f"{data.name}, column {column}: values are not finite, or too large to square.")

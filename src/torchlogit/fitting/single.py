@@ -81,6 +81,7 @@ def fit_labelled(
             scores = out_of_fold(folds(), choice.strengths, options)
         rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
 
+    problem = prepared.problem
     return Classifier(
         weight=trained.weight,
         bias=trained.bias,
@@ -88,8 +89,8 @@ def fit_labelled(
         rule=rule,
         encoder=prepared.encoder,
         data_spec=data_spec,
-        feature_means=prepared.problem.moments.mean.cpu(),
-        feature_deviations=prepared.problem.moments.deviation.cpu(),
+        feature_means=problem.occupied.spread(problem.moments.mean).cpu(),
+        feature_deviations=problem.occupied.spread(problem.moments.deviation).cpu(),
         weight_decay=choice.strengths.weight_decay,
         l1=choice.strengths.l1,
         history=trained.history,
@@ -98,7 +99,7 @@ def fit_labelled(
         standard_errors=uncertainty.errors,
         statistics=uncertainty.statistics,
         caveat=uncertainty.caveat,
-        float32=prepared.problem.suits_float32,
+        float32=problem.suits_float32,
         intercept=options.intercept,
     )
 

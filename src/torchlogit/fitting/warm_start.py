@@ -16,7 +16,7 @@ def start_from(init: Classifier | str, prepared: Prepared, classes: list[Label])
     weight, bias = _by_class(model, prepared, classes)
     weight, bias = _by_feature(model, weight, bias, prepared)
     device = prepared.problem.rows.device
-    return prepared.problem.coordinates.theta(weight.to(device), bias.to(device))
+    return prepared.problem.theta(weight.to(device), bias.to(device))
 
 
 def _by_class(model: Classifier, prepared: Prepared, classes: list[Label]) -> tuple[Tensor, Tensor]:

@@ -35,6 +35,9 @@ class Dense:
     def square_sums(self, weights: Tensor) -> Tensor:
         return kernels.exact_backward(self.values * self.values, weights)
 
+    def occupied(self) -> Tensor:
+        return self.values.new_ones(self.shape[1], dtype=torch.bool)
+
     def peaks(self) -> Tensor:
         return self.values.abs().amax(0)
 

@@ -33,6 +33,9 @@ class Matrix(Protocol):
     def square_sums(self, weights: Tensor) -> Tensor:
         """As `transposed_times`, for the squares of the entries."""
 
+    def occupied(self) -> Tensor:
+        """Which columns have stored entries. (features,)"""
+
     def peaks(self) -> Tensor:
         """Largest magnitude in each column. (features,)"""
 

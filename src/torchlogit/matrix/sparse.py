@@ -68,6 +68,10 @@ class Sparse:
     def _columns(self) -> "_Runs":
         return _Runs.of(self.transpose)
 
+    def occupied(self) -> Tensor:
+        occupied = self.values.new_zeros(self.width, dtype=torch.bool)
+        return occupied.index_fill_(0, self.indices.long(), True)
+
     def peaks(self) -> Tensor:
         zeros = self.values.new_zeros(self.width)
         return zeros.scatter_reduce_(0, self.indices.long(), self.values.abs(), "amax")
@@ -93,7 +97,11 @@ class Sparse:
     def columns(self, index: Tensor) -> "Sparse":
         if len(index) == self.width:
             return self
-        return self._from_scipy(self.scipy()[:, index.cpu().numpy()])
+        flipped = self._transpose_if_made()
+        if flipped is None:
+            return self._from_scipy(self.scipy()[:, index.cpu().numpy()])
+        flipped = flipped.take(index)  # which reads only these columns
+        return replace(flipped.transpose, known_transpose=flipped)
 
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Sparse":
         if shift is not None:
@@ -105,7 +113,7 @@ class Sparse:
             return self._from_scipy((self.scipy() - offset).sorted_indices()).cast(dtype)
         if dtype == self.values.dtype:
             return self
-        flipped = self.known_transpose or vars(self).get("transpose")  # if it has been made
+        flipped = self._transpose_if_made()
         flipped = flipped and flipped.cast(dtype)
         return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
 
@@ -149,6 +157,9 @@ class Sparse:
 
         arrays = (part.cpu().numpy() for part in (self.values, self.indices, self.starts))
         return sparse.csr_array(tuple(arrays), shape=self.shape)
+
+    def _transpose_if_made(self) -> "Sparse | None":
+        return self.known_transpose or vars(self).get("transpose")
 
     def _from_scipy(self, matrix: Any) -> "Sparse":
         result, device = Sparse.of(matrix), self.values.device

@@ -10,7 +10,9 @@ from torchlogit.matrix import kernels
 from torchlogit.matrix.rows import Rows
 from torchlogit.objective.moments import Moments
 
-_SMALL = 2_000_000  # entries x outputs, up to which float64 precision costs no noticeable time
+# Entries x outputs, up to which a fit goes further than the promise:
+_TINY = 20_000  # to the last digits, which take a step or two
+_SMALL = 2_000_000  # to six digits of each coefficient
 _FLOAT32_TOTALS = (1e-15, 1e20)  # row weights that sum to more or less could leave its range
 #: A column whose mean is this many deviations from zero would drown its own spread.
 _OFF_CENTRE = {torch.float32: 10, torch.float64: 1e3}
@@ -31,6 +33,8 @@ class Precision:
         """From the size and storage of the rows, before their values are known."""
         mine = any(chunk.x.values.dtype == torch.float64 for chunk in rows.chunks)
         stored_in_float64 = any(rows.ranks.gather(mine))
+        if rows.entries * outputs <= _TINY:
+            return cls(torch.float64, "digits", stored_in_float64)
         if is_small(rows, outputs):
             return cls(
                 torch.float64, "coefficients" if aim == "promise" else aim, stored_in_float64

@@ -11,6 +11,7 @@ from torchlogit.objective.coordinates import Coordinates, with_bias
 from torchlogit.objective.firth import FirthObjective
 from torchlogit.objective.moments import Moments, outliers
 from torchlogit.objective.objective import Objective
+from torchlogit.objective.occupied import Occupied
 from torchlogit.objective.penalty import Penalty, Strengths
 from torchlogit.objective.precision import Precision, off_centre
 
@@ -27,6 +28,7 @@ class Problem:
     moments: Moments
     penalty_scale: Tensor  # the penalty is on the user's weights times this
     base_bias: Tensor  # the best without features
+    occupied: Occupied  # the user's columns that the rows and everything else here are of
     firth: bool = False
 
     @classmethod
@@ -37,6 +39,7 @@ class Problem:
         likelihood: Likelihood,
         precision: Precision,
         *,
+        occupied: Occupied,
         class_totals: Tensor,
         standardised: Tensor,
         intercept: bool = True,
@@ -66,6 +69,7 @@ class Problem:
             moments=moments,
             penalty_scale=moments.deviation.where(standardised & (moments.deviation > 0), 1),
             base_bias=_best_bias(stored, likelihood, class_totals) if intercept else no_bias,
+            occupied=occupied,
             firth=firth,
         )
 
@@ -129,7 +133,13 @@ class Problem:
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""
         weight, bias = self.coordinates.coefficients(theta)
-        return weight, bias - bias.mean() if self.likelihood.coupled else bias
+        if self.likelihood.coupled:
+            bias = bias - bias.mean()
+        return self.occupied.spread(weight).contiguous(), bias
+
+    def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """The inverse of `coefficients`."""
+        return self.coordinates.theta(self.occupied.select(weight), bias)
 
 
 def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tensor:

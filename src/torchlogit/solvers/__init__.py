@@ -14,7 +14,7 @@ __all__ = ["Accuracy", "Solver", "accuracy_of", "make_solver"]
 def make_solver(
     objective: Objective, start: Tensor, accuracy: Accuracy, shortcuts: bool = True
 ) -> Solver:
-    """With `shortcuts`, a cold start may first solve a smaller problem."""
+    """With `shortcuts`, a cold start may first solve a smaller problem, and steps may be long."""
     if objective.penalty.has_l1:
         return ProximalNewton(objective, start, accuracy)
     return Newton(objective, start, accuracy, shortcuts=shortcuts)

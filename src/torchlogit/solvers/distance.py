@@ -7,7 +7,7 @@ from torchlogit.objective.coordinates import bias_part, feature_part
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.preconditioners import Preconditioner
 
-_BIAS_MARGIN = 100  # the bias's curvature is known only from the last preconditioner
+_BIAS_MARGIN = 10  # the bias's curvature is known only from the last preconditioner
 
 
 def duality_gap(objective: Objective, gradient: Tensor, preconditioner: Preconditioner) -> float:

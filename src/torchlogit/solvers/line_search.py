@@ -21,7 +21,10 @@ _FLATTER = 0.9  # of the first slope: Wolfe's constant
 def search(
     objective: Objective, point: Point, step: Tensor, gain: float, tries: int
 ) -> Point | None:
-    """A better point along `step`, which promises to lower the objective by `gain`."""
+    """A better point along `step`, which promises to lower the objective by `gain`.
+
+    A large `gain` is worth trying other lengths for; 0 asks for none longer than `step`.
+    """
     step = step.double()
     slope = dot(point.gradient, step)
     if not slope < 0:

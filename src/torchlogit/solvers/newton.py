@@ -79,10 +79,11 @@ class Newton(Solver):
             point = self._refreshed(point)
             fresh = self.preconditioning.record.steps == 0
             step, gain = self._direction(point)
+            gain = gain if self.shortcuts else 0  # which asks for no step longer than Newton's
             tries = _FRESH_TRIES if fresh else _STALE_TRIES
             if trial := line_search.search(self.objective, point, step, gain, tries):
                 self._arrive(point, trial)
-                return trial
+                return self._finished(trial)
             point = self._recover(point, fresh)
         return point
 
@@ -170,7 +171,7 @@ class Newton(Solver):
     def _direction(self, point: Point) -> tuple[Tensor, float]:
         """The step, and how much it promises to lower the objective."""
         kept, progress = self.preconditioning, self.progress
-        if kept.record.margin is not None and progress.direct:
+        if self._is_direct():
             kept.charge(1)
             return self.descent, progress.decrement * _scale(point)
         allowed = min(_MOST_ALLOWED, max(_FEWEST_ALLOWED, kept.products_to_next_level()))
@@ -221,6 +222,20 @@ class Newton(Solver):
             record.margin = record.margin and record.margin * math.exp(collapse)
         self._judge(point)
 
+    def _finished(self, point: Point) -> Point:
+        """A polished fit takes a last direct step unchecked, as it changes only the last digits."""
+        if (
+            self.converged
+            and self.accuracy.polish
+            and self._is_direct()
+            and not _is_separated(point)
+        ):
+            return point._replace(theta=point.theta + self.descent)
+        return point
+
+    def _is_direct(self) -> bool:
+        return self.preconditioning.record.margin is not None and self.progress.direct
+
     def _recover(self, point: Point, fresh: bool) -> Point:
         """No length of the step helped. Try what is left, in the order of its cost."""
         kept = self.preconditioning
@@ -267,6 +282,8 @@ class Newton(Solver):
 
     def _judge(self, point: Point) -> None:
         progress, polish = self.progress, self.accuracy.polish
+        if polish and self._is_direct() and progress.contraction:
+            polish /= max(progress.contraction, FAST**2)  # the last step will do the rest
         rounded = progress.stuck >= _PATIENCE and self.objective.rows.dtype == torch.float64
         done = self._is_met() and (polish is None or progress.decrement <= polish or rounded)
         exact = progress.decrement <= (_ROUNDING if rounded else _EXACT)

@@ -17,7 +17,8 @@ FAITHFUL_MARGIN = 10  # the least: rounding and a ridge can overstate some curva
 FAST = 0.02  # a step that leaves this share of the distance needs no better preconditioner
 
 # Work is counted in products.
-_CHEAP = 14  # a cost that needs no work to justify it
+_CHEAP = 14  # the most that the first one may cost
+_NEGLIGIBLE = 4  # what conjugate gradients would spend on one step with a stale Hessian
 _UPGRADE_SHARE = 0.4  # of the work done with blocks, that better ones may cost
 _PROOF_SHARE = 5  # times all the work so far, that may be spent to be sure of the optimum
 _MOVED = 0.2  # a fall of the objective, after which the curvature has changed
@@ -79,7 +80,7 @@ class Preconditioning:
             return None
         if record.margin is None:
             return level if moved or level > record.level else None
-        paid_for = self._cost(level) <= max(_CHEAP, record.work)
+        paid_for = self._cost(level) <= max(_NEGLIGIBLE, record.work)
         return level if contraction > FAST and (moved or paid_for) else None
 
     def first_level(self) -> int:

@@ -23,7 +23,8 @@ class Prepared:
     problem: Problem
 
     def has_features_of(self, other: "Prepared") -> bool:
-        return self.encoder == other.encoder or self.encoder.names == other.encoder.names
+        alike = self.encoder == other.encoder or self.encoder.names == other.encoder.names
+        return alike and self.problem.occupied.same_as(other.problem.occupied)
 
 
 @dataclass(frozen=True)

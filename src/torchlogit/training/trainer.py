@@ -73,7 +73,7 @@ def module_for(
     in_range = problem.moments.in_float32_range() and not problem.coordinates.shift.any()
     narrow = options.minibatch and in_range
     model = LogisticRegression(
-        problem.rows.width,
+        job.prepared.encoder.width,
         structure.classes,
         multiclass=structure.multiclass,
         bias=problem.coordinates.intercept,
