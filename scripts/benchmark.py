@@ -1,7 +1,8 @@
 """Time torchlogit against its peers. docs/benchmarks.md has the rules and the current figures.
 
-python scripts/benchmark.py                    # everything; about an hour on two cores
-python scripts/benchmark.py tall wide probe    # some
+python scripts/benchmark.py                    # everything; over an hour on two cores
+python scripts/benchmark.py real interfaces    # two groups
+python scripts/benchmark.py adult tall         # two problems
 """
 
 import argparse
@@ -16,38 +17,62 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(variable, None)
 
 
+#: The ratio to the fastest peer that each race aims for.
+TARGETS = {"fashion": 12, "meanings": 5, "glosses": 25, "reviews": 4, "flights": 12, "adult": 2.5}
+TARGETS |= {"spambase": 2.5, "sms": 1.5, "voices": 1, "tall": 8, "wide": 6, "probe": 15, "text": 5}
+PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
+
+
 def main() -> None:
-    from benchmarks import chart, real_data, resources, tasks
+    from benchmarks import chart, interfaces, real_data, resources, tasks
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
     others = tasks.ALL | resources.ALL
-    names = [*SYNTHETIC, *real_data.ALL, *others]
+    groups = {
+        "real": list(real_data.PROBLEMS),
+        "synthetic": list(SYNTHETIC),
+        "interfaces": list(interfaces.ALL),
+        "others": list(others),
+    }
+    arguments = parse(groups)
+    warnings.simplefilter("ignore")
+    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    print(f"{processor()}, {os.cpu_count()} cores; {packages}\n")
+    print("| name | work | torchlogit | fastest peer | ratio | target |\n" + "| --- " * 6 + "|")
+    races = {}
+    for name in arguments.names:
+        if name in others:
+            line = f"{name}: {others[name]()}"
+        elif name in interfaces.ALL:
+            timing, target = interfaces.ALL[name]
+            line = timing().row(name, target)
+        else:
+            workload = SYNTHETIC[name]() if name in SYNTHETIC else real_data.workload(name)
+            races[name] = race(workload, arguments.longest, traced=bool(arguments.chart))
+            line = races[name].result().row(name, TARGETS.get(name))
+        print(line, flush=True)
+    if arguments.chart:
+        chart.draw(races, arguments.chart)
+
+
+def parse(groups: dict[str, list[str]]) -> argparse.Namespace:
+    """With each group's name replaced by those of its members."""
+    known = [*groups, *(name for names in groups.values() for name in names)]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(names)}")
-    parser.add_argument("--data", type=Path, help="folder with adult_train.csv and sms_spam.tsv")
+    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(known)}")
+    parser.add_argument("--data", help="folder with adult_train.csv, spambase.csv and sms_spam.tsv")
     parser.add_argument("--chart", type=Path, help="draw distance from the optimum against time")
     parser.add_argument("--longest", type=float, default=200, help="seconds for one run of a peer")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(names):
+    if unknown := set(arguments.names) - set(known):
         parser.error(f"unknown benchmark: {' '.join(unknown)}")
-
-    warnings.simplefilter("ignore")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "scikit-learn", "glum"))
-    print(f"{processor()}, {os.cpu_count()} cores; {packages}", flush=True)
-    races = {}
-    for name in arguments.names or names:
-        if name in others:
-            result = others[name]()
-        elif name in SYNTHETIC:
-            result = races[name] = race(SYNTHETIC[name](), arguments.longest)
-        elif arguments.data:
-            result = race(real_data.ALL[name](arguments.data), arguments.longest)
-        else:
-            result = "needs --data"
-        print(f"{name}: {result}", flush=True)
-    if arguments.chart:
-        chart.draw(races, arguments.chart)
+    if arguments.data:
+        os.environ["TORCHLOGIT_DATA"] = arguments.data
+    arguments.names = [
+        each for name in arguments.names or groups for each in groups.get(name, [name])
+    ]
+    return arguments
 
 
 def processor() -> str:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from benchmarks.race import GAP, Race
 
 PEERS = ["newton-cholesky", "newton-cg", "lbfgs", "glum", "liblinear", "liblinear-dual", "saga"]
+PEERS += ["cyanure", "LIBLINEAR"]
 
 
 def draw(races: dict[str, Race], path: Path) -> None:

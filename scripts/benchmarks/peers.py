@@ -1,10 +1,13 @@
 """The peers, each run in a process of its own so that a slow one can be stopped."""
 
+import logging
 import multiprocessing
+import os
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,38 +16,86 @@ from benchmarks.timing import best_time
 from benchmarks.workloads import Workload
 
 TOLERANCES = [10.0**-digits for digits in range(1, 11)]
+_LARGEST_HESSIAN = 10_000  # coefficients
+_NARROW = 3000  # columns, below which a Hessian is likely to win
+_REPEAT_SECONDS = 0.5  # a run shorter than this is repeated
+
+
+Coefficients = tuple[np.ndarray, np.ndarray]
 
 
 def entrants(workload: Workload) -> list[str]:
     """Those that can solve it, likely winners first. The Newton peers need the whole Hessian."""
     if workload.l1:
-        return ["glum", "liblinear", "saga"]
-    binary = workload.classes == 2
-    small = workload.x.shape[1] * (1 if binary else workload.classes) <= 10_000
-    first = ["liblinear-dual"] * (binary and sparse.issparse(workload.x))
-    names = ["newton-cholesky"] * small + ["newton-cg", "lbfgs"] + ["glum"] * (small and binary)
-    return list(dict.fromkeys(first + names + ["liblinear", "liblinear-dual"] * binary))
+        return ["liblinear", "glum", "saga"]
+    binary, width = workload.classes == 2, workload.x.shape[1]
+    names = ["newton-cg", "lbfgs", "cyanure"]
+    if width * (1 if binary else workload.classes) <= _LARGEST_HESSIAN:
+        second_order = ["newton-cholesky", "glum"] if binary else ["newton-cholesky"]
+        names = second_order + names if binary and width < _NARROW else names + second_order
+    if binary:
+        names += ["LIBLINEAR", "liblinear", "liblinear-dual"]
+    return names
 
 
-def estimator(name: str, workload: Workload, tolerance: float) -> Any:
-    strength = workload.weight_decay + workload.l1
-    if name == "glum":
-        from glum import GeneralizedLinearRegressor
+def solve(name: str, workload: Workload, tolerance: float) -> Coefficients:
+    return _OTHERS.get(name, partial(_scikit_learn, name))(workload, tolerance)
 
-        penalty = {"alpha": strength, "l1_ratio": workload.l1 / strength}
-        return GeneralizedLinearRegressor(family="binomial", gradient_tol=tolerance, **penalty)
+
+def _scikit_learn(name: str, workload: Workload, tolerance: float) -> Coefficients:
     from sklearn.linear_model import LogisticRegression
 
-    return LogisticRegression(
+    strength = workload.weight_decay + workload.l1
+    model = LogisticRegression(
         C=1 / (len(workload.y) * strength),
         l1_ratio=workload.l1 / strength,
         solver=name.removesuffix("-dual"),
         dual=name.endswith("-dual"),
         # liblinear penalises the bias. This makes that negligible; the dual slows with more.
-        intercept_scaling=3 if name.endswith("-dual") else 100,
+        intercept_scaling=3 if name.endswith("-dual") else 1e4 if workload.l1 else 100,
         tol=tolerance,
         max_iter=100_000,
-    )
+    ).fit(workload.x, workload.y)
+    return model.coef_, model.intercept_
+
+
+def _glum(workload: Workload, tolerance: float) -> Coefficients:
+    from glum import GeneralizedLinearRegressor
+
+    strength = workload.weight_decay + workload.l1
+    model = GeneralizedLinearRegressor(
+        family="binomial", gradient_tol=tolerance, alpha=strength, l1_ratio=workload.l1 / strength
+    ).fit(workload.x, workload.y)
+    return model.coef_[None], np.atleast_1d(model.intercept_)
+
+
+def _cyanure(workload: Workload, tolerance: float) -> Coefficients:
+    from cyanure.estimators import Classifier
+
+    model = Classifier(
+        loss="logistic" if workload.classes == 2 else "multiclass-logistic",
+        lambda_1=workload.weight_decay,
+        tol=tolerance,
+        max_iter=100_000,
+        n_threads=os.cpu_count(),
+        verbose=False,
+    ).fit(workload.x, workload.y)
+    return model.coef_.reshape(workload.x.shape[1], -1).T, np.ravel(model.intercept_)
+
+
+def _multicore_liblinear(workload: Workload, tolerance: float) -> Coefficients:
+    """-R leaves the bias free. Turning the rows into its own format is part of the time."""
+    from liblinear.liblinearutil import train
+
+    c = 1 / (len(workload.y) * workload.weight_decay)
+    options = f"-s 0 -B 1 -R -m {os.cpu_count()} -c {c} -e {tolerance} -q"
+    model = train(workload.y, sparse.csr_matrix(workload.x), options)
+    weights = np.ctypeslib.as_array(model.w, (workload.x.shape[1] + 1,))
+    weights = weights * (1 if model.get_labels()[0] == 1 else -1)  # they are for the first label
+    return weights[None, :-1], weights[-1:]
+
+
+_OTHERS = {"glum": _glum, "cyanure": _cyanure, "LIBLINEAR": _multicore_liblinear}
 
 
 def attempts(
@@ -60,7 +111,7 @@ def attempts(
         ours.recv()  # it is warm
         for tolerance in TOLERANCES:
             ours.send(tolerance)
-            if not ours.poll(patience + 4):  # short runs are repeated for three seconds
+            if not ours.poll(patience + 2 * _REPEAT_SECONDS + 1):
                 return
             seconds, weight, bias = ours.recv()
             yield tolerance, seconds, workload.objective(weight, bias)
@@ -73,9 +124,11 @@ def attempts(
 
 def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
-    estimator(name, workload, 1.0).fit(workload.x[:200, :5], np.arange(200) % 2)
+    logging.disable(logging.WARNING)
+    tiny = replace(workload, x=workload.x[:200, :5].copy(), y=np.arange(200) % 2)
+    solve(name, tiny, 1.0)
     pipe.send(None)
     while True:
-        model = estimator(name, workload, pipe.recv())
-        seconds, _ = best_time(lambda model=model: model.fit(workload.x, workload.y), budget=3)
-        pipe.send((seconds, np.atleast_2d(model.coef_), np.atleast_1d(model.intercept_)))
+        work = partial(solve, name, workload, pipe.recv())
+        seconds, coefficients = best_time(work, budget=_REPEAT_SECONDS)
+        pipe.send((seconds, *coefficients))

@@ -1,6 +1,7 @@
 """A race to the optimum: a run counts if its objective is within 1e-6 of the best found."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from lightning import Callback
 
 import torchlogit
 from benchmarks import peers
-from benchmarks.timing import best_time
+from benchmarks.timing import Result, best_time
 from benchmarks.workloads import Workload
 
 GAP = 1e-6
@@ -22,6 +23,7 @@ class Race:
     objective: float
     trace: list[tuple[float, float]]  # ours: seconds and objective after each epoch
     runs: dict[str, list[tuple[float, float, float]]]  # theirs: tolerance, seconds and objective
+    longest: float  # seconds that a peer was allowed
 
     @property
     def best(self) -> float:
@@ -32,16 +34,14 @@ class Race:
         runs = ((name, *run) for name, each in self.runs.items() for run in each)
         return sorted((seconds, name, tol) for name, tol, seconds, value in runs if value <= bound)
 
-    def __str__(self) -> str:
+    def result(self) -> Result:
         gap = self.objective / self.best - 1
-        ours = f"{self.shape}: ours {self.seconds:.3f} s, gap {gap:.0e}"
         if gap > GAP:
-            return f"{ours}, which DOES NOT COUNT"
+            return Result(self.shape, self.seconds, f"our gap of {gap:.0e} DOES NOT COUNT")
         if not self.finishers():
-            return f"{ours}; no peer got there in the time allowed"
-        seconds, name, tolerance = self.finishers()[0]
-        theirs = f"{name} {seconds:.3f} s at tol {tolerance:.0e}"
-        return f"{ours}; {theirs}; ratio {seconds / self.seconds:.1f}"
+            return Result(self.shape, self.seconds, "none counted", self.longest, at_least=True)
+        seconds, name, _ = self.finishers()[0]
+        return Result(self.shape, self.seconds, name, seconds)
 
 
 class Trace(Callback):
@@ -59,19 +59,25 @@ def fit(workload: Workload, **options: Any) -> Any:
     return torchlogit.fit(workload.x, workload.y, **options)
 
 
-def race(workload: Workload, longest: float) -> Race:
+def race(
+    workload: Workload, longest: float, entrants: Sequence[str] = (), *, traced: bool = False
+) -> Race:
     """A peer's run is stopped after `longest` seconds, or once it is sure to lose to another."""
-    fit(workload)  # warms imports and kernels
+    fit(workload.rows(slice(None, None, 1 + len(workload.y) // 3000)))  # warms the imports
     seconds, fitted = best_time(lambda: fit(workload))
-    fit(workload, trainer={"callbacks": [trace := Trace()]})
+    trace = Trace()
+    if traced:
+        fit(workload, trainer={"callbacks": [trace]})
     result = Race(
-        f"{len(workload.y):,} x {workload.x.shape[1]:,}, {workload.classes} classes",
+        f"{len(workload.y):,} x {workload.x.shape[1]:,}"
+        + (f", {workload.classes} classes" if workload.classes > 2 else ""),
         seconds,
         workload.objective(fitted.weight.numpy(), fitted.bias.numpy()),
         [(moment, workload.objective(*coefficients)) for moment, coefficients in trace.points],
         {},
+        longest,
     )
-    for name in peers.entrants(workload):
+    for name in entrants or peers.entrants(workload):
         patience = result.finishers()[0][0] if result.finishers() else longest
         with closing(peers.attempts(name, workload, patience)) as attempts:
             for run in attempts:

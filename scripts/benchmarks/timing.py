@@ -1,13 +1,31 @@
 """One way to time everything."""
 
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 
-def best_time(work: Callable[[], Any], repeats: int = 5, budget: float = 6) -> tuple[float, Any]:
+@dataclass(frozen=True)
+class Result:
+    work: str
+    ours: float  # seconds
+    peer: str
+    theirs: float = math.nan
+    at_least: bool = False  # whether the peer was stopped at `theirs`
+
+    def row(self, name: str, target: float | None) -> str:
+        """A line of a Markdown table."""
+        over = "over " if self.at_least else ""
+        peer = f"{self.peer}, {over}{self.theirs:.3g} s"
+        ratio = f"{over}{self.theirs / self.ours:.3g}"
+        return f"| `{name}` | {self.work} | {self.ours:.3g} s | {peer} | {ratio} | {target or ''} |"
+
+
+def best_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> tuple[float, Any]:
     """The fastest of several runs, or of as many as start within `budget` seconds, and a result."""
-    time.sleep(0.3)  # the last library's threads keep spinning for a moment
+    time.sleep(0.15)  # the last library's threads keep spinning for a moment
     times: list[float] = []
     while len(times) < repeats and sum(times) < budget:
         start = time.perf_counter()
