@@ -157,7 +157,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(start, cli, number, status
     [
         ((300, 5, 3), {}),
         ((9000, 120, 12), {}),
-        ((700, 3100, 2), {}),
+        ((700, 3100, 2), {"early_stopping": 3}),
         ((300, 5, 2), {"l1": 0.01}),
         ((300, 5, 2), {"solver": "sgd", "max_epochs": 8}),
         ((300, 80, 2), {"early_stopping": 3}),

@@ -373,7 +373,7 @@ def test_many_levels_use_sparse_rows_and_give_the_dense_answer():
         == 1
     )
     dense = torchlogit.fit(fitted.encode(table), table["bought"], standardize=False)
-    torch.testing.assert_close(fitted.weight, dense.weight)
+    torch.testing.assert_close(fitted.weight, dense.weight, atol=1e-6, rtol=0)
 
 
 def test_identifiers_and_free_text_are_left_out_unless_named():

@@ -122,7 +122,7 @@ class Classifier:
 
     @property
     def feature_names(self) -> list[str]:
-        return self.encoder.names
+        return list(self.encoder.names)
 
     @property
     def positive(self) -> Label | None:

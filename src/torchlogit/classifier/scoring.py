@@ -10,6 +10,8 @@ from torch import Tensor
 from torchlogit.data.labelled import LabelledData, row_index
 from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.chunk import logits_of
+from torchlogit.matrix.dense import Dense
+from torchlogit.matrix.protocol import Matrix
 from torchlogit.sources.protocol import Source
 
 
@@ -17,6 +19,21 @@ class Scores(NamedTuple):
     logits: Tensor
     targets: Tensor
     weights: Tensor | None
+
+
+class _Widener:
+    """Casts dense chunks to float64 in one buffer, as fresh memory costs more than the product."""
+
+    def __init__(self) -> None:
+        self.buffer: Tensor | None = None
+
+    def __call__(self, x: Matrix) -> Matrix:
+        if not isinstance(x, Dense) or x.values.dtype == torch.float64:
+            return x.cast(torch.float64)
+        if self.buffer is None or self.buffer.shape != x.values.shape:
+            self.buffer = x.values.double()
+            return Dense(self.buffer)
+        return Dense(self.buffer.copy_(x.values))
 
 
 def logit_chunks(
@@ -28,12 +45,12 @@ def logit_chunks(
     active: np.ndarray | None = None,
 ) -> Iterator[tuple[range | Tensor, Tensor]]:
     """Row ids and their logits, computed where the data is."""
-    weight = encoder.extend(weight)
+    weight, widen = encoder.extend(weight), _Widener()
     for ids, x in encoder.encode(source, active, scoring=True):
         device, offset = x.values.device, None
         if offsets is not None:
             offset = torch.from_numpy(offsets[row_index(ids)]).to(device)
-        yield ids, logits_of(x.cast(torch.float64), weight.to(device), bias.to(device), offset)
+        yield ids, logits_of(widen(x), weight.to(device), bias.to(device), offset)
 
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:

@@ -193,8 +193,11 @@ def _factorised(array: np.ndarray) -> Coded:
     if array.dtype.kind in "biufU":
         values, codes = np.unique(array, return_inverse=True)
         return Coded([_plain(value) for value in values.tolist()], codes)
-    index: dict[Any, int] = {}
-    codes = np.array([index.setdefault(_plain(value), len(index)) for value in array.tolist()])
+    cells = array.tolist()
+    if set(map(type, cells)) != {str}:  # which are plain already
+        cells = [_plain(cell) for cell in cells]
+    index = {value: place for place, value in enumerate(dict.fromkeys(cells))}
+    codes = np.array([index[cell] for cell in cells])
     return Coded(list(index), codes)
 
 

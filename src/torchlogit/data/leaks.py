@@ -1,5 +1,7 @@
 """Columns that give the target away."""
 
+from itertools import groupby
+
 import numpy as np
 import polars as pl
 
@@ -35,20 +37,30 @@ def _suspects(
     """The fields that separate this rank's rows, each with its summary if the rank has rows."""
     suspects: dict[Field, list[pl.DataFrame]] = {field: [] for field in fields}
     for ids, block in table.located(active):
-        sample_step = 1 + len(ids) // _SAMPLE_ROWS
-        for step in (sample_step, 1):
-            labels = targets[ids[::step]]
-            for field in list(suspects):
-                cells = block.cells(field.name).gather_every(step)
-                pairs = pl.DataFrame({"cell": cells, "label": labels})
-                summary = _summary([*suspects[field], pairs], field)
-                if _separates(summary, field):
-                    suspects[field] = [summary]
-                else:
-                    del suspects[field]
+        step = 1 + len(ids) // _SAMPLE_ROWS
+        sample, sampled_labels = block.frame.gather_every(step), targets[ids[::step]].tolist()
+        for field in list(suspects):
+            parts = suspects.pop(field)
+            if _is_cleared(sample.get_column(field.name).to_list(), sampled_labels, field):
+                continue
+            pairs = pl.DataFrame({"cell": block.cells(field.name), "label": targets[ids]})
+            summary = _summary([*parts, pairs], field)
+            if _separates(summary, field):
+                suspects[field] = [summary]
         if not suspects:
             break
     return suspects
+
+
+def _is_cleared(cells: list[float | str | None], labels: list[int], field: Field) -> bool:
+    """Whether a few rows are enough to show that a column does not separate the classes."""
+    pairs = set(zip(cells, labels, strict=True))
+    if len(pairs) > len(set(cells)):
+        return True
+    if field.kind == "category":
+        return False
+    in_order = [label for _, label in sorted(pair for pair in pairs if pair[0] is not None)]
+    return len(list(groupby(in_order))) > len(set(in_order))
 
 
 def _summary(parts: list[pl.DataFrame], field: Field) -> pl.DataFrame:

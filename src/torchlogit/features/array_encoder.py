@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchlogit.sources.arrays import Array, canonical_csr, require_finite
 from torchlogit.sources.protocol import Source
 
 _CPU_ENTRIES = 2**21  # a chunk that stays in cache between its two products
+_SCORING_ENTRIES = 2**19  # and one that stays there beside its float64 copy
 _GPU_ENTRIES = 2**26  # a chunk large enough to hide the cost of launching its kernels
 _ROW_MULTIPLE = 64  # chunks of such a length start on aligned memory, whatever their width
 
@@ -40,7 +42,7 @@ class ArrayEncoder:
     def state(self) -> dict[str, Any]:
         return {"kind": "matrix", **asdict(self)}
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         first = self.first_index or 0
         return [f"x{first + column}" for column in range(self.width)]
@@ -76,7 +78,7 @@ class ArrayEncoder:
     ) -> Iterator[Encoded]:
         assert isinstance(source, Array), "prepare the source first"
         share = source.ranks.share(source.rows)
-        step = _chunk_rows(source)
+        step = _chunk_rows(source, scoring)
         for start in range(share.start, share.stop, step):
             stop = min(start + step, share.stop)
             encoded = _active_rows(source, start, stop, active)
@@ -120,8 +122,9 @@ class ArrayEncoder:
         return replace(source, x=Sparse.of(canonical_csr(x.scipy(), source.name)), first_index=None)
 
 
-def _chunk_rows(source: Array) -> int:
-    entries = _CPU_ENTRIES if source.device.type == "cpu" else _GPU_ENTRIES
+def _chunk_rows(source: Array, scoring: bool) -> int:
+    on_cpu = _SCORING_ENTRIES if scoring else _CPU_ENTRIES
+    entries = on_cpu if source.device.type == "cpu" else _GPU_ENTRIES
     rows = source.x.chunk_rows(entries)
     padding = -rows % _ROW_MULTIPLE
     return rows + padding

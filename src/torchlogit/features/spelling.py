@@ -87,8 +87,9 @@ def plain_numbers(cells: pl.Series) -> pl.Series | None:
     numbers = cells.cast(pl.Float64, strict=False)
     if numbers.null_count() > cells.null_count():
         numbers = cells.str.strip_chars().cast(pl.Float64, strict=False)
-        unread = cells.filter(numbers.is_null())
-        if present(unread).count():
+        unread = cells.filter(numbers.is_null()).drop_nulls()
+        a_word = len(unread) and unread[0].strip().lower() not in MISSING_NUMBER  # the quick test
+        if a_word or present(unread).count():
             return None
     return numbers.fill_nan(None)
 

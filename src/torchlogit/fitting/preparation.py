@@ -84,7 +84,7 @@ def prepare(
 def _aim(rows: Rows, structure: Structure, options: Options) -> Aim:
     if not options.unpenalised_optimum:
         return "promise"
-    return "digits" if wants_errors(rows, structure.outputs, options) else "coefficients"
+    return "digits" if wants_errors(rows, structure.outputs, options) else "existence"
 
 
 def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:

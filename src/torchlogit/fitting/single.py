@@ -20,9 +20,8 @@ from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.fitting.search import Choice, choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
+from torchlogit.fitting.unpenalised import Unpenalised
 from torchlogit.fitting.warm_start import start_from
-from torchlogit.inference.collinearity import redundant_columns
-from torchlogit.inference.separation import check_separation
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords, LabelKeywords
 from torchlogit.runtime.devices import own_modes
@@ -59,8 +58,11 @@ def fit_labelled(
     data, held = _split(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)
     prepared = prepare(data, structure, options, device)
+    unpenalised = None
     if options.unpenalised_optimum:
-        prepared = _without_redundant_columns(prepared)
+        unpenalised = Unpenalised(prepared.problem, prepared.encoder.names)
+        unpenalised.hold_redundant_columns()
+        prepared = replace(prepared, problem=unpenalised.problem)
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
     own = Fold.of(prepared, held) if held else None
@@ -71,7 +73,11 @@ def fit_labelled(
     trained = train(
         Job(prepared, choice.strengths, start, own.validation if own else None), options
     )
-    _check_optimum(prepared, trained, options)
+    if trained.optimum is None:
+        if not (options.minibatch or options.patience):
+            warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
+    elif unpenalised and options.maximum_likelihood and not options.firth:
+        unpenalised.check_separation(trained.optimum)
     uncertainty = uncertainty_of(prepared, trained.optimum, data, options)
 
     if thresholds.is_goal(options.threshold):
@@ -136,12 +142,6 @@ def _validation_parts(given: object) -> dict[str, object]:
     return parts
 
 
-def _without_redundant_columns(prepared: Prepared) -> Prepared:
-    """With no penalty to share an effect among collinear columns, the later ones are held at 0."""
-    columns = redundant_columns(prepared.problem.standardised().objective(), prepared.encoder.names)
-    return replace(prepared, problem=prepared.problem.holding(columns))
-
-
 def _start(
     prepared: Prepared, choice: Choice, init: Tensor | None, options: TrainingOptions
 ) -> Tensor:
@@ -154,16 +154,6 @@ def _start(
     # The optimum is the same from anywhere, and a model of other data can be a worse start.
     objective = prepared.problem.objective(choice.strengths)
     return min(start, init, key=lambda theta: objective.evaluate(theta).value)
-
-
-def _check_optimum(prepared: Prepared, trained: Trained, options: Options) -> None:
-    if trained.optimum is None:
-        if not (options.minibatch or options.patience):
-            warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
-    elif options.maximum_likelihood and not options.firth:
-        problem = prepared.problem.standardised()
-        theta = problem.theta_from(prepared.problem, trained.optimum)
-        check_separation(problem.objective(), theta, prepared.encoder.names)
 
 
 # So that `help(fit)` lists the keywords with their defaults.

@@ -9,7 +9,7 @@ from torchlogit.objective.coordinates import bias_first
 from torchlogit.objective.objective import Objective
 
 
-def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
+def redundant_columns(objective: Objective, sample: Objective | None, names: list[str]) -> Tensor:
     """The columns that earlier ones determine. Warns of them, and of constant ones."""
     rows, constant = objective.rows, (objective.coordinates.gain == 0).nonzero()[:, 0].tolist()
     if constant:
@@ -18,10 +18,8 @@ def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
             f"{listing(names[c] for c in constant)}: constant, so the coefficient is held at 0.",
         )
     # If a sample has full rank then so has the whole, which need not be looked at.
-    for chance in sorted({min(1.0, max(5000, 10 * rows.width) / rows.count), 1.0}):
-        relations = _relations(_correlations(objective, chance))
-        if not relations:
-            break
+    full_rank = sample is not None and not _relations(_correlations(sample))
+    relations = {} if full_rank else _relations(_correlations(objective))
     notes = [
         f"{quote(names[column])} follows from {listing(names[p] for p in partners)}"
         for column, partners in list(relations.items())[:10]
@@ -35,12 +33,10 @@ def redundant_columns(objective: Objective, names: list[str]) -> Tensor:
     return torch.tensor(list(relations), dtype=torch.int64, device=rows.device)
 
 
-def _correlations(objective: Objective, chance: float) -> Tensor:
+def _correlations(objective: Objective) -> Tensor:
     rows = objective.rows
     total = rows.zeros(rows.width + 1, rows.width + 1)
     for chunk in rows:
-        if chance < 1:
-            chunk = chunk.sample(rows.zeros(len(chunk)) + chance, salt=0)[0]
         roots = chunk.row_weights().sqrt()[:, None]
         for part, x in objective.standardised_blocks(chunk, rows.width):
             total += kernels.gram(x * roots[part])

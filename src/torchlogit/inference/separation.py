@@ -5,8 +5,6 @@ fitted curvature has vanished, so only the flat directions need a look. A strong
 flat too, so flatness alone is never taken as proof.
 """
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,8 +14,17 @@ from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective
 
 _FLAT = 1e-6  # fitted curvature, relative to that at zero
+_CURVED = 1e-4  # more than a separating direction keeps, within 1e-9 of the lowest loss
+_ROUNDING = 1e-13
 _SLACK = 1e-6  # a margin this small, relative to the largest, is rounding
 _LARGEST_PROGRAM = 2 * 10**7  # coefficients of the linear program
+
+
+def is_curved(sample: Objective, theta: Tensor) -> bool:
+    """Whether standardised rows curve in every direction. What does in a sample, does in all."""
+    blocks = _floored_hessian(sample, theta)
+    blocks.diagonal(dim1=1, dim2=2).sub_(_CURVED)
+    return not torch.linalg.cholesky_ex(blocks).info.any()
 
 
 def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> None:
@@ -40,30 +47,30 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
 def _separating_direction(objective: Objective, theta: Tensor) -> Tensor | None:
     if _separates(objective, theta):
         return theta
-    rows, size = objective.rows, max(5000, 10 * theta.numel())
-    sampled = size / (objective.evaluate(theta).loss * rows.total)
-    # What is curved in a sample is curved in the whole.
-    for rate in [sampled] * (rows.count > 2 * size) + [math.inf]:
-        basis, shares = _flat_directions(objective, theta, rate)
-        if not len(basis):
-            return None
+    basis, shares = _flat_directions(objective, theta)
+    if not len(basis):
+        return None
     direction = torch.tensordot(shares, basis, 1)
     return direction if _separates(objective, direction) else _by_linear_program(objective, basis)
 
 
-def _flat_directions(objective: Objective, theta: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:
+    """With a curvature of 1 for whatever is held, and just enough elsewhere to be factored."""
+    blocks = objective.hessian(theta)
+    floor = (objective.penalty.l2 + _ROUNDING).expand(theta.shape).clone()
+    if objective.likelihood.coupled:  # only differences matter, so hold the first class
+        floor[0] = 1
+    blocks.diagonal(dim1=1, dim2=2).add_(floor.view(len(blocks), -1))
+    return blocks
+
+
+def _flat_directions(objective: Objective, theta: Tensor) -> tuple[Tensor, Tensor]:
     """A basis of them, (directions, *theta.shape), and theta's coordinates in it."""
     outputs, width = theta.shape
-    fitted = objective.hessian(theta, rate)
-    # A sample is only a screen: as the columns are standardised, compare it with the identity.
-    zero = (
-        objective.hessian(torch.zeros_like(theta)) if rate == math.inf else torch.zeros_like(fitted)
-    )
-    floor = (objective.penalty.l2 + 1e-13).expand(outputs, width).clone()  # 1 for held columns
-    if objective.likelihood.coupled:  # only differences matter, so hold the first class
-        floor[0], theta = 1, theta - theta[0]
-    for blocks, extra in ((fitted, 0), (zero, rate < math.inf)):
-        blocks.diagonal(dim1=1, dim2=2).add_(floor.view(len(blocks), -1) + extra)
+    fitted = _floored_hessian(objective, theta)
+    zero = _floored_hessian(objective, torch.zeros_like(theta))
+    if objective.likelihood.coupled:
+        theta = theta - theta[0]
     factor = torch.linalg.cholesky_ex(zero).L
     whitened = torch.linalg.solve_triangular(factor, fitted, upper=False)
     whitened = torch.linalg.solve_triangular(factor, whitened.mT, upper=False)

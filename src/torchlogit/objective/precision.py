@@ -17,9 +17,10 @@ _FLOAT32_TOTALS = (1e-15, 1e20)  # row weights that sum to more or less could le
 #: A column whose mean is this many deviations from zero would drown its own spread.
 _OFF_CENTRE = {torch.float32: 10, torch.float64: 1e3}
 
-#: How far a fit goes: to the promised objective, to six digits of each coefficient, or to the
-#: last digits of float64, which standard errors and derivatives of the optimum need.
-Aim = Literal["promise", "coefficients", "digits"]
+#: How far a fit goes: to the promised objective; on until a sample can show that an unpenalised
+#: optimum exists; to six digits of each coefficient; or to the last digits of float64, which
+#: standard errors and derivatives of the optimum need.
+Aim = Literal["promise", "existence", "coefficients", "digits"]
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,7 @@ class Precision:
         if rows.entries * outputs <= _TINY:
             return cls(torch.float64, "digits", stored_in_float64)
         if is_small(rows, outputs):
-            return cls(
-                torch.float64, "coefficients" if aim == "promise" else aim, stored_in_float64
-            )
+            return cls(torch.float64, aim if aim == "digits" else "coefficients", stored_in_float64)
         low, high = _FLOAT32_TOTALS
         safe = low < rows.total < high and kernels.float32_is_exact(rows.device)
         # For one output, casting float64 rows on every pass would cost more than it saves.

@@ -75,9 +75,9 @@ class ReadOptions(Settings):
     stream: bool | None = option(None, c.boolean, "read in chunks (default: above 256 MB)")
 
     def updated(self, changes: Mapping[str, object] | None) -> "ReadOptions":
-        return ReadOptions.of(
-            {**self.values(), **checked("read", c.mapping(lambda v: v), changes or {})}
-        )
+        if not changes:
+            return self
+        return ReadOptions.of(self.values() | checked("read", c.mapping(lambda v: v), changes))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The device to compute on, and the torch modes to compute under."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -37,10 +37,8 @@ def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
 @contextmanager
 def own_modes() -> Iterator[None]:
     """Step out of a caller's inference mode and autocast, and record no gradients."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
-    ):
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                modes.enter_context(torch.autocast(kind, enabled=False))
         yield

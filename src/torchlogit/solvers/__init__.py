@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.problem import Problem
-from torchlogit.solvers.base import EXACT, FINE, PROMISED, Accuracy, Solver
+from torchlogit.solvers.base import CLOSE, EXACT, FINE, PROMISED, Accuracy, Solver
 from torchlogit.solvers.newton import Newton
 from torchlogit.solvers.proximal import ProximalNewton
 
@@ -21,4 +21,5 @@ def make_solver(
 
 
 def accuracy_of(problem: Problem) -> Accuracy:
-    return {"promise": PROMISED, "coefficients": FINE, "digits": EXACT}[problem.precision.aim]
+    by_aim = {"promise": PROMISED, "existence": CLOSE, "coefficients": FINE, "digits": EXACT}
+    return by_aim[problem.precision.aim]

@@ -26,6 +26,7 @@ class Accuracy:
 ROUGH = Accuracy(1e-2, promised=False)  # a starting point
 SEARCH = Accuracy(1e-4, promised=False)  # a candidate on a path
 PROMISED = Accuracy(1e-6)
+CLOSE = Accuracy(1e-9)  # so that any direction that separates the classes has gone flat
 FINE = Accuracy(1e-6, polish=1e-14)  # coefficients good to about 1e-6
 EXACT = Accuracy(1e-6, polish=1e-21)
 

@@ -1,5 +1,6 @@
 """Tensors, arrays and sparse matrices as input, and the vectors given beside them."""
 
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ def declared_order(values: object) -> list[Any] | None:
 def require_finite(x: Matrix, ids: range | Tensor, name: str) -> None:
     """Refuse NaN and infinity by row and column. `ids` is each row's index in the source."""
     # The sum is the quick test, but finite values can overflow it.
-    if x.values.sum().isfinite() or x.values.isfinite().all():
+    if math.isfinite(x.values.sum()) or x.values.isfinite().all():
         return
     column = (~x.peaks().isfinite()).nonzero()[0]
     cells = x.columns(column).dense()[:, 0]

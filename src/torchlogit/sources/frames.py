@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from torchlogit.errors import DataError, listing
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.arrays import declared_order
-from torchlogit.sources.table import STREAM_BYTES, Block, Table, index_columns
+from torchlogit.sources.table import FEW_CELLS, STREAM_BYTES, Block, Table, index_columns
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _FRAME_NAME = "the data frame"
+_TEXT_DTYPES = ("str", "string")  # an object column can mix 1, 1.0 and True, which pandas equates
 _PARQUET_BLOCK_CELLS = 2**21  # bounds the memory of a streamed pass
 _FRAME_BLOCK_CELLS = 2**24  # larger, because a frame's blocks are views
 _LEAST_BLOCK_ROWS = 1000  # or a wide table's time would go on the overhead of each column
@@ -160,8 +162,7 @@ def _from_pandas(
     index_columns(_FRAME_NAME, names, read)  # to refuse duplicates in our words, before polars does
     columns = []
     orders = {}
-    for at, name in enumerate(names):
-        column = data.iloc[:, at]
+    for name, (_, column) in zip(names, data.items(), strict=True):
         columns.append(_pandas_column(column, keep_type=name in labels).alias(name))
         if (order := declared_order(column)) is not None:
             orders[name] = order
@@ -175,16 +176,32 @@ def _pandas_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
     kind = getattr(column.dtype, "kind", "O")
     if kind in "Mm":  # dates and durations
         return pl.Series(column.to_numpy(f"{kind}8[us]"))
-    if kind in "biuf" and not column.hasnans:
+    if kind in "biuf" and (isinstance(column.dtype, np.dtype) or not column.hasnans):
         return pl.Series(column.to_numpy())
     if kind in "iuf":
         return pl.Series(column.to_numpy("float64", na_value=float("nan")))
 
-    cells = column.astype(object).where(column.notna(), None).tolist()
     if column.dtype.name == "category" and not keep_type:
-        text = _as_text(cells)
-        return text.cast(pl.Enum(text.drop_nulls().unique().sort()))
-    types = {type(cell) for cell in cells} - {type(None)}
+        levels, codes = _levels(column)
+        text = _as_text(levels)
+        return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
+    if column.dtype.name in _TEXT_DTYPES and len(column) > FEW_CELLS:
+        levels, codes = _levels(column)
+        return _as_text(levels).gather(codes)
+    return _from_objects(column.to_numpy(object, na_value=None).tolist())
+
+
+def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:
+    """A column's different values and then None, and each row's index among them."""
+    codes, values = column.array.factorize()
+    levels = [*values.tolist(), None]
+    return levels, codes % len(levels)  # a missing cell's code is -1
+
+
+def _from_objects(cells: list[object]) -> pl.Series:
+    types = set(map(type, cells)) - {type(None)}
+    if types == {str}:
+        return pl.Series(cells, dtype=pl.String)
     if types in ({bool}, {int}, {float}):
         return pl.Series(cells, strict=False)
     return _as_text(cells)

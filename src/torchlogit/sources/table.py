@@ -1,6 +1,6 @@
 """A table as a sequence of blocks, which are kept in memory or read again on each pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from torchlogit.sources.cells import fold
 T = TypeVar("T")
 
 STREAM_BYTES = 256 * 2**20  # larger files stream by default: parsed, they take several times this
+FEW_CELLS = 5000  # Python is through so few before a library has planned its work
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,17 @@ class Block:
     source: str
     numbers: Sequence[int] | np.ndarray  # what the user would call each row
     unit: str = "line"
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     def cells(self, column: str) -> pl.Series:
         """Under a harmless name: polars would take one such as "^a$" for a pattern."""
         return self.frame.get_column(column).alias("cells")
+
+    def derived(self, column: str, derive: Callable[[pl.Series], T]) -> T:
+        """`derive` of a column's cells, kept for the next pass that meets this very block."""
+        if (column, derive) not in self._derived:
+            self._derived[column, derive] = derive(self.cells(column))
+        return self._derived[column, derive]
 
     def place(self, row: int, column: str | None = None) -> str:
         """Where the user can find a row, from its index in this block."""
@@ -41,6 +49,8 @@ class Block:
         return replace(self, frame=self.frame.filter(kept), numbers=np.asarray(self.numbers)[kept])
 
     def slice(self, start: int, length: int) -> "Block":
+        if length == self.frame.height:
+            return self
         numbers = self.numbers[start : start + length]
         return replace(self, frame=self.frame.slice(start, length), numbers=numbers)
 
@@ -165,6 +175,8 @@ def index_columns(table: str, columns: Sequence[str], read: ReadOptions) -> dict
 
 def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
     """A column's different values, None among them if any is missing, and each row's index."""
+    if cells.dtype == pl.String and len(cells) <= FEW_CELLS:
+        return _distinct_texts(cells.to_list())
     if cells.dtype.is_float():
         cells = cells.fill_nan(None)
     present = cells.drop_nulls().unique().sort()
@@ -176,6 +188,12 @@ def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
     if cells.has_nulls():
         values.append(None)
     return values, codes.fill_null(len(present)).to_numpy()
+
+
+def _distinct_texts(cells: list[str | None]) -> tuple[list[str | None], np.ndarray]:
+    values = sorted(set(cells), key=lambda cell: (cell is None, cell))
+    places = {value: place for place, value in enumerate(values)}
+    return values, np.array([places[cell] for cell in cells], np.int32)
 
 
 def _place(source: str, row: str, column: str | None) -> str:

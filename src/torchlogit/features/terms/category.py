@@ -49,7 +49,7 @@ class Category:
         return np.array(self.shares)[self._kept]
 
     def encode(self, block: Block) -> Encoding:
-        values, codes = distinct(block.cells(self.name))
+        values, codes = block.derived(self.name, distinct)
         slots = np.array([self._slot(value) for value in values], np.int32)[codes]
         rows = (slots >= 0).nonzero()[0]
         unseen = (slots == _UNSEEN).nonzero()[0]
@@ -126,7 +126,7 @@ class CategoryLearner:
     reference: object = None  # the level that the user named
 
     def count(self, block: Block, weights: np.ndarray, tally: Tally) -> None:
-        values, codes = distinct(block.cells(self.name))
+        values, codes = block.derived(self.name, distinct)
         totals = np.bincount(codes, weights).tolist()
         tally.update(dict(zip(values, totals, strict=True)))
         if len(tally) > limits.LEVELS:

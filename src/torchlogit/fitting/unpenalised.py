@@ -1,0 +1,53 @@
+"""What a fit with no penalty must rule out: collinear columns before it, and separation after.
+
+A sample of the rows usually rules out both, and then the rest need not be looked at.
+"""
+
+from torch import Tensor
+
+from torchlogit.inference import collinearity, separation
+from torchlogit.objective.objective import Objective
+from torchlogit.objective.problem import Problem
+from torchlogit.solvers import make_solver
+from torchlogit.solvers.base import FINE
+
+_FEWEST_SAMPLE_ROWS = 5000
+_SAMPLE_ROWS_PER_PARAMETER = 10
+_SAMPLE_SHARE = 2  # a sample of more than half the rows saves nothing
+
+
+class Unpenalised:
+    def __init__(self, problem: Problem, names: list[str]) -> None:
+        self.names = names
+        self.standardised = problem.standardised()
+        self.sample = _sample(self.standardised)
+        self.problem = problem  # the one to solve
+
+    def hold_redundant_columns(self) -> None:
+        """With no penalty to share an effect among collinear columns, the later are held at 0."""
+        columns = collinearity.redundant_columns(
+            self.standardised.objective(), self.sample, self.names
+        )
+        if len(columns):
+            self.problem = self.problem.holding(columns)
+            self.standardised = self.standardised.holding(columns)
+            self.sample = _sample(self.standardised)
+
+    def check_separation(self, optimum: Tensor) -> None:
+        problem, standardised = self.problem, self.standardised
+        theta = standardised.theta_from(problem, optimum)
+        if self.sample and separation.is_curved(self.sample, theta):
+            return
+        if problem.precision.aim == "existence":  # a few rows' separation shows only further on
+            optimum = make_solver(problem.objective().in_float64(), optimum, FINE).run()
+            theta = standardised.theta_from(problem, optimum)
+        separation.check_separation(standardised.objective(), theta, self.names)
+
+
+def _sample(problem: Problem) -> Objective | None:
+    objective = problem.objective()
+    outputs, width = objective.shape
+    size = max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
+    if problem.rows.count <= _SAMPLE_SHARE * size:
+        return None
+    return objective.sample(problem.base_bias, size)
