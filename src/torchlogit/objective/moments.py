@@ -3,12 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchlogit.matrix.rows import Rows
 
 _LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
+_SUSPECTS = 1024  # the widest columns, which alone are searched for outliers
+_SAMPLE_ROWS, _SAMPLE_CHUNKS = 256, 8  # enough for a median
+_INFLATION, _REACH = 10, 1000  # a column's deviation and range, in its ordinary rows' distances
 
 
 @dataclass(frozen=True)
@@ -55,24 +59,30 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
 
     Centred on a mean that outliers have dragged away, such a column would mimic the bias.
     """
-    columns = moments.deviation.topk(min(rows.width, 1024)).indices.sort().values
-    chunks = rows.chunks[:: 1 + len(rows.chunks) // 8]
+    columns = moments.deviation.topk(min(rows.width, _SUSPECTS)).indices.sort().values
+    chunks = rows.chunks[:: 1 + len(rows.chunks) // _SAMPLE_CHUNKS]
     parts = []
     for chunk in chunks:
-        places = torch.linspace(
-            0, len(chunk) - 1, min(len(chunk), 256 // len(chunks)), device="cpu"
-        ).long()
+        size = min(len(chunk), _SAMPLE_ROWS // len(chunks))
+        places = torch.linspace(0, len(chunk) - 1, size, device="cpu").long()
         some = rows.with_chunks([chunk.take(places.to(chunk.targets.device))])
         parts += [each.x.dense().double().cpu() for each in some.with_columns(columns)]
     x = torch.cat([part for rank in rows.ranks.gather(parts) for part in rank])
-    medians = x.median(0).values
-    distances = (x - medians).abs()
-    ordinary = distances.where(distances > 0, torch.nan).nanmedian(0).values.to(rows.device)
-    found = moments.deviation[columns] > 10 * ordinary
-    if found.any():  # many rows a little way out do no harm; it takes some a long way out
-        low, high = _extremes(replace(rows.with_columns(columns[found]), dtype=torch.float64))
-        found[found.clone()] = high - low > 1000 * ordinary[found]
-    return columns[found], medians.to(rows.device)[found]
+    in_order = np.sort(x.T.contiguous().numpy())  # ten times as quick as torch's median
+    by_column = torch.from_numpy(in_order).to(rows.device)
+    medians = by_column[:, (len(x) - 1) // 2]
+    distances = (by_column - medians[:, None]).abs_()
+    varying = (distances > 0).sum(1)
+    far = (distances >= moments.deviation[columns, None] / _INFLATION).sum(1)
+    inflated = (varying > 0) & (2 * far <= varying)  # counting is quicker than a second median
+    columns, medians, distances = columns[inflated], medians[inflated], distances[inflated]
+    if not len(columns):
+        return columns, medians
+    # Many rows a little way out do no harm; it takes some a long way out.
+    ordinary = distances.where(distances > 0, torch.nan).nanmedian(1).values
+    low, high = _extremes(replace(rows.with_columns(columns), dtype=torch.float64))
+    found = high - low > _REACH * ordinary
+    return columns[found], medians[found]
 
 
 def _averages(rows: Rows) -> tuple[Tensor, Tensor]:

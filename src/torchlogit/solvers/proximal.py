@@ -1,4 +1,7 @@
-"""The full-batch solver for L1 and elastic net: proximal Newton on a working set of columns."""
+"""The full-batch solver for L1 and elastic net: proximal Newton on a working set of columns.
+
+The method is that of Lee, Sun and Saunders (2014).
+"""
 
 import math
 from typing import Any
@@ -16,7 +19,19 @@ from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Mo
 _ROUNDING = 1e-14  # a relative gain that float64 cannot see
 _POLISHED = 1e-10  # a breach of the optimality conditions, as a share of l1, not worth a step
 _LARGEST_EXPLICIT = 2500  # coefficients; factoring a larger Hessian costs more than its products
+_EXPLICIT_PRODUCTS = 100  # what an explicit Hessian is worth
 _FLOAT32_EPOCHS = 15  # a problem that needs more is too ill-conditioned for it
+_SMALLEST_SET = 50  # columns; fewer would save nothing but cost more epochs
+_FIRST_SHARE = 10  # one in this many of the columns that want to be in use may always join
+_LOOSEST, _TIGHTEST = 0.1, 1e-3  # the share of a model's violation that its solution may leave
+_DAMPING = {torch.float32: 1e-6, torch.float64: 1e-12}  # of the diagonal: about the rounding
+_MOST_DAMPING = 1e-4  # far from the optimum, where it keeps conjugate gradients short
+_HALVINGS = 40  # of a step, before it is given up
+_SUFFICIENT = 1e-4  # Armijo's constant
+
+# As multiples of the gap that is asked for:
+_CLOSE, _STUCK = 0.1, 0.01  # a step's promise that ends the fit; and one that should still halve
+_VIOLATION = 100  # the breach of the optimality conditions that may remain
 
 
 class ProximalNewton(Solver):
@@ -34,9 +49,9 @@ class ProximalNewton(Solver):
         self.point = trial or point
 
         gap = self.accuracy.gap
-        stuck = trial is None or previous / 2 <= self.decrement <= gap / 100
+        stuck = trial is None or previous / 2 <= self.decrement <= _STUCK * gap
         violation = self._violation(self.point)
-        close = self.decrement <= gap / 10 and violation <= 100 * gap
+        close = self.decrement <= _CLOSE * gap and violation <= _VIOLATION * gap
         rounded = stuck and self.decrement <= _ROUNDING  # as when l1 is no larger than the rounding
         if close and not self.accuracy.polish:
             self.converged = True
@@ -69,7 +84,7 @@ class ProximalNewton(Solver):
             self._model(objective, theta), objective.penalty, theta, point.gradient[:, index]
         )
         target = torch.zeros_like(point.theta)
-        target[:, index] = lasso.solve(tolerance=min(0.1, max(1e-3, self.decrement**0.5)))
+        target[:, index] = lasso.solve(min(_LOOSEST, max(_TIGHTEST, self.decrement**0.5)))
         return target
 
     def _working_set(self, point: Point) -> Tensor:
@@ -78,26 +93,24 @@ class ProximalNewton(Solver):
         used = (feature_part(point.theta) != 0).any(0)
         urgency = feature_part(violation).abs().amax(0).masked_fill(used, torch.inf)
         in_use, wanted = torch.stack([used.sum(), (urgency > 0).sum()]).tolist()
-        size = max(1, min(wanted, max(2 * in_use, 100, wanted // 10)))
+        size = max(1, min(wanted, max(2 * in_use, _SMALLEST_SET, wanted // _FIRST_SHARE)))
         return urgency.topk(size).indices.sort().values
 
     def _model(self, objective: Objective, theta: Tensor) -> Model:
         rows, (outputs, width) = objective.rows, objective.shape
         size = outputs * width if objective.likelihood.coupled else width
-        floor = 1e-12 if rows.dtype == torch.float64 else 1e-6
-        # An explicit Hessian is worth about a hundred products.
-        if size <= _LARGEST_EXPLICIT and outputs * width // size * gram_cost(
-            objective, rows.count, size
-        ) <= 100 * product_cost(objective):
-            return ExplicitModel(objective, theta, floor)
-        return ImplicitModel(objective, theta, max(floor, min(1e-4, self.decrement / 100)))
+        cost = outputs * width // size * gram_cost(objective, rows.count, size)
+        least = _DAMPING[rows.dtype]
+        if size <= _LARGEST_EXPLICIT and cost <= _EXPLICIT_PRODUCTS * product_cost(objective):
+            return ExplicitModel(objective, theta, least)
+        return ImplicitModel(objective, theta, max(least, min(_MOST_DAMPING, self.decrement / 100)))
 
     def _search(self, point: Point, target: Tensor, promised: float) -> Point | None:
         rounding = NOISE[self.objective.rows.dtype] * point.value
-        for halvings in range(40):
+        for halvings in range(_HALVINGS):
             size = 0.5**halvings
             trial = self.objective.evaluate(torch.lerp(point.theta, target, size))
             change = trial.value - point.value
-            if change <= 1e-4 * size * promised or max(change, -promised) <= rounding:
+            if change <= _SUFFICIENT * size * promised or max(change, -promised) <= rounding:
                 return trial
         return None

@@ -11,6 +11,14 @@ from torchlogit.objective.penalty import Penalty
 from torchlogit.solvers.linear_algebra import cholesky, dot, largest_eigenvalue, solve
 from torchlogit.solvers.preconditioners import survey
 
+_TINY = 1e-30  # keeps the diagonal of an empty column positive
+_FACE_TOLERANCE, _FACE_PRODUCTS = 0.05, 60  # conjugate gradients on the nonzeros end at either
+_GAMBLES = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first zero
+_ROUNDS = 30  # of finding the nonzeros and solving for them
+_DESCENT_STEPS = 10  # in one round, unless the nonzeros settle sooner
+_POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
+_PIVOT_ROUNDS = 6  # of dropping at once every coefficient that would change its sign
+
 
 class ImplicitModel:
     """The Hessian as a product that costs a pass over the data."""
@@ -21,7 +29,7 @@ class ImplicitModel:
         assert spread is not None
         coordinates = objective.coordinates
         squares = (spread + total[:, None] * (mean - coordinates.centre) ** 2) * coordinates.gain**2
-        self.diagonal = with_bias(squares, total) + objective.penalty.l2 + 1e-30
+        self.diagonal = with_bias(squares, total) + objective.penalty.l2 + _TINY
         self._damping = damping * self.diagonal
 
     def times(self, direction: Tensor) -> Tensor:
@@ -33,12 +41,16 @@ class ImplicitModel:
     ) -> Iterator[Tensor]:
         """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
         step = solve(
-            lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, 0.05, 60
+            lambda v: self.times(v) * face,
+            lambda v: v / self.diagonal,
+            -slope * face,
+            _FACE_TOLERANCE,
+            _FACE_PRODUCTS,
         )
         reach = _reach(theta, step, signs)
         # Up to the first zero the model surely falls; further is a gamble that often pays.
         first = min(1.0, float(reach.min()))
-        for size in [*(size for size in (1, 1 / 3, 1 / 10, 1 / 40) if size > first), first]:
+        for size in [*(size for size in _GAMBLES if size > first), first]:
             yield (theta + size * step).where(reach > size, 0)
 
 
@@ -47,7 +59,7 @@ class ExplicitModel:
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
         self.blocks = objective.penalised_hessian(theta)
-        diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(1e-30)
+        diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
         self.diagonal = diagonal.reshape(theta.shape)
 
     def times(self, direction: Tensor) -> Tensor:
@@ -56,17 +68,41 @@ class ExplicitModel:
     def face_points(
         self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
     ) -> Iterator[Tensor]:
-        point = theta.clone(memory_format=torch.contiguous_format)
-        parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
-        for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
-            index = free.nonzero()[:, 0]
-            factor = cholesky(block[index][:, index], torch.float64)[0]
-            values[index] = _follow_face(factor, values[index], sign[index], pull[index])
-        yield point
+        for method in (_drop_crossers, _follow_face):
+            point = theta.clone(memory_format=torch.contiguous_format)
+            parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
+            for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
+                index = free.nonzero()[:, 0]
+                values[index] = method(
+                    _within(block, index), values[index], sign[index], pull[index]
+                )
+            yield point
 
 
-def _follow_face(factor: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
+def _within(matrix: Tensor, index: Tensor) -> Tensor:
+    return matrix.index_select(0, index).index_select(1, index)
+
+
+def _drop_crossers(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
+    """Solve, zero all that changed sign, and solve again. It is quick, but may not descend."""
+    kept = torch.arange(len(theta), device=theta.device)
+    point = theta
+    for _ in range(_PIVOT_ROUNDS):
+        factor = cholesky(_within(hessian, kept), torch.float64)[0]
+        point = torch.zeros_like(theta)
+        point[kept] = theta[kept]
+        pull = torch.addmv(slope, hessian, point - theta)[kept, None]
+        point[kept] -= torch.cholesky_solve(pull, factor)[:, 0]
+        crossed = point * signs < 0
+        if not crossed.any():
+            break
+        kept = kept[~crossed[kept]]
+    return point
+
+
+def _follow_face(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
     """Take the Newton step. Where a coefficient reaches zero, pin it there and turn."""
+    factor = cholesky(hessian, torch.float64)[0]
     step = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
     inverse = turns = None
     for pinned in range(len(theta)):
@@ -104,12 +140,14 @@ class Lasso:
         self.model, self.penalty = model, penalty
         self.theta, self.gradient = start, gradient
         root = model.diagonal.rsqrt()
-        self.rate = root**2 / largest_eigenvalue(lambda v: root * model.times(root * v), start, 4)
+        self.rate = root**2 / largest_eigenvalue(
+            lambda v: root * model.times(root * v), start, _POWER_ROUNDS
+        )
 
     def solve(self, tolerance: float) -> Tensor:
         goal = tolerance * self._distance()
-        for _ in range(30):
-            self._descend(steps=10)
+        for _ in range(_ROUNDS):
+            self._descend()
             self._solve_nonzeros()
             if self._distance() <= goal:
                 break
@@ -128,16 +166,18 @@ class Lasso:
             self.theta, self.gradient = theta, self.gradient + bent
         return lower
 
-    def _descend(self, steps: int) -> None:
-        """Accelerated proximal gradient, restarted whenever it overshoots."""
+    def _descend(self) -> None:
+        """Accelerated proximal gradient, restarted if it overshoots (Beck and Teboulle, 2009)."""
         run, theta, gradient = 0, self.theta, self.gradient
-        for _ in range(steps):
+        for _ in range(_DESCENT_STEPS):
             momentum = run / (run + 3)
             ahead = self.theta + momentum * (self.theta - theta)
             slope = self.gradient + momentum * (self.gradient - gradient)
             theta, gradient = self.theta, self.gradient
             if self._try(self.penalty.shrink(ahead - self.rate * slope, self.rate)):
                 run += 1
+                if run > 1 and torch.equal(theta.sign(), self.theta.sign()):
+                    return
             elif run:
                 run = 0
             else:

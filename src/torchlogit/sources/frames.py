@@ -188,7 +188,7 @@ def _pandas_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
     if column.dtype.name in _TEXT_DTYPES and len(column) > FEW_CELLS:
         levels, codes = _levels(column)
         return _as_text(levels).gather(codes)
-    return _from_objects(column.to_numpy(object, na_value=None).tolist())
+    return _from_objects(column.astype(object).to_numpy(na_value=None).tolist())
 
 
 def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:

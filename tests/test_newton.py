@@ -1,0 +1,167 @@
+"""The smooth solver on awkward problems: its answers, and its work counted in passes."""
+
+import os
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from scipy import optimize, sparse, special
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
+from support import newton_gap, problem
+
+import torchlogit
+from torchlogit.objective.objective import Objective
+
+DIFFERENTIAL = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "differential.py"))
+QUICK_SHAPES = [(300, 10, 2), (500, 20, 4), (60, 150, 2), (50, 80, 5)]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """A list that gains an item for each gradient and each product with the Hessian."""
+    made = []
+
+    def counted(method):
+        def call(*arguments):
+            made.append(method.__name__)
+            return method(*arguments)
+
+        return call
+
+    for name in ("evaluate", "hessian_product"):
+        monkeypatch.setattr(Objective, name, counted(getattr(Objective, name)))
+    return made
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_awkward_problems_agree_with_a_float64_newton(seed):
+    case = DIFFERENTIAL["make_case"](seed, QUICK_SHAPES)
+    assert DIFFERENTIAL["gap"](case, case.fit()) <= 1e-6
+
+
+def test_the_differential_run_notices_a_fit_that_is_short():
+    case = DIFFERENTIAL["make_case"](0, QUICK_SHAPES)
+    fitted = case.fit()
+    assert DIFFERENTIAL["gap"](case, replace(fitted, weight=0.99 * fitted.weight)) > 1e-6
+
+
+def raw_cancer():
+    return datasets.load_breast_cancer(return_X_y=True)
+
+
+def scaled_digits():
+    x, y = datasets.load_digits(return_X_y=True)
+    return scale(x), y
+
+
+def heavy_counts():
+    random = np.random.default_rng(0)
+    x = DIFFERENTIAL["heavy_counts"](random, 3000, 600)
+    y = x @ random.standard_normal(600) + random.logistic(size=3000) > 0
+    return sparse.csr_array(x), y.astype(int)
+
+
+def few_wide_rows():
+    return problem(100, 1751, 12)
+
+
+def many_classes():
+    random = np.random.default_rng(0)
+    y = np.arange(3000) % 300
+    return random.standard_normal((300, 8))[y] + random.standard_normal((3000, 8)), y
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [(raw_cancer, 1), (scaled_digits, 1), (heavy_counts, 1), (few_wide_rows, 1), (many_classes, 1)],
+)
+def test_passes_are_few_and_end_where_the_gradient_vanishes(make, most, passes):
+    x, y = make()
+    fitted = torchlogit.fit(x, y, standardize=False)
+    assert len(passes) <= most
+    weight = fitted.weight.numpy()
+    residual = (fitted.predict_proba(x).numpy() - np.eye(y.max() + 1)[y])[:, -len(weight) :]
+    gradient = (x.T @ residual).T + weight  # of the summed loss, with C = 1
+    assert np.abs(gradient).max() < 1e-3 * np.abs(weight).max()
+
+
+def test_sparse_rows_sorted_by_label_reach_the_optimum():
+    random, rows = np.random.default_rng(1), 400_000
+    edges = [(0, 2), (2, 7), (7, 307)]
+    columns = np.stack([random.integers(*edge, rows) for edge in edges], 1).ravel()
+    x = sparse.csr_array((np.ones(3 * rows, "f4"), columns, np.arange(0, 3 * rows + 1, 3)))
+    y = (x @ random.standard_normal((307, 3)) + random.gumbel(size=(rows, 3))).argmax(1)
+    x, y = x[y.argsort(kind="stable")], np.sort(y)
+
+    def objective(flat):
+        weight, bias = np.split(flat.reshape(3, -1), [-1], axis=1)
+        logs = special.log_softmax(x @ weight.T + bias.T, 1)
+        residual = np.exp(logs) - np.eye(3)[y]
+        gradient = np.c_[(x.T @ residual).T + weight, residual.sum(0)]
+        return (weight**2).sum() / 2 - logs[np.arange(rows), y].sum(), gradient.ravel()
+
+    fitted = torchlogit.fit(x, y)
+    ours = np.c_[fitted.weight, fitted.bias].ravel()
+    limits = {"ftol": 0, "maxiter": 15}
+    best = optimize.minimize(objective, ours, jac=True, method="L-BFGS-B", options=limits)
+    assert objective(ours)[0] == approx(best.fun, rel=1e-6)
+
+
+def test_rare_levels_with_widely_spread_weights_do_not_stall():
+    random = np.random.default_rng(0)
+    x = DIFFERENTIAL["rare_levels"](random, 11_000, 200).astype("f4")
+    y = (x @ random.standard_normal(200) + random.logistic(size=11_000) > 0).astype(int)
+    weights = 10 ** random.uniform(-6, 6, 11_000)
+    case = DIFFERENTIAL["Case"](x, y, weights, 1 / weights.sum(), True, False)
+    fitted = case.fit()
+    assert len(fitted.history) <= 40
+    assert DIFFERENTIAL["gap"](case, fitted) <= 1e-6
+
+
+def test_a_smaller_team_of_threads_than_planned_gives_the_same_answer():
+    x, y = problem(5000, 200, 5)
+    np.savez("rows.npz", x=x.astype("f4"), y=y)
+    code = "import torchlogit; torchlogit.fit('rows.npz', standardize=False).save('model')"
+    limits = {"OMP_NUM_THREADS": "2", "OMP_THREAD_LIMIT": "1", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | limits, timeout=120, check=True)
+    assert newton_gap(x.astype("f4"), y, torchlogit.load("model")) < 1e-6
+
+
+def test_empty_sparse_columns_change_nothing():
+    x, y = problem(400, 30, 3)
+    narrow = sparse.csr_array(x * (x > 0.5))
+    wide = sparse.csr_array((narrow.data, narrow.indices * 1000, narrow.indptr), (400, 30_000))
+    expected, fitted = torchlogit.fit(narrow, y), torchlogit.fit(wide, y)
+    torch.testing.assert_close(fitted.weight[:, ::1000], expected.weight)
+    assert fitted.weight.count_nonzero() == expected.weight.numel()
+
+
+@pytest.mark.parametrize("rows", [300, 250_000])
+@pytest.mark.parametrize("share", [0, 0.002, 0.3])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_rows_that_a_column_separates_are_named_however_few(rows, share, hidden):
+    x, y = problem(rows, 10)
+    marked = 1 + int(share * rows)
+    x[:, 3] = np.arange(rows) < marked
+    y[:marked] = 1
+    if hidden:  # then only the difference of two columns separates
+        x[:, 4] = x[:, 4] > 0
+        x[:, 3] += x[:, 4]
+    with pytest.raises(torchlogit.SeparationError, match='Quasi-complete separation: .*"x3"'):
+        torchlogit.fit(x.astype("f4"), y, weight_decay=0, inference=False)
+
+
+def test_a_large_fit_with_no_penalty_and_no_errors_equals_scikit_learns():
+    x, y = problem(250_000, 10)
+    x = x.astype("f4")
+    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(x.astype(float), y)
+    fitted = torchlogit.fit(x, y, weight_decay=0, inference=False)
+    assert fitted.weight.numpy() == approx(peer.coef_, abs=1e-4)
