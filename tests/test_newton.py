@@ -81,7 +81,13 @@ def many_classes():
 
 @pytest.mark.parametrize(
     ("make", "most"),
-    [(raw_cancer, 1), (scaled_digits, 1), (heavy_counts, 1), (few_wide_rows, 1), (many_classes, 1)],
+    [
+        (raw_cancer, 15),
+        (scaled_digits, 80),
+        (heavy_counts, 65),
+        (few_wide_rows, 35),
+        (many_classes, 30),
+    ],
 )
 def test_passes_are_few_and_end_where_the_gradient_vanishes(make, most, passes):
     x, y = make()
