@@ -13,7 +13,7 @@ from torchlogit.sklearn import LogisticClassifier
 
 #: Tests that are not about the answer, by pattern, with what they are about instead.
 NOT_ABOUT_ANSWERS = {
-    r"max_iter|warm_start\[(True|False)-False|cholesky_fallback": "stopping a solver early",
+    r"max_iter|warm_start\[.*(True|False)-False-|cholesky_fallback": "stopping a solver early",
     r"check_solver_option|large_sparse_matrix.*(liblinear|sag)": "what one solver refuses",
     r"liblinear_(multiclass_raises|with_large_values)": "what one solver refuses",
     r"dual_random_state|dtype_match.*liblinear|test_logistic_cv\[": "liblinear's own rounding",

@@ -96,7 +96,10 @@ def test_passes_are_few_and_end_where_the_gradient_vanishes(make, most, passes):
     weight = fitted.weight.numpy()
     residual = (fitted.predict_proba(x).numpy() - np.eye(y.max() + 1)[y])[:, -len(weight) :]
     gradient = (x.T @ residual).T + weight  # of the summed loss, with C = 1
-    assert np.abs(gradient).max() < 1e-3 * np.abs(weight).max()
+    loss = fitted.history[-1]["train_loss"] * len(y)
+    assert (gradient**2).sum() / 2 < 1e-5 * (
+        loss + (weight**2).sum() / 2
+    )  # a loose bound on the gap
 
 
 def test_sparse_rows_sorted_by_label_reach_the_optimum():

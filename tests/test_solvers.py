@@ -149,6 +149,13 @@ def test_l1_meets_the_optimality_conditions_with_exact_zeros(
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("multiclass", ["softmax", "ovr"])
+def test_a_strong_l1_with_no_intercept_leaves_nothing(classes, multiclass):
+    fitted = plain_fit(*problem(classes=classes), l1=10, intercept=False, multiclass=multiclass)
+    assert not fitted.weight.any()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
 def test_elastic_net_equals_saga(classes):
     x, y = problem(300, 20, classes)
     peer = LogisticRegression(

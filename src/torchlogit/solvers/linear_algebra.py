@@ -90,6 +90,8 @@ def cholesky(matrices: Tensor, summed_in: torch.dtype) -> tuple[Tensor, float]:
     Also the smallest share of a diagonal entry that earlier columns leave unexplained. Near the
     rounding of `summed_in`, the factor overstates the curvature in some direction.
     """
+    if not matrices.numel():
+        return matrices, 1.0
     diagonal = matrices.diagonal(dim1=-2, dim2=-1)
     scale = diagonal.clamp(min=torch.finfo(matrices.dtype).tiny ** 0.5)
     for ridge in _RIDGES[summed_in]:
