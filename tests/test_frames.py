@@ -154,3 +154,12 @@ def test_a_polars_enum_declares_its_order():
 
     frame.cast({"size": pl.Enum(SIZES[::-1])}).write_parquet("rows/2.parquet")
     assert orders_of("rows") == {}
+
+
+def test_a_float32_column_with_gaps_is_filled_with_all_the_digits_of_its_mean():
+    random = np.random.default_rng(0)
+    x = (1e5 + 3 * random.standard_normal(2000)).astype("f4")
+    x[::10] = np.nan
+    narrow = pd.DataFrame({"x": x, "y": random.random(2000) < 0.4})
+    fits = [torchlogit.fit(each, target="y") for each in (narrow, narrow.astype({"x": float}))]
+    assert fits[0].weight.tolist() == fits[1].weight.tolist()

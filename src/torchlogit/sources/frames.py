@@ -176,7 +176,7 @@ def _pandas_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
     kind = getattr(column.dtype, "kind", "O")
     if kind in "Mm":  # dates and durations
         return pl.Series(column.to_numpy(f"{kind}8[us]"))
-    if kind in "biuf" and (isinstance(column.dtype, np.dtype) or not column.hasnans):
+    if column.dtype.name in ("float64", "int64") or (kind in "biuf" and not column.hasnans):
         return pl.Series(column.to_numpy())
     if kind in "iuf":
         return pl.Series(column.to_numpy("float64", na_value=float("nan")))
