@@ -15,7 +15,7 @@ from scipy import optimize, sparse, special
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
-from support import newton_gap, problem
+from support import newton_gap, plain_fit, problem
 
 import torchlogit
 from torchlogit.objective.objective import Objective
@@ -174,3 +174,27 @@ def test_a_large_fit_with_no_penalty_and_no_errors_equals_scikit_learns():
     peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(x.astype(float), y)
     fitted = torchlogit.fit(x, y, weight_decay=0, inference=False)
     assert fitted.weight.numpy() == approx(peer.coef_, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("classes", [2, 3])
+def test_an_indicator_that_the_first_sample_misses_is_still_fitted(seed, classes):
+    x, y = problem(60_000, 5, classes, seed)
+    marked = np.random.default_rng(seed).choice(60_000, 3, replace=False)
+    x[:, 4] = 0
+    x[marked, 4], y[marked] = 1, np.arange(3) % classes
+    fitted = plain_fit(x, y)
+    assert len(fitted.history) <= 15
+    shares = fitted.predict_proba(x[marked]).sum(0).tolist()
+    assert shares == approx(np.bincount(y[marked]), abs=1e-5)  # the indicator's own equation
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_separation_by_a_slight_difference_of_two_columns_is_named(classes):
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((20_000, 4)), random.integers(classes, size=20_000)
+    x[:, 0] = x[:, 1] = np.round(100 * x[:, 0])
+    x[:10, 1] += 1
+    y[:10] = np.arange(10) % (classes - 1)
+    with pytest.raises(torchlogit.SeparationError, match='Quasi-complete separation: "x[01]", "x'):
+        plain_fit(x.astype("f4"), y)

@@ -13,10 +13,17 @@ from torchlogit.errors import SeparationError, listing
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective
 
-_FLAT = 1e-6  # fitted curvature, relative to that at zero
+_FLAT = 1e-4  # fitted curvature, relative to that at zero
+_ROUNDS = 2  # twice as far along the flat directions, they are flatter and so known more exactly
 _CURVED = 1e-4  # more than a separating direction keeps, within 1e-9 of the lowest loss
-_ROUNDING = 1e-13
-_SLACK = 1e-6  # a margin this small, relative to the largest, is rounding
+_ROUNDING = 1e-13  # of standardised curvature: enough for a Cholesky factor to exist
+_COMPLETE = 1e-9  # a mean loss that leaves no row in doubt
+_NAMED = 0.25  # of a direction's largest entry: a column with less is not worth naming
+
+# Margins are changes of a logit.
+_SLACK = 1e-6  # one this small, relative to the largest, is rounding
+_LARGEST_SCALE = 10  # for that; or beside one outlier, every ordinary row would look like rounding
+_CLEAR = 1e-3  # and one this large is not
 _LARGEST_PROGRAM = 2 * 10**7  # coefficients of the linear program
 
 
@@ -33,8 +40,8 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
         return
     sizes = feature_part(direction * objective.coordinates.free).abs().amax(0)
     order = sizes.argsort(descending=True)
-    columns = [names[column] for column in order[sizes[order] >= 0.25 * sizes.max()].tolist()]
-    complete = objective.evaluate(theta).loss < 1e-9
+    columns = [names[column] for column in order[sizes[order] >= _NAMED * sizes.max()].tolist()]
+    complete = objective.evaluate(theta).loss < _COMPLETE
     firth = "firth=True or " * (objective.shape[0] == 1)
     raise SeparationError(
         f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can "
@@ -47,17 +54,21 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
 def _separating_direction(objective: Objective, theta: Tensor) -> Tensor | None:
     if _separates(objective, theta):
         return theta
-    basis, shares = _flat_directions(objective, theta)
-    if not len(basis):
-        return None
-    direction = torch.tensordot(shares, basis, 1)
-    return direction if _separates(objective, direction) else _by_linear_program(objective, basis)
+    for _ in range(_ROUNDS):
+        basis, shares = _flat_directions(objective, theta)
+        if not len(basis):
+            return None
+        direction = torch.tensordot(shares, basis, 1)
+        if _separates(objective, direction):
+            return direction
+        theta = theta + direction
+    return _by_linear_program(objective, basis)
 
 
 def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:
-    """With a curvature of 1 for whatever is held, and just enough elsewhere to be factored."""
+    """With a curvature of 1 for whatever is held."""
     blocks = objective.hessian(theta)
-    floor = (objective.penalty.l2 + _ROUNDING).expand(theta.shape).clone()
+    floor = objective.penalty.l2.expand(theta.shape).clone()
     if objective.likelihood.coupled:  # only differences matter, so hold the first class
         floor[0] = 1
     blocks.diagonal(dim1=1, dim2=2).add_(floor.view(len(blocks), -1))
@@ -69,6 +80,7 @@ def _flat_directions(objective: Objective, theta: Tensor) -> tuple[Tensor, Tenso
     outputs, width = theta.shape
     fitted = _floored_hessian(objective, theta)
     zero = _floored_hessian(objective, torch.zeros_like(theta))
+    zero.diagonal(dim1=1, dim2=2).add_(_ROUNDING)
     if objective.likelihood.coupled:
         theta = theta - theta[0]
     factor = torch.linalg.cholesky_ex(zero).L
@@ -99,7 +111,7 @@ def _separates(objective: Objective, direction: Tensor) -> bool:
         [float(m) for m in _margins(objective, direction).aminmax()]
     )
     low, high = np.min(extremes), np.max(extremes)
-    return bool(high > 1e-3 and low >= -_SLACK * min(high, 10))
+    return bool(high > _CLEAR and low >= -_SLACK * min(high, _LARGEST_SCALE))
 
 
 def _by_linear_program(objective: Objective, basis: Tensor) -> Tensor | None:
@@ -108,11 +120,11 @@ def _by_linear_program(objective: Objective, basis: Tensor) -> Tensor | None:
 
     basis = basis[: max(1, _LARGEST_PROGRAM // (objective.rows.count * objective.shape[0]))]
     margins = torch.stack([_margins(objective, direction) for direction in basis], 1)
-    moved = margins[margins.abs().amax(1) > 10 * _SLACK].cpu().numpy()
+    moved = margins[margins.abs().amax(1) > _LARGEST_SCALE * _SLACK].cpu().numpy()
     matrix = np.concatenate(objective.rows.ranks.gather(moved))
     if not len(matrix):
         return None
     solution = linprog(-matrix.sum(0), A_ub=-matrix, b_ub=np.zeros(len(matrix)), bounds=(-1, 1))
-    if not solution.success or (matrix @ solution.x).max() < 1e-2:
+    if not solution.success or (matrix @ solution.x).max() < _LARGEST_SCALE * _CLEAR:
         return None
     return torch.tensordot(basis.new_tensor(solution.x), basis, 1)

@@ -9,7 +9,6 @@ from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.base import NOISE
 from torchlogit.solvers.linear_algebra import dot
 
-_FAR = 3e-3  # a step that promises this share of the objective is worth trying at other lengths
 _STRETCH = 1.5
 _BETTER_THAN_PROMISED = 1.1  # which shows that the curvature is falling along the step
 _ENOUGH = 0.7  # of the promised gain, for each unit of length
@@ -19,19 +18,16 @@ _FLATTER = 0.9  # of the first slope: Wolfe's constant
 
 
 def search(
-    objective: Objective, point: Point, step: Tensor, gain: float, tries: int
+    objective: Objective, point: Point, step: Tensor, tries: int, gain: float | None
 ) -> Point | None:
-    """A better point along `step`, which promises to lower the objective by `gain`.
-
-    A large `gain` is worth trying other lengths for; 0 asks for none longer than `step`.
-    """
+    """A better point along `step`. Given the `gain` that it promises, longer steps are tried."""
     step = step.double()
     slope = dot(point.gradient, step)
     if not slope < 0:
         return None
     noise = NOISE[objective.rows.dtype] * point.loss
     length = 1.0
-    if gain > _FAR * point.loss and point.kept is not None and objective.sums_over_rows:
+    if gain is not None and point.kept is not None and objective.sums_over_rows:
         length = _best_length(_Line(objective, point, step), point.value, gain)
     for _ in range(tries):
         trial = objective.evaluate(point.theta.add(step, alpha=length))

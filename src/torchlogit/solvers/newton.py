@@ -3,6 +3,11 @@
 Each step solves the Newton equations roughly, by preconditioned conjugate gradients, whose products
 need no exponentials and only float32. A preconditioner that is the Hessian itself gives the step
 directly.
+
+A fit stops once its distance from the optimum is proved small by the duality gap, or estimated so
+by Newton's decrement times a margin. The estimate counts only after a calm step, and from a
+faithful preconditioner if one is affordable. `_is_met` is that rule; `_is_solved` and `_goal` only
+foresee it, to end conjugate gradients at the right moment.
 """
 
 import math
@@ -33,6 +38,8 @@ _FEWEST_ALLOWED, _MOST_ALLOWED = 10, 250  # products in one step
 # Distances are relative to the objective.
 _ROUGH_MARGIN = 1e5  # how much a preconditioner that is not faithful may understate one
 _UNPROMISED_MARGIN = 5  # and how much one usually does
+_IMPOSSIBLE = 1  # a borrowed preconditioner that promises more has missed some curvature
+_FAR = 3e-3  # a step that promises this much is worth trying at other lengths
 _NEAR = 1e-2  # from here on the duality gap is worth working out
 _CALM = 0.05  # the `collapse` of a step whose quadratic model can be believed
 _ROUNDING = 1e-14  # a distance that rounding may keep float64 from closing
@@ -77,11 +84,13 @@ class Newton(Solver):
         point = self.point or self._begin()
         while not self.converged:
             point = self._refreshed(point)
-            fresh = self.preconditioning.record.steps == 0
+            fresh = self.preconditioning.record.fresh
             step, gain = self._direction(point)
-            gain = gain if self.shortcuts else 0  # which asks for no step longer than Newton's
+            far = self.shortcuts and gain > _FAR * point.loss
             tries = _FRESH_TRIES if fresh else _STALE_TRIES
-            if trial := line_search.search(self.objective, point, step, gain, tries):
+            if trial := line_search.search(
+                self.objective, point, step, tries, gain if far else None
+            ):
                 self._arrive(point, trial)
                 return self._finished(trial)
             point = self._recover(point, fresh)
@@ -114,11 +123,12 @@ class Newton(Solver):
         point = self.objective.evaluate(self.theta)
         # In the gradient's layout, which for sparse rows is by columns.
         point = point._replace(theta=torch.empty_like(point.gradient).copy_(point.theta))
-        if self.preconditioning.current is None:
-            point = self._build(point, self.preconditioning.first_level())
-        else:
-            self.preconditioning.record.value = point.value
+        kept = self.preconditioning
+        if kept.record.borrowed:
+            kept.record.value = point.value
             self._measure(point)
+        if not self.progress.decrement <= _IMPOSSIBLE:
+            point = self._build(point, max(kept.record.level, kept.first_level()))
         self._judge(point)
         return point
 
@@ -216,7 +226,7 @@ class Newton(Solver):
 
         needs_estimate = self.accuracy.promised and progress.proof > self.accuracy.gap
         close = progress.decrement * self._margin() <= self.accuracy.gap
-        if needs_estimate and (record.margin is not None or close):
+        if needs_estimate and (record.faithful or close):
             collapse = min(_LARGEST_COLLAPSE, distance.collapse(self.objective, before, point))
             progress.calm = collapse <= _CALM
             record.margin = record.margin and record.margin * math.exp(collapse)
@@ -234,7 +244,7 @@ class Newton(Solver):
         return point
 
     def _is_direct(self) -> bool:
-        return self.preconditioning.record.margin is not None and self.progress.direct
+        return self.preconditioning.record.faithful and self.progress.direct
 
     def _recover(self, point: Point, fresh: bool) -> Point:
         """No length of the step helped. Try what is left, in the order of its cost."""
@@ -262,7 +272,7 @@ class Newton(Solver):
     def _build(self, point: Point, level: int) -> Point:
         kept = self.preconditioning
         coarse = kept.build(self.objective, point, level).pivot < _FLOAT32_PIVOT
-        if coarse and kept.record.margin is not None and self.widen():
+        if coarse and kept.record.faithful and self.widen():
             return self._widened(point, rebuild=True)
         self.progress.direct, self.progress.calm = True, False
         self._measure(point)
@@ -294,7 +304,7 @@ class Newton(Solver):
         kept, progress, gap = self.preconditioning, self.progress, self.accuracy.gap
         if progress.proof <= gap:
             return True
-        best_there_is = kept.record.margin is not None or kept.faithful_level() is None
+        best_there_is = kept.record.faithful or kept.faithful_level() is None
         believed = not self.accuracy.promised or (progress.calm and best_there_is)
         return believed and progress.decrement * self._margin() <= gap
 

@@ -129,13 +129,18 @@ def _blocks(objective: Objective, point: Point, found: Survey, plan: Plan) -> Te
     (blocks,) = rows.ranks.sum(grams.finish())
     blocks.div_(rows.total)
     diagonal = blocks.diagonal(dim1=1, dim2=2)
-    if found.spread is not None:  # a sample can miss a rare indicator; the exact diagonal cannot
-        diagonal += (found.spread - 2 * diagonal).relu_()
+    if found.spread is not None:
+        _mend(diagonal, found.spread)
     if not objective.coordinates.all_free:
         free = feature_part(objective.coordinates.free)
         blocks.mul_(free).mul_(free[:, None])
     diagonal += feature_part(objective.penalty.l2)
     return blocks
+
+
+def _mend(sampled: Tensor, exact: Tensor) -> None:
+    """Raise a diagonal that is under half the exact one: a sample can miss a rare indicator."""
+    sampled += (exact - 2 * sampled).relu_()
 
 
 class _Grams:
@@ -189,6 +194,10 @@ def _whole_hessian(objective: Objective, point: Point, mean: Tensor, rows: int) 
     sampled = rows < objective.rows.count and point.loss > 0
     rate = rows / (point.loss * objective.rows.total) if sampled else torch.inf
     hessian = replace(objective, coordinates=centred).penalised_hessian(theta, rate)
+    if sampled:
+        exact = survey(objective, point, spread=True).spread
+        assert exact is not None
+        _mend(feature_part(hessian[0].diagonal().view(classes, width)), exact)
     # Adding the same to every class is flat. Steps never go that way, so give it any curvature.
     grid = hessian.view(classes, width, classes, width).diagonal(dim1=1, dim2=3)
     grid += grid.diagonal().amin(1)

@@ -33,6 +33,16 @@ class Record:
     level_work: float = 0.0  # since its level was reached
     total_work: float = 0.0
     margin: float | None = None  # the most that it may overstate any curvature; None if unknown
+    borrowed: bool = False  # from other rows, which may lack a column that these have
+
+    @property
+    def fresh(self) -> bool:
+        """Whether building it again would give the same."""
+        return self.steps == 0 and not self.borrowed
+
+    @property
+    def faithful(self) -> bool:
+        return self.margin is not None
 
 
 class Preconditioning:
@@ -54,6 +64,7 @@ class Preconditioning:
         if level != record.level:
             record.level, record.level_work = level, 0.0
         record.work, record.steps, record.margin = 0.0, 0, self._margin(plan)
+        record.borrowed = False
         return self.current
 
     def borrow(self, other: "Preconditioning") -> None:
@@ -62,6 +73,7 @@ class Preconditioning:
         alike = [at for at, plan in enumerate(self.ladder) if plan.kind == theirs.kind]
         self.current, self.record.level = other.current, min(alike, default=0)
         self.record.margin = other.record.margin and self._margin(theirs)
+        self.record.borrowed = True
 
     def charge(self, products: float) -> None:
         """Count a step."""
@@ -78,7 +90,7 @@ class Preconditioning:
         moved = record.value - point.value > _MOVED * point.loss
         if not record.steps:
             return None
-        if record.margin is None:
+        if not record.faithful:
             return level if moved or level > record.level else None
         paid_for = self._cost(level) <= max(_NEGLIGIBLE, record.work)
         return level if contraction > FAST and (moved or paid_for) else None

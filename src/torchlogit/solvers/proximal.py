@@ -48,6 +48,8 @@ class ProximalNewton(Solver):
         previous, self.decrement = self.decrement, abs(promised) / point.value
         self.point = trial or point
 
+        # An unpolished fit ends as soon as it is close. Any other goes on in float64 until the
+        # optimality conditions hold, or until it is stuck on rounding.
         gap = self.accuracy.gap
         stuck = trial is None or previous / 2 <= self.decrement <= _STUCK * gap
         violation = self._violation(self.point)
