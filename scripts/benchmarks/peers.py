@@ -107,8 +107,8 @@ def attempts(
     process = context.Process(target=_serve, args=(name, workload, theirs))
     process.start()
     theirs.close()
+    ours.recv()  # it is warm; a peer that cannot even start is our fault, and ends the run
     try:
-        ours.recv()  # it is warm
         for tolerance in TOLERANCES:
             ours.send(tolerance)
             if not ours.poll(patience + 2 * _REPEAT_SECONDS + 1):
@@ -125,8 +125,10 @@ def attempts(
 def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    tiny = replace(workload, x=workload.x[:200, :5].copy(), y=np.arange(200) % 2)
-    solve(name, tiny, 1.0)
+    # Not a corner of the workload, which may be all zeros: Cyanure would never finish.
+    x = np.random.default_rng(0).standard_normal((200, 5)).astype(workload.x.dtype)
+    x = sparse.csr_matrix(x) if sparse.issparse(workload.x) else x
+    solve(name, replace(workload, x=x, y=np.arange(200) % 2), 1.0)
     pipe.send(None)
     while True:
         work = partial(solve, name, workload, pipe.recv())
