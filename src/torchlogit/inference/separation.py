@@ -54,8 +54,9 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
 def _separating_direction(objective: Objective, theta: Tensor) -> Tensor | None:
     if _separates(objective, theta):
         return theta
+    factor = _factor_at_zero(objective)
     for _ in range(_ROUNDS):
-        basis, shares = _flat_directions(objective, theta)
+        basis, shares = _flat_directions(objective, theta, factor)
         if not len(basis):
             return None
         direction = torch.tensordot(shares, basis, 1)
@@ -75,15 +76,19 @@ def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:
     return blocks
 
 
-def _flat_directions(objective: Objective, theta: Tensor) -> tuple[Tensor, Tensor]:
+def _factor_at_zero(objective: Objective) -> Tensor:
+    """Cholesky's, of the curvature that flatness is measured against."""
+    zero = _floored_hessian(objective, objective.rows.zeros(*objective.shape))
+    zero.diagonal(dim1=1, dim2=2).add_(_ROUNDING)
+    return torch.linalg.cholesky_ex(zero).L
+
+
+def _flat_directions(objective: Objective, theta: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     """A basis of them, (directions, *theta.shape), and theta's coordinates in it."""
     outputs, width = theta.shape
     fitted = _floored_hessian(objective, theta)
-    zero = _floored_hessian(objective, torch.zeros_like(theta))
-    zero.diagonal(dim1=1, dim2=2).add_(_ROUNDING)
     if objective.likelihood.coupled:
         theta = theta - theta[0]
-    factor = torch.linalg.cholesky_ex(zero).L
     whitened = torch.linalg.solve_triangular(factor, fitted, upper=False)
     whitened = torch.linalg.solve_triangular(factor, whitened.mT, upper=False)
     curvatures, vectors = torch.linalg.eigh(whitened.nan_to_num(0, 0, 0))

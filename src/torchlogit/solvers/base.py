@@ -12,6 +12,8 @@ from torchlogit.objective.objective import Objective, Point
 
 #: The relative change in an objective that rounding alone can cause, by the dtype of its products.
 NOISE = {torch.float32: 1e-5, torch.float64: 1e-11}
+ROUNDING = 1e-14  # a relative distance that rounding may keep float64 from closing
+SUFFICIENT = 1e-4  # Armijo's constant: the share of its promised gain that a step must make
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.base import NOISE
+from torchlogit.solvers.base import NOISE, SUFFICIENT
 from torchlogit.solvers.linear_algebra import dot
 
 _STRETCH = 1.5
 _BETTER_THAN_PROMISED = 1.1  # which shows that the curvature is falling along the step
 _ENOUGH = 0.7  # of the promised gain, for each unit of length
 _SHORTEST, _LONGEST = 1e-4, 30  # times the Newton step
-_SUFFICIENT = 1e-4  # Armijo's constant
 _FLATTER = 0.9  # of the first slope: Wolfe's constant
 
 
@@ -32,7 +31,7 @@ def search(
     for _ in range(tries):
         trial = objective.evaluate(point.theta.add(step, alpha=length))
         change = trial.value - point.value
-        if change <= _SUFFICIENT * length * slope and change < -noise:
+        if change <= SUFFICIENT * length * slope and change < -noise:
             return trial
         # Rounding hides so small a change, but not that the slope has levelled out.
         if change <= noise and abs(dot(trial.gradient, step)) <= -_FLATTER * slope:
@@ -49,6 +48,7 @@ class _Line:
     def __init__(self, objective: Objective, point: Point, step: Tensor) -> None:
         assert point.kept is not None
         self.objective = objective
+        # Not the chunks themselves, which may hold converted copies of their rows.
         self.parts = [
             (chunk.targets, chunk.weights, local.logits, change)
             for (chunk, change), local in zip(objective.changes(step), point.kept, strict=True)

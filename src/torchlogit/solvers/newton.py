@@ -22,7 +22,7 @@ from torchlogit.errors import ConvergenceError
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers import distance, line_search, starts
-from torchlogit.solvers.base import ROUGH, Accuracy, Solver, stalled
+from torchlogit.solvers.base import ROUGH, ROUNDING, Accuracy, Solver, stalled
 from torchlogit.solvers.linear_algebra import Remainder, conjugate_gradients, dot
 from torchlogit.solvers.preconditioners import Preconditioner
 from torchlogit.solvers.preconditioning import FAITHFUL_MARGIN, FAST, Preconditioning
@@ -42,8 +42,7 @@ _IMPOSSIBLE = 1  # a borrowed preconditioner that promises more has missed some 
 _FAR = 3e-3  # a step that promises this much is worth trying at other lengths
 _NEAR = 1e-2  # from here on the duality gap is worth working out
 _CALM = 0.05  # the `collapse` of a step whose quadratic model can be believed
-_ROUNDING = 1e-14  # a distance that rounding may keep float64 from closing
-_EXACT = 1e-26  # and one that only an exact solution has
+_EXACT = 1e-26  # a distance that only an exact solution has
 _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 _PATIENCE = 5  # steps near the optimum that do not halve the distance, before rounding is blamed
 _FLOAT32_PIVOT = 1e-5  # a Hessian with a smaller one has directions that float32 cannot see
@@ -253,7 +252,7 @@ class Newton(Solver):
             return self._widened(point, rebuild=True)
         if not fresh:
             return self._build(point, kept.record.level)
-        if self._is_met() or self.progress.decrement <= _ROUNDING:
+        if self._is_met() or self.progress.decrement <= ROUNDING:
             self.converged = True
             return point
         if kept.record.level + 1 < len(kept.ladder):
@@ -296,7 +295,7 @@ class Newton(Solver):
             polish /= max(progress.contraction, FAST**2)  # the last step will do the rest
         rounded = progress.stuck >= _PATIENCE and self.objective.rows.dtype == torch.float64
         done = self._is_met() and (polish is None or progress.decrement <= polish or rounded)
-        exact = progress.decrement <= (_ROUNDING if rounded else _EXACT)
+        exact = progress.decrement <= (ROUNDING if rounded else _EXACT)
         self.converged = done or exact or _is_separated(point)
 
     def _is_met(self) -> bool:

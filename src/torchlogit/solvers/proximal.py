@@ -11,12 +11,11 @@ from torch import Tensor
 
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.base import NOISE, Accuracy, Solver, stalled
+from torchlogit.solvers.base import NOISE, ROUNDING, SUFFICIENT, Accuracy, Solver, stalled
 from torchlogit.solvers.linear_algebra import dot
 from torchlogit.solvers.plans import gram_cost, product_cost
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
 
-_ROUNDING = 1e-14  # a relative gain that float64 cannot see
 _POLISHED = 1e-10  # a breach of the optimality conditions, as a share of l1, not worth a step
 _LARGEST_EXPLICIT = 2500  # coefficients; factoring a larger Hessian costs more than its products
 _EXPLICIT_PRODUCTS = 100  # what an explicit Hessian is worth
@@ -27,7 +26,6 @@ _LOOSEST, _TIGHTEST = 0.1, 1e-3  # the share of a model's violation that its sol
 _DAMPING = {torch.float32: 1e-6, torch.float64: 1e-12}  # of the diagonal: about the rounding
 _MOST_DAMPING = 1e-4  # far from the optimum, where it keeps conjugate gradients short
 _HALVINGS = 40  # of a step, before it is given up
-_SUFFICIENT = 1e-4  # Armijo's constant
 
 # As multiples of the gap that is asked for:
 _CLOSE, _STUCK = 0.1, 0.01  # a step's promise that ends the fit; and one that should still halve
@@ -54,7 +52,7 @@ class ProximalNewton(Solver):
         stuck = trial is None or previous / 2 <= self.decrement <= _STUCK * gap
         violation = self._violation(self.point)
         close = self.decrement <= _CLOSE * gap and violation <= _VIOLATION * gap
-        rounded = stuck and self.decrement <= _ROUNDING  # as when l1 is no larger than the rounding
+        rounded = stuck and self.decrement <= ROUNDING  # as when l1 is no larger than the rounding
         if close and not self.accuracy.polish:
             self.converged = True
         elif (stuck or len(self.losses) > _FLOAT32_EPOCHS) and self.widen():
@@ -113,6 +111,6 @@ class ProximalNewton(Solver):
             size = 0.5**halvings
             trial = self.objective.evaluate(torch.lerp(point.theta, target, size))
             change = trial.value - point.value
-            if change <= _SUFFICIENT * size * promised or max(change, -promised) <= rounding:
+            if change <= SUFFICIENT * size * promised or max(change, -promised) <= rounding:
                 return trial
         return None
