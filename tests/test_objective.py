@@ -18,7 +18,7 @@ from torchlogit.model.structure import Structure
 from torchlogit.objective.moments import outliers
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
-from torchlogit.solvers import preconditioners
+from torchlogit.solvers import preconditioners, sparse_hessian
 from torchlogit.solvers.plans import Plan
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job
@@ -286,3 +286,14 @@ def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():
     with torch.device("meta"):
         found = results()
     assert found == results()
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("structure", [STRUCTURES[0], *STRUCTURES[2:]], ids=lambda s: s.kind)
+def test_the_sparse_product_gives_the_dense_hessian(structure, intercept):
+    made, *_ = build(structure, sparse.csr_array, intercept=intercept)
+    objective = made.standardised().objective(Strengths(0.3))
+    theta = torch.randn(objective.shape, generator=torch.Generator().manual_seed(0)).double()
+    torch.testing.assert_close(
+        sparse_hessian.penalised_hessian(objective, theta), objective.penalised_hessian(theta)
+    )

@@ -64,6 +64,13 @@ class Sparse:
     def square_sums(self, weights: Tensor) -> Tensor:
         return self._columns.squared.sums(weights)
 
+    def gram(self, weights: Tensor) -> Tensor:
+        """x.T @ diag(weights) @ x, on the CPU. (rows,) -> (features, features)"""
+        flipped = self.transpose
+        weighted = flipped.values * weights.index_select(0, flipped.indices)
+        product = replace(flipped, values=weighted).scipy() @ self.scipy()
+        return torch.from_numpy(product.toarray())
+
     @cached_property
     def _columns(self) -> "_Runs":
         return _Runs.of(self.transpose)

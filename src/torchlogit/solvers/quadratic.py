@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
+from torchlogit.solvers import sparse_hessian
 from torchlogit.solvers.linear_algebra import cholesky, dot, largest_eigenvalue, solve
 from torchlogit.solvers.preconditioners import survey
 
@@ -58,7 +59,10 @@ class ExplicitModel:
     """The Hessian as a matrix, so that the data is read once."""
 
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        self.blocks = objective.penalised_hessian(theta)
+        if sparse_hessian.pays(objective):
+            self.blocks = sparse_hessian.penalised_hessian(objective, theta)
+        else:
+            self.blocks = objective.penalised_hessian(theta)
         diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
         self.diagonal = diagonal.reshape(theta.shape)
 
