@@ -22,6 +22,7 @@ from torchlogit.classifier.evaluation import Scored
 from torchlogit.classifier.thresholds import Threshold
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, printable
+from torchlogit.features.protocol import scoring_rows
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.probabilities import calibration_of
 from torchlogit.metrics.ranking import pr_curve_of, roc_curve_of
@@ -354,7 +355,7 @@ def _sample(classifier: Classifier, data: LabelledData) -> tuple[np.ndarray, Out
     """About `_DOTS` rows: their two features, and their labels without weights."""
     points = [np.zeros((0, 2))]
     rows = [np.zeros(0, int)]
-    for ids, x in classifier.encoder.encode(data.source, data.active, scoring=True):
+    for ids, x in scoring_rows(classifier.encoder, data.source, data.active):
         wanted = 1 + _DOTS * len(ids) // data.size
         some = np.random.default_rng(0).permutation(len(ids))[:wanted]
         features = classifier.encoder.fold(x.dense().double().cpu())

@@ -25,7 +25,7 @@ from torchlogit.data.spec import DataSpec, require_binary_offset
 from torchlogit.errors import ConfigError, InferenceWarning, count, listing, quote, warn
 from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
-from torchlogit.features.protocol import Encoded, Encoder
+from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.objective.coordinates import with_bias
@@ -325,7 +325,7 @@ class Classifier:
         return torch.float32 if self.float32 else torch.float64
 
     def _encoded(self, source: "Array | Table") -> Iterator[Encoded]:
-        return self.encoder.encode(self.encoder.prepare(source), None, scoring=True)
+        return scoring_rows(self.encoder, self.encoder.prepare(source), None)
 
     def _offsets(self, source: "Array | Table", given: "PerRow | None") -> np.ndarray | None:
         if given is not None:

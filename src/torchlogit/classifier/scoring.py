@@ -12,6 +12,7 @@ from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.chunk import logits_of
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.protocol import Matrix
+from torchlogit.sources.arrays import require_finite
 from torchlogit.sources.protocol import Source
 
 
@@ -50,7 +51,10 @@ def logit_chunks(
         device, offset = x.values.device, None
         if offsets is not None:
             offset = torch.from_numpy(offsets[row_index(ids)]).to(device)
-        yield ids, logits_of(widen(x), weight.to(device), bias.to(device), offset)
+        logits = logits_of(widen(x), weight.to(device), bias.to(device), offset)
+        if not logits.sum().isfinite():  # which spares clean rows a pass of their own
+            require_finite(x, ids, source.name)
+        yield ids, logits
 
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:

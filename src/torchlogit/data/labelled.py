@@ -11,7 +11,7 @@ from torch import Tensor
 from torchlogit.data.labels import tally
 from torchlogit.data.spool import spooled
 from torchlogit.features.array_encoder import ArrayEncoder
-from torchlogit.features.protocol import Encoded, Encoder
+from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import share_memory
 from torchlogit.matrix.placement import placed
@@ -126,7 +126,11 @@ class LabelledData:
         """This rank's rows, encoded, and moved to `device` if they fit there."""
         most = 2 * self.size >= len(self.targets)
         masked = isinstance(self.source, Array) and most and not (scoring or self.copy_subsets)
-        pieces = encoder.encode(self.source, None if masked else self.active, scoring=scoring)
+        active = None if masked else self.active
+        if scoring:
+            pieces = scoring_rows(encoder, self.source, active)
+        else:  # training finds values that are not finite while it measures the columns
+            pieces = encoder.encode(self.source, active)
         mask = self.active if masked else None
         chunks = (chunk for piece in pieces for chunk in self._chunks(piece, mask, device))
         views = isinstance(self.source, Array) and (masked or self.active is None)

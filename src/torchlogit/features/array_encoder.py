@@ -14,7 +14,7 @@ from torchlogit.errors import DataError, UnseenValueWarning, count, warn
 from torchlogit.features.graph import Graph
 from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.sparse import Sparse
-from torchlogit.sources.arrays import Array, canonical_csr, require_finite
+from torchlogit.sources.arrays import Array, canonical_csr
 from torchlogit.sources.protocol import Source
 
 _CPU_ENTRIES = 2**21  # a chunk that stays in cache between its two products
@@ -82,8 +82,6 @@ class ArrayEncoder:
         for start in range(share.start, share.stop, step):
             stop = min(start + step, share.stop)
             encoded = _active_rows(source, start, stop, active)
-            if scoring:  # training finds such values while it measures the columns
-                require_finite(encoded.x, encoded.ids, source.name)
             if len(encoded.ids):
                 yield encoded
 

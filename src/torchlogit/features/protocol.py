@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlogit.features.graph import Graph
 from torchlogit.matrix.protocol import Matrix
-from torchlogit.sources.arrays import Array
+from torchlogit.sources.arrays import Array, require_finite
 from torchlogit.sources.protocol import Source
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Encoder(Protocol):
     def encode(
         self, source: Source, active: np.ndarray | None, *, scoring: bool = False
     ) -> Iterator[Encoded]:
-        """This rank's active rows of a prepared source."""
+        """This rank's active rows of a prepared source. An array's may not be finite."""
 
     def extend(self, weight: Tensor) -> Tensor:
         """`weight`, with coefficients for the flags of a scoring matrix."""
@@ -70,3 +70,10 @@ class Encoder(Protocol):
 
         `weight` is extended and transposed: (features and flags, outputs).
         """
+
+
+def scoring_rows(encoder: Encoder, source: Source, active: np.ndarray | None) -> Iterator[Encoded]:
+    """The scoring matrix of a prepared source, refusing values that are not finite."""
+    for encoded in encoder.encode(source, active, scoring=True):
+        require_finite(encoded.x, encoded.ids, source.name)
+        yield encoded
