@@ -98,6 +98,10 @@ def _multicore_liblinear(workload: Workload, tolerance: float) -> Coefficients:
 _OTHERS = {"glum": _glum, "cyanure": _cyanure, "LIBLINEAR": _multicore_liblinear}
 
 
+class Failure(Exception):
+    """A peer's process ended in the middle of a race."""
+
+
 def attempts(
     name: str, workload: Workload, patience: float
 ) -> Iterator[tuple[float, float, float]]:
@@ -116,7 +120,7 @@ def attempts(
             seconds, weight, bias = ours.recv()
             yield tolerance, seconds, workload.objective(weight, bias)
     except EOFError:
-        print(f"  {name} failed")
+        raise Failure(name) from None
     finally:
         process.kill()
         process.join()
@@ -125,6 +129,7 @@ def attempts(
 def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Cyanure prints from C++, however it is set
     # Not a corner of the workload, which may be all zeros: Cyanure would never finish.
     x = np.random.default_rng(0).standard_normal((200, 5)).astype(workload.x.dtype)
     x = sparse.csr_matrix(x) if sparse.issparse(workload.x) else x

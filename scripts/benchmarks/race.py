@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning import Callback
@@ -24,6 +24,7 @@ class Race:
     trace: list[tuple[float, float]]  # ours: seconds and objective after each epoch
     runs: dict[str, list[tuple[float, float, float]]]  # theirs: tolerance, seconds and objective
     longest: float  # seconds that a peer was allowed
+    failed: list[str] = field(default_factory=list)  # the peers that crashed
 
     @property
     def best(self) -> float:
@@ -38,10 +39,12 @@ class Race:
         gap = self.objective / self.best - 1
         if gap > GAP:
             return Result(self.shape, self.seconds, f"our gap of {gap:.0e} DOES NOT COUNT")
+        failures = f" ({', '.join(self.failed)} failed)" if self.failed else ""
         if not self.finishers():
-            return Result(self.shape, self.seconds, "none counted", self.longest, at_least=True)
+            peer = f"none counted{failures}"
+            return Result(self.shape, self.seconds, peer, self.longest, at_least=True)
         seconds, name, _ = self.finishers()[0]
-        return Result(self.shape, self.seconds, name, seconds)
+        return Result(self.shape, self.seconds, name + failures, seconds)
 
 
 class Trace(Callback):
@@ -79,9 +82,12 @@ def race(
     )
     for name in entrants or peers.entrants(workload):
         patience = result.finishers()[0][0] if result.finishers() else longest
-        with closing(peers.attempts(name, workload, patience)) as attempts:
-            for run in attempts:
-                result.runs.setdefault(name, []).append(run)
-                if run[2] <= result.best * (1 + GAP) or run[1] > patience:
-                    break
+        try:
+            with closing(peers.attempts(name, workload, patience)) as attempts:
+                for run in attempts:
+                    result.runs.setdefault(name, []).append(run)
+                    if run[2] <= result.best * (1 + GAP) or run[1] > patience:
+                        break
+        except peers.Failure:
+            result.failed.append(name)
     return result
