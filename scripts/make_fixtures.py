@@ -46,6 +46,17 @@ KINDS = {
         {"target": "wins", "trials": "trials", "offset": "prior", "intercept": False}
         | {"features": ["size", "colour"], "weight_decay": 0},
     ),
+    "lists": (
+        table.with_columns(
+            place=pl.Series(x).cast(pl.List(pl.Float64)),
+            words=pl.col("note").str.split(" "),
+            weight=1.5 + x[:, 2] ** 2,
+        ),
+        None,
+        {"target": "first", "features": ["place", "words", "colour"], "sample_weight": "weight"}
+        | {"text": {"note": {"words": [1, 2], "chars": [2, 3]}}, "reference": {"colour": "red"}},
+    ),
+    "survey": (x, y == 1, {"weight_decay": 0, "sample_weight": 1.5 + x[:, 2] ** 2}),
     "soft": (x, np.exp(x) / np.exp(x).sum(1)[:, None], {"soft": True, "classes": ["c", "b", "a"]}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
 }

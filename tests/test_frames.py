@@ -41,8 +41,9 @@ def test_a_target_column_keeps_its_labels_types(labels, kind):
 
 def test_relabelling_one_mark_for_missing_leaves_the_others_missing():
     column = ["?"] * 5 + [None, "NA"] + [["no", "yes"][each] for each in Y[7:]]
+    FRAME.assign(y=column).to_csv("rows.csv", index=False)
     with pytest.warns(TorchlogitWarning, match="2 rows with no label"):
-        fitted = torchlogit.fit(FRAME.assign(y=column), target="y", relabel={"?": "no"})
+        fitted = torchlogit.fit("rows.csv", target="y", relabel={"?": "no"})
     assert fitted.weight_decay == 1 / 198
 
 

@@ -257,10 +257,10 @@ def test_an_unpenalised_fit_drops_the_first_level_or_the_named_one():
 )
 def test_without_an_intercept_the_first_free_category_keeps_every_level(options, names):
     frame = pl.DataFrame({"n": [1, 5, 2], "a": list("pqq"), "b": list("uuv")})
-    table, options = open_source(frame, ReadOptions(), []), Options(**options)
+    table, options = open_source(frame, ReadOptions(), []), Options(**options, intercept=False)
     fields = schema.infer(table, options, [])
     typed = schema.typed(table, fields)
-    encoder = TableEncoder.learn(typed, fields, None, None, 1, options, intercept=False)
+    encoder = TableEncoder.learn(typed, fields, None, None, 1, options)
     assert encoder.names == ["n", *names.split()]
 
 
@@ -275,6 +275,10 @@ class Product:
     """A term that the package does not have, and which reads two columns."""
 
     name, columns, features, standardised = "a:b", ("a", "b"), ("a:b",), (0,)
+    width = 1
+
+    def inspect(self, block, encoding):
+        return {}
 
     def stand_in(self):
         return None
@@ -339,7 +343,7 @@ def test_case_is_merged_with_a_notice_unless_asked_otherwise():
 
 def test_the_encoding_is_learnt_from_training_rows_only():
     validation = TABLE.head(20).with_columns(age=pl.lit(1000.0), city=pl.lit("Rome"))
-    with pytest.warns(TorchlogitWarning, match="unseen in training"):
+    with pytest.warns(TorchlogitWarning, match="unseen in training|outside the training range"):
         fitted = torchlogit.fit(TABLE, target="bought", validation=validation)
         assert fitted.history[-1]["val_loss"] == approx(fitted.evaluate(validation)["log_loss"])
         torch.testing.assert_close(

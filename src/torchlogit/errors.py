@@ -3,7 +3,11 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_MUTED = ContextVar("muted", default=False)
 
 
 class TorchlogitError(Exception):
@@ -71,10 +75,22 @@ class MetricWarning(TorchlogitWarning):
 
 def warn(category: type[TorchlogitWarning], message: str) -> None:
     """Warn at the line of the user's code that called us."""
+    if _MUTED.get():
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(("torchlogit", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Give none of our warnings, in this thread alone."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 def printable(value: object, limit: int = 80) -> str:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlogit import limits
 from torchlogit.classifier import model_file
+from torchlogit.classifier.contrasts import contrasts
 from torchlogit.classifier.evaluation import Scored
 from torchlogit.classifier.layers import class_names, read_layer
 from torchlogit.classifier.scoring import logit_chunks, score
@@ -22,10 +24,11 @@ from torchlogit.classifier.thresholds import (
 )
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import DataSpec, require_binary_offset
-from torchlogit.errors import ConfigError, InferenceWarning, count, listing, quote, warn
+from torchlogit.errors import ConfigError, DataError, InferenceWarning, count, listing, quote, warn
 from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
+from torchlogit.matrix.sparse import Sparse
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.objective.coordinates import with_bias
@@ -150,6 +153,12 @@ class Classifier:
         ]
         return [f"{first} vs {second}" for first, second in sides]
 
+    @property
+    def default_errors(self) -> str:
+        """Clustered if the fit had clusters, robust if it had survey weights, else classical."""
+        kinds = ("cluster", "classical", "robust")
+        return next((kind for kind in kinds if kind in self.standard_errors), "classical")
+
     @cached_property
     def module(self) -> LogisticRegression:
         """From encoded features to logits. Copied once, so training it changes nothing here."""
@@ -220,25 +229,24 @@ class Classifier:
     def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
         """Coefficients and odds ratios, with Wald tests and intervals where those are valid.
 
-        `errors` is "classical", "robust" or "cluster"; the last is the default if the fit had one.
+        `errors` is "classical", "robust" or "cluster"; the default is `default_errors`. Each level
+        of a category is measured against the one that the column `reference` names.
         """
         from torchlogit.inference.summary import coefficient_table
 
-        kinds = self.standard_errors
-        errors = errors or ("cluster" if "cluster" in kinds else "classical")
-        errors = checked("errors", checks.choice("classical", "robust", "cluster"), errors)
-        if kinds and errors not in kinds:
-            raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
+        se = self._errors(errors)
         if self.caveat:
             warn(InferenceWarning, self.caveat)
-        coefficients, se = with_bias(self.weight, self.bias), kinds.get(errors)
+        shown = contrasts(self.encoder, self.weight, self.bias, intercept=self.intercept)
+        coefficients = with_bias(shown.weight, shown.bias)
         outputs = None if self.structure.kind == "binary" else self.output_names
         if self.structure.kind == "softmax":
             coefficients, outputs = coefficients[1:] - coefficients[0], self.classes[1:]
             se = None if se is None else se[1:]
+        names = self.feature_names
         level = checked("level", _LEVEL, level)
         return coefficient_table(
-            self.feature_names, outputs, coefficients, se, level, intercept=self.intercept
+            names, shown.references, outputs, coefficients, se, level, intercept=self.intercept
         )
 
     def explain(
@@ -261,8 +269,16 @@ class Classifier:
 
     def encode(self, data: object, *, read: ReadKeywords | None = None) -> Tensor:
         """The dense features that `module` takes. (rows, features)"""
-        encoded = self._encoded(self.open(data, read))
-        parts = [self.encoder.fold(x.dense().to(self._dtype)) for _, x in encoded]
+        source = self.open(data, read)
+        chunks = [x for _, x in self._encoded(source)]
+        rows = sum(x.shape[0] for x in chunks)
+        expands = any(isinstance(x, Sparse) for x in chunks)
+        if expands and rows * self.encoder.width > limits.DENSE_CELLS:
+            raise DataError(
+                f"{source.name}: {rows:,} sparse rows x {self.encoder.width:,} features is over "
+                f"the limit of {limits.DENSE_CELLS:,} dense cells. Encode fewer rows at a time."
+            )
+        parts = [self.encoder.fold(x.cast(self._dtype).dense()) for x in chunks]
         return torch.cat(parts) if parts else torch.zeros(0, self.encoder.width, dtype=self._dtype)
 
     def save(self, path: files.PathLike) -> None:
@@ -323,6 +339,18 @@ class Classifier:
     @property
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.float64
+
+    def _errors(self, kind: str | None) -> Tensor | None:
+        choice = checks.choice("classical", "robust", "cluster")
+        kind = checked("errors", choice, kind or self.default_errors)
+        if not self.standard_errors or kind in self.standard_errors:
+            return self.standard_errors.get(kind)
+        if kind == "cluster":
+            raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
+        raise ConfigError(
+            "Classical errors take weights as counts of rows, but these were survey weights. Use "
+            "the robust ones, which are design-based, or fit with survey=False."
+        )
 
     def _encoded(self, source: "Array | Table") -> Iterator[Encoded]:
         return scoring_rows(self.encoder, self.encoder.prepare(source), None)

@@ -6,10 +6,9 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.features.protocol import Encoded, Encoder
-
-_MOST_CELLS = 2**28  # 2 GB of float64
 
 
 def contributions(
@@ -24,24 +23,22 @@ def contributions(
 
     They are measured from the average training row, `means`, whose logit is the baseline.
     """
-    spans = encoder.spans()
-    extended = encoder.extend(weight)
-    owners = torch.zeros(extended.shape[1], dtype=torch.int64)  # each feature's and flag's term
-    for term, span in enumerate(spans.values()):
-        owners[span] = term
-    average = weight.new_zeros(len(weight), len(spans))  # (outputs, terms)
+    terms = encoder.term_names()
+    extended, owners = encoder.extend(weight), encoder.owners()
+    average = weight.new_zeros(len(weight), len(terms))  # (outputs, terms)
     average.index_add_(1, owners[: encoder.width], weight * means)
 
     shares = _shares(pieces, extended, owners, average)
     rows = len(shares)
-    table = pl.DataFrame(shares.flatten(0, 1).numpy(), list(spans), orient="row")
+    table = pl.DataFrame(shares.flatten(0, 1).numpy(), orient="row")
+    table.columns = terms
 
     leading: dict[str, list[str] | list[float]] = {}
     if len(outputs) > 1:
-        leading[_heading("class", spans)] = [str(output) for output in outputs] * rows
+        leading[_heading("class", terms)] = [str(output) for output in outputs] * rows
     baselines = bias + average.sum(1)
-    leading[_heading("baseline", spans)] = baselines.tolist() * rows
-    return pl.DataFrame(leading).hstack(table)
+    leading[_heading("baseline", terms)] = baselines.tolist() * rows
+    return pl.concat([pl.DataFrame(leading), table], how="horizontal")
 
 
 def _shares(pieces: Iterable[Encoded], weight: Tensor, owners: Tensor, average: Tensor) -> Tensor:
@@ -51,8 +48,8 @@ def _shares(pieces: Iterable[Encoded], weight: Tensor, owners: Tensor, average: 
     rows = 0
     for ids, x in pieces:
         rows += len(ids)
-        if rows * outputs * terms > _MOST_CELLS:
-            raise DataError(f"Over {_MOST_CELLS:,} contributions. Explain fewer rows at a time.")
+        if rows * outputs * terms > limits.DENSE_CELLS:
+            raise DataError(f"Over {limits.DENSE_CELLS:,} contributions. Explain fewer rows.")
         x = x.cast(torch.float64)
         by_output = [x.grouped(coefficients, owners, terms) for coefficients in weight]
         parts.append(torch.stack(by_output, 1) - average)

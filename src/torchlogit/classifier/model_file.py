@@ -5,15 +5,19 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchlogit.errors import ModelFileError
 from torchlogit.runtime import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"
 UNFINISHED = "unfinished"  # the folder in which a run works until it is complete
 _KEY = "torchlogit"
+_LONGEST_METADATA = 2**25  # characters; escaped again they stay under safetensors' limit of 100 MB
+_LENGTH_BYTES = 8  # with which a safetensors file begins
+_STRPTIME_LATEST_YEAR = 2068
 
 
 def write(path: files.PathLike, tensors: dict[str, Tensor], model: dict[str, Any]) -> None:
@@ -21,31 +25,25 @@ def write(path: files.PathLike, tensors: dict[str, Tensor], model: dict[str, Any
 
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     header = {"format_version": FORMAT_VERSION, "sha256": _digest(tensors, model), "model": model}
-    try:
-        content = safetensors.torch.save(tensors, {_KEY: json.dumps(header)})
-    except safetensors.SafetensorError as error:
-        raise ModelFileError(f"Cannot save {path}: {error}. Use fewer levels or words.") from None
-    files.write(path, content)
+    text = json.dumps(header)
+    if len(text) > _LONGEST_METADATA:  # as with very many levels or words
+        tensors[_KEY] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        text = json.dumps({"format_version": FORMAT_VERSION})
+    files.write(path, safetensors.torch.save(tensors, {_KEY: text}))
 
 
 def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """`path` is the file, or the run folder that holds it."""
     import safetensors
 
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    file = file_of(path)
     if not file.is_file():
         message = f"There is no model at {file}."
-        if (Path(path) / UNFINISHED).is_dir():
+        if (files.expanded(path) / UNFINISHED).is_dir():
             message += f" That run did not finish: torchlogit train --resume {path}"
         raise ModelFileError(message)
     try:
-        with safetensors.safe_open(file, "pt") as opened:
-            text = (opened.metadata() or {}).get(_KEY)
-            if text is None:
-                raise ModelFileError(f"{file} is a safetensors file, but not a torchlogit model.")
-            # Clones, because loaded tensors map the file and would change with it.
-            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
-        header = json.loads(text)
+        tensors, header = _contents(file)
         if header["format_version"] > FORMAT_VERSION:
             raise ModelFileError(
                 f"{file} has format version {header['format_version']}, and this torchlogit reads "
@@ -53,9 +51,9 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
             )
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
-        model = (
-            header["model"] if header["format_version"] > 1 else _from_version_1(header["model"])
-        )
+        model = header["model"]
+        for migrate in (_from_version_1, _from_version_2)[header["format_version"] - 1 :]:
+            model = migrate(model)
     except (
         safetensors.SafetensorError,
         OSError,
@@ -63,9 +61,35 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
         KeyError,
         TypeError,
         RuntimeError,
+        AttributeError,
     ) as error:
         raise damaged(file, error) from None
     return tensors, model
+
+
+def file_of(path: files.PathLike) -> Path:
+    path = files.expanded(path)
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def _contents(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The metadata is taken out by hand: safetensors once wrote more of it than it will read."""
+    import safetensors.torch
+
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        if length > file.stat().st_size:
+            raise ValueError("it does not begin as a safetensors file does")
+        index = json.loads(stream.read(length))
+        text = index.pop("__metadata__", {}).get(_KEY)
+        if text is None:
+            raise ModelFileError(f"{file} is a safetensors file, but not a torchlogit model.")
+        start = json.dumps(index).encode()
+        content = len(start).to_bytes(_LENGTH_BYTES, "little") + start + stream.read()
+    tensors = safetensors.torch.load(content)
+    if _KEY in tensors:
+        text = tensors.pop(_KEY).numpy().tobytes()
+    return tensors, json.loads(text)
 
 
 def damaged(path: files.PathLike, cause: object) -> ModelFileError:
@@ -82,6 +106,16 @@ def _from_version_1(model: dict[str, Any]) -> dict[str, Any]:
         "has_offset": False,
     }
     return model | {"intercept": True, "reading": model["reading"] | added}
+
+
+def _from_version_2(model: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 took any run of letters for a word, and two-digit years as strptime does."""
+    tokeniser = {"words": [1, 1], "chars": None, "unspaced": False}
+    for term in model["encoder"].get("columns", ()):
+        if "idf" in term:
+            term.update(tokeniser=tokeniser, blank_share=None)
+    model["reading"]["read"]["latest_year"] = _STRPTIME_LATEST_YEAR
+    return model
 
 
 def _digest(tensors: dict[str, Tensor], model: dict[str, Any]) -> str:

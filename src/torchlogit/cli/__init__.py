@@ -1,6 +1,7 @@
 """The command line: results on standard output, everything else on standard error."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ def run() -> NoReturn:
     # Importing torch makes a million objects. Searching them for garbage, then and at exit,
     # would take a third of a short command's time.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torchlogit import __version__
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options import checks, config_file
-from torchlogit.options.groups import ReadOptions, Run
+from torchlogit.options.groups import ReadOptions, Run, checked
 
 _RUN = {each.name: each for each in fields(Run)}
 _READ = {f"read.{each.name}": each for each in fields(ReadOptions)}
@@ -53,9 +53,24 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _value(name: str, texts: list[str]) -> Any:
-    field, text = (_RUN | _READ).get(name), texts[-1]
-    if len(texts) > 1 and (name == "target" or (field and field.metadata["check"] is checks.names)):
-        return texts
+    """Repeats of a flag add up if it takes a list of columns or a mapping; else the last wins."""
+    field = (_RUN | _READ).get(name)
+    values = [_one_value(name, field, text) for text in texts]
+    if len(values) == 1:
+        return values[0]
+    if name != "threshold" and all(isinstance(value, dict) for value in values):
+        return {key: each for value in values for key, each in value.items()}
+    if field and field.metadata["check"] is checks.text_columns:
+        columns = (checked(name, checks.text_columns, value) for value in values)
+        return {key: each for value in columns for key, each in value.items()}
+    if name == "target" or (field and field.metadata["check"] in (checks.names, checks.cell_texts)):
+        return [
+            each for value in values for each in (value if isinstance(value, list) else [value])
+        ]
+    return values[-1]
+
+
+def _one_value(name: str, field: Field[Any] | None, text: str) -> Any:
     verbatim = field is not None and field.metadata["verbatim"]
     if name.startswith("trainer") or (
         text[:1] in ("[", "{") and (name == "target" or not verbatim)
@@ -98,7 +113,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         DATA={**data, "nargs": "?"},
         config={
             "metavar": "FILE",
-            "help": "YAML with the same keys as these flags, which override it",
+            "action": "append",
+            "help": "YAML with the same keys as these flags, which override it; later ones do too",
         },
         resume={"metavar": "DIR", "help": "continue an interrupted run"},
     )

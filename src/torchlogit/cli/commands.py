@@ -4,27 +4,37 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import nullcontext
+from functools import reduce
 from pathlib import Path
 
+from torchlogit.cli.outputs import refuse_overlap
 from torchlogit.errors import ConfigError, quote
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run
 from torchlogit.runtime import files
 
-_NOT_CSV = (".safetensors", ".yaml", ".json", ".html", ".parquet", ".onnx", ".gz", ".xlsx")
+_NOT_CSV = (
+    *(".safetensors", ".yaml", ".json", ".jsonl", ".html", ".onnx", ".xlsx"),
+    *(".parquet", ".feather", ".arrow", ".gz", ".bz2", ".xz", ".zst", ".zip"),
+)
 
 
 def train(args: Namespace, notes: list[Warning]) -> None:
+    if args.data and args.options.get("data") not in (None, args.data):
+        raise ConfigError("The data is named twice, as DATA and as --data. Give one of them.")
     given = args.options | ({"data": args.data} if args.data else {})
     if "holdout" in given:  # the flag overrides a config's test file too
         given.setdefault("test", None)
-    values = config_file.merged(config_file.load(args.config) if args.config else {}, given)
+    elif "test" in given:  # and the other way round
+        given["holdout"] = None
+    configs = args.config or []
+    values = reduce(config_file.merged, [*map(config_file.load, configs), given])
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
 
     from torchlogit.cli import display, runs
 
     run = run or runs.resumed(args.resume, values)
-    outcome = runs.train(run, resume=bool(args.resume), notes=notes)
+    outcome = runs.train(run, resume=bool(args.resume), configs=configs, notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
         display.line(
@@ -40,12 +50,9 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
         raise ConfigError(f"predict writes CSV, so --out cannot be {args.out}.")
     classifier = load(args.model)
     classifier.threshold = args.options.get("threshold")
+    out = args.out and _output(args.out, args)
     source = classifier.open(args.data, args.options.get("read"))
-    with (
-        files.replacing(_output(args.out, args))
-        if args.out
-        else nullcontext(sys.stdout.buffer) as file
-    ):
+    with files.replacing(out) if out else nullcontext(sys.stdout.buffer) as file:
         write_predictions(classifier, source, file, args.keep or (), args.options.get("offset"))
     if classifier.positive is not None:
         positive = f"{quote(classifier.positive)}, above {classifier.threshold:.4g}"
@@ -76,11 +83,12 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
 def threshold(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
 
+    out = _output(args.out, args, model=True)
     classifier = load(args.model)
     chosen = classifier.choose_threshold(
         args.options.pop("threshold", None), args.data, **args.options
     )
-    classifier.save(_output(args.out, Namespace(data=args.data)))
+    classifier.save(out)
     print(json.dumps({"positive": classifier.positive, "threshold": chosen}))
 
 
@@ -104,12 +112,12 @@ def export(args: Namespace, notes: list[Warning]) -> None:
     export_onnx(load(args.model), _output(args.file, args))
 
 
-def _output(path: str, args: Namespace) -> str:
-    """`path`, unless writing there would destroy one of the command's own inputs."""
-    if Path(path).suffix == ".safetensors" and Path(path).exists() and "model" in args:
+def _output(path: str, args: Namespace, *, model: bool = False) -> str:
+    """`path`, unless writing there would destroy something. `model` says that it is to be one."""
+    target = files.expanded(path)
+    if target.suffix == ".safetensors" and target.exists() and not model:
         raise ConfigError(f"{path} is a model. Write to another file.")
-    inputs = [Path(vars(args)[key]) for key in ("data", "model") if key in args]
-    for given in (*inputs, *(each / "model.safetensors" for each in inputs)):
-        if given.is_file() and Path(path).is_file() and given.samefile(path):
-            raise ConfigError(f"{path} is an input of this command. Write to another file.")
+    labels = args.options.get("target")
+    label_file = labels if str(labels).lower().endswith(".npy") else None
+    refuse_overlap([path], [args.model, vars(args).get("data"), label_file])
     return path

@@ -56,23 +56,27 @@ def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, lev
     if kind in ("binary", "softmax"):
         subject = quote(classifier.positive) if kind == "binary" else "each class"
         line(f"Log-odds of {subject} against {quote(classifier.classes[0])}.")
-    shown = ["class", "term", "coef", "se", "z", "p", "low", "high", "odds_ratio"]
+    shown = ["class", "term", "reference", "coef", "se", "z", "p", "low", "high", "odds_ratio"]
     present = [name for name in shown if name in table.columns]
     table = table.select(name for name in present if table[name].count())
     if classifier.standard_errors:
-        errors = errors or ("cluster" if "cluster" in classifier.standard_errors else "classical")
+        errors = errors or classifier.default_errors
+        if "classical" not in classifier.standard_errors:
+            errors += ", design-based for survey weights"
         line(
             f"Standard errors: {errors}. Low and high bound the {100 * level:g}% interval of coef."
         )
     elif len(table) > _MOST_ROWS:
         table = table.sort(pl.col("coef").abs(), descending=True)
     rows = [[_cell(value) for value in row] for row in table.iter_rows()]
-    _table(table.columns, rows, left=2 if "class" in table.columns else 1)
+    _table(table.columns, rows, left=table.columns.index("coef"))
     if classifier.statistics:
         _table(["statistic", "value"], wording.statistics(classifier), left=1)
 
 
 def _cell(value: object) -> object:
+    if value is None:
+        return ""
     return f"{value:.5g}" if isinstance(value, float) else value
 
 

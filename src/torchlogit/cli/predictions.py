@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, listing
-from torchlogit.features.spelling import as_text
+from torchlogit.features.spelling.stacking import as_text
 from torchlogit.sources.arrays import Array
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Table

@@ -11,8 +11,10 @@ import filelock
 
 from torchlogit.classifier.model_file import FILE_NAME, UNFINISHED
 from torchlogit.errors import ConfigError, ConvergenceError, DataError, TorchlogitError
+from torchlogit.runtime import files
 
 OUTPUTS = ("config.yaml", "history.csv", "metrics.json", "report.html", FILE_NAME)
+_REFUSALS = (ConfigError, DataError, ConvergenceError)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Folder:
     def checkpoint(self) -> Path:
         return self.work / "checkpoint.pt"
 
+    @property
+    def lock(self) -> Path:
+        return self.work / "lock"
+
+    def own_files(self) -> list[Path]:
+        """Every file that a run writes or removes."""
+        return [*(self.path / name for name in OUTPUTS), *self._working_files()]
+
     def publish(self) -> None:
         for name in OUTPUTS:
             (self.work / name).replace(self.path / name)
@@ -34,12 +44,13 @@ class Folder:
 
     def discard(self) -> None:
         """Remove our own working files, and nothing else."""
-        ours = [self.work / name for name in (*OUTPUTS, "inputs.json", "lock")]
-        for file in (self.checkpoint, *ours, *self.work.glob(".*.partial")):
+        for file in self._working_files():
             with suppress(OSError):
                 file.unlink()
-        with suppress(OSError):
-            self.work.rmdir()
+
+    def _working_files(self) -> list[Path]:
+        ours = [self.work / name for name in (*OUTPUTS, "inputs.json")]
+        return [self.checkpoint, *ours, *self.work.glob(".*.partial")]
 
     def refuse_if_used(self) -> None:
         advice = "Choose another --out, or pass --overwrite."
@@ -56,12 +67,13 @@ class Folder:
 def claimed(out: str | None, name: str, *, overwrite: bool, resume: bool) -> Iterator[Folder]:
     """A folder that no other run is using. If the input proves bad, it is left as it was found."""
     try:
-        wanted = Path(out or "runs").absolute()
-        made = [path for path in (wanted, *wanted.parents) if not path.exists()]
-        folder = Folder(Path(out) if out else _new_folder(name))
+        wanted = files.expanded(out or "runs")
+        made = [
+            path for path in (wanted.absolute(), *wanted.absolute().parents) if not path.exists()
+        ]
+        folder = Folder(wanted if out else _new_folder(name))
         made = made if out else [folder.path, *made]
-        folder.work.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.work / "lock", blocking=False):
+        with _removed_on_refusal(made), _locked(folder):
             fresh = False
             try:
                 if not resume and not overwrite:
@@ -69,10 +81,9 @@ def claimed(out: str | None, name: str, *, overwrite: bool, resume: bool) -> Ite
                 if fresh := not resume:
                     folder.checkpoint.unlink(missing_ok=True)
                 yield folder
-            except (ConfigError, DataError, ConvergenceError):
+            except _REFUSALS:
                 if fresh or not (resume or folder.checkpoint.exists()):
                     folder.discard()
-                    _remove_empty(made)
                 raise
     except filelock.Timeout:
         raise ConfigError(f"Another run is writing to {out}. Choose another --out.") from None
@@ -93,7 +104,38 @@ def _new_folder(name: str) -> Path:
     return path
 
 
-def _remove_empty(folders: list[Path]) -> None:
-    with suppress(OSError):
-        for folder in folders:
-            folder.rmdir()
+@contextmanager
+def _removed_on_refusal(folders: list[Path]) -> Iterator[None]:
+    try:
+        yield
+    except _REFUSALS:
+        with suppress(OSError):  # as one that is not empty gives
+            for folder in folders:
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def _locked(folder: Folder) -> Iterator[None]:
+    """Afterwards, remove the working folder if it is empty."""
+    folder.work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.lock, blocking=False)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        # Removed while held, no other run can have taken it. Windows allows that only afterwards.
+        removed = _removed(folder.lock)
+        lock.release()
+        if not removed:
+            _removed(folder.lock)
+        with suppress(OSError):
+            folder.work.rmdir()
+
+
+def _removed(file: Path) -> bool:
+    try:
+        file.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True

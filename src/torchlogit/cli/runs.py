@@ -14,15 +14,16 @@ from typing import Any, cast
 from torchlogit import examples
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored, without_nan
-from torchlogit.classifier.model_file import FILE_NAME
+from torchlogit.classifier.model_file import FILE_NAME, file_of
 from torchlogit.cli import display
+from torchlogit.cli.outputs import refuse_overlap
 from torchlogit.cli.progress import Progress
 from torchlogit.cli.run_folder import Folder, claimed
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
-from torchlogit.errors import ConfigError, listing
+from torchlogit.errors import ConfigError, OptionWarning, listing, warn
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run, TrainingOptions
@@ -31,11 +32,13 @@ from torchlogit.report.page import render
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources.frames import parquet_files
-from torchlogit.sources.opening import locate
+from torchlogit.sources.data_file import STANDARD_INPUT, locate
+from torchlogit.sources.partitions import parquet_files
 from torchlogit.training.entry import join_ranks
 from torchlogit.training.job import Job, Trained
 from torchlogit.training.trainer import under_trainer
+
+_HOLDOUT = 0.2  # of the rows
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,21 @@ class Outcome:
     results: dict[str, Any]
 
 
-def train(run: Run, *, resume: bool = False, notes: Sequence[Warning] = ()) -> Outcome | None:
-    """None on ranks other than 0, which write nothing. `notes` are warnings for the report."""
+def train(
+    run: Run, *, resume: bool = False, configs: Sequence[str] = (), notes: Sequence[Warning] = ()
+) -> Outcome | None:
+    """None on ranks other than 0, which write nothing.
+
+    `configs` are the files that `run` came from, and `notes` are warnings for the report.
+    """
     run = _resolved(run)
+    if run.out and not resume:
+        refuse_overlap(
+            Folder(files.expanded(run.out)).own_files(), [*_paths(run).values(), *configs]
+        )
     ranks = join_ranks(run)
     name = re.sub(r"[^\w-]+", "_", Path(str(run.data).removeprefix("example:")).stem)[:40]
+    name = "stdin" if run.data in STANDARD_INPUT else name
     claim = claimed(run.out, name, overwrite=run.overwrite, resume=resume)
     with own_modes(), claim if ranks.rank == 0 else nullcontext(Folder(Path())) as folder:
         if ranks.rank == 0:
@@ -74,7 +87,7 @@ def train(run: Run, *, resume: bool = False, notes: Sequence[Warning] = ()) -> O
 
 def resumed(path: str, changes: dict[str, Any]) -> Run:
     """The settings of an interrupted run. `changes` may repeat them, but not alter them."""
-    folder = Folder(Path(path))
+    folder = Folder(files.expanded(path))
     config = next(
         (f for f in (folder.work / "config.yaml", folder.path / "config.yaml") if f.exists()), None
     )
@@ -108,8 +121,13 @@ def _resolved(run: Run) -> Run:
     """With absolute paths, and what an example or torchrun implies."""
     if run.data is None:
         raise ConfigError("Name the data: torchlogit train DATA --target COLUMN.")
+    paths = _paths(run)
+    if sum(path in STANDARD_INPUT for path in paths.values()) > 1:
+        raise ConfigError("Standard input can be only one of data, test and validation.")
     changes: dict[str, Any] = {
-        key: str(locate(path).absolute()) for key, path in _paths(run).items()
+        key: str(locate(path).absolute())
+        for key, path in paths.items()
+        if path not in STANDARD_INPUT
     }
     if run.target is None and examples.is_example(run.data):
         changes["target"] = examples.target(run.data)
@@ -123,7 +141,7 @@ def _resolved(run: Run) -> Run:
 def _paths(run: Run) -> dict[str, str]:
     given = {"data": run.data, "test": run.test, "validation": run.validation}
     if isinstance(run.init, str):
-        given["init"] = str(Path(run.init, FILE_NAME)) if Path(run.init).is_dir() else run.init
+        given["init"] = str(file_of(run.init))
     given |= {"target": run.target} if str(run.target).lower().endswith(".npy") else {}
     return {k: v for k, v in given.items() if isinstance(v, str) and not examples.is_example(v)}
 
@@ -131,8 +149,11 @@ def _paths(run: Run) -> dict[str, str]:
 def _record_inputs(folder: Folder, run: Run, ranks: Ranks, *, resume: bool) -> None:
     config, record = config_file.dump(run), folder.work / "inputs.json"
     inputs = {"the settings": zlib.crc32(config.encode()), "the number of processes": ranks.size}
-    inputs |= {path: _checksum(Path(path)) for path in _paths(run).values()}
+    paths = [path for path in _paths(run).values() if path not in STANDARD_INPUT]
+    inputs |= {path: _checksum(Path(path)) for path in paths}
     if resume:
+        if len(paths) < len(_paths(run)):
+            raise ConfigError("Cannot resume a run that read standard input. Start it again.")
         try:
             before = dict(json.loads(record.read_text()))
         except (ValueError, TypeError):
@@ -157,6 +178,8 @@ def _datasets(run: Run, ranks: Ranks) -> tuple[LabelledData, LabelledData, str]:
     """The rows to train on, those to score, and what to call the latter."""
     data = load_training(run.data, None, run, ranks)
     if run.test:  # read now, so that a fault in it does not waste the training
+        if run.holdout:
+            warn(OptionWarning, "holdout had no effect, as the model is scored on the test file.")
         return (
             data,
             DataSpec.of(data, run).like(
@@ -164,8 +187,12 @@ def _datasets(run: Run, ranks: Ranks) -> tuple[LabelledData, LabelledData, str]:
             ),
             "test",
         )
-    if run.holdout:
-        return *splits.hold_out(data, run.holdout, run.seed, "holdout"), "holdout"
+    holdout = run.holdout
+    if holdout is None:  # an estimate and its p-value should rest on every row
+        tested = run.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
+        holdout = 0 if tested else _HOLDOUT
+    if holdout:
+        return *splits.hold_out(data, holdout, run.seed, "holdout"), "holdout"
     return data, data, "training"
 
 

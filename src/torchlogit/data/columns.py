@@ -88,9 +88,10 @@ def read_columns(
     classes: Sequence[Label] = (),
     wanted: Sequence[str] = (),
     weight_column: str | None = None,
+    multilabel: bool = False,
 ) -> Columns:
     """The keywords are for a fitted model: its classes, its feature columns, which help to find a
-    header, and the column that weighted its training rows.
+    header, the column that weighted its training rows, and whether it is multi-label.
     """
     target = [options.target] if isinstance(options.target, str) else options.target or []
     if y is None and len(target) == 1 and target[0].lower().endswith(".npy"):
@@ -104,11 +105,12 @@ def read_columns(
     named, beside = _by_origin(source, given)
     paired = beside if y is None else beside | {"y": y}
     vectors.check_pairing(data, paired)
-    rules = LabelRules(options.classes or classes, options.relabel, counts="trials" in given)
+    rules = LabelRules(options.classes or classes, options.relabel, "trials" in given, multilabel)
 
     labels: dict[Label, LabelColumn] = {}
     values: dict[str, Coded | np.ndarray] = {}
     if isinstance(source, Array):
+        labels = _listed_labels(source, rules) if y is None else {}
         y = source.labels if y is None else y
         target, taken, order = [], [], None
     else:
@@ -159,6 +161,18 @@ def _by_origin(
         else:
             (named[role],) = source.find([value], f"named in {role}")
     return named, beside
+
+
+def _listed_labels(source: Array, rules: LabelRules) -> dict[Label, LabelColumn]:
+    """Those of a multi-label libsvm file. For any other array, none."""
+    cells = source.labels
+    if cells is None or source.first_index is None:
+        return {}
+    if isinstance(cells, np.ndarray) and not rules.multilabel:
+        return {}
+    from torchlogit.data import label_lists  # here, so that other arrays need no polars
+
+    return label_lists.of_file(cells, rules, source.name)
 
 
 def _has(source: "Array | Table", column: str) -> bool:

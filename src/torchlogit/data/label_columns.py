@@ -27,6 +27,7 @@ class LabelRules:
     classes: Sequence[Label] = ()  # those that the user declared, or that the model has
     relabel: dict[Label, Label] | None = None
     counts: bool = False  # whether they count successes
+    multilabel: bool = False  # whether the model is known to be
 
     @property
     def allow_probabilities(self) -> bool:

@@ -42,6 +42,7 @@ class LabelledData:
     target: list[str] = field(default_factory=list)  # the label columns of a table
     role_columns: dict[str, str] = field(default_factory=dict)  # its weight, offset... columns
     weights: np.ndarray | None = None  # times the trials, if there are any
+    survey: bool = False  # whether the weights come from sampling, and do not count rows
     trials: np.ndarray | None = None
     offsets: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -113,13 +114,7 @@ class LabelledData:
 
         scale = max(1, self.size / self.total_weight)
         return TableEncoder.learn(
-            self.source,
-            self.fields,
-            self.active,
-            self.weights,
-            scale,
-            options,
-            intercept=options.intercept,
+            self.source, self.fields, self.active, self.weights, scale, options
         )
 
     def rows(self, encoder: Encoder, device: torch.device, *, scoring: bool = False) -> Rows:

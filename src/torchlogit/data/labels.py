@@ -11,7 +11,7 @@ import numpy as np
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
 from torchlogit.options.keywords import Label
-from torchlogit.sources.cells import commonest, fold, key, places_of, whole_number
+from torchlogit.sources.cells import commonest, is_missing_mark, key, places_of, whole_number
 
 _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them than this
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
@@ -67,9 +67,18 @@ def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarr
     return totals
 
 
-def from_text(column: Coded, where: str, case_sensitive: bool, typed: bool) -> Coded:
-    """Trimmed and merged across case. Unless the source is `typed`, numbers where they all are."""
+def from_text(
+    column: Coded, where: str, case_sensitive: bool, typed: bool, classes: Sequence[Label]
+) -> Coded:
+    """Trimmed and merged across case.
+
+    Unless the source is `typed`, they are numbers where they all are, and NA is no label if it is
+    not one of the known `classes`.
+    """
     keys = [key(value, case_sensitive) for value in column.values]
+    known = {key(label, case_sensitive) for label in classes}
+    if not typed or classes:
+        keys = [None if is_missing_mark(each) and each not in known else each for each in keys]
     spellings: dict[str | None, Counter[str]] = {}
     for value, each, rows in zip(column.values, keys, column.counts(), strict=True):
         if each is not None:
@@ -89,8 +98,8 @@ def renamed(column: Coded, relabel: dict[Label, Label] | None, case_sensitive: b
     if not relabel:
         return column
 
-    def spelling(value: Any) -> str:  # which, unlike a key, tells "?" from "NA"
-        return key(value, case_sensitive) or fold(str(value), case_sensitive)
+    def spelling(value: Any) -> str | None:
+        return key(value, case_sensitive)
 
     changes = {spelling(old): new for old, new in relabel.items()}
     # A new name given as text joins a label of the same spelling and type, if there is one.

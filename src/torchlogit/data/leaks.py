@@ -1,83 +1,110 @@
-"""Columns that give the target away."""
+"""Columns that give the target away.
 
-from itertools import groupby
+Rows are sorted by one column. If neighbours then hardly ever differ in class, that column alone
+predicts it. This is the runs test of Wald and Wolfowitz (1940), on a sample of each class.
+"""
+
+from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
 from torchlogit.features.field import Field
-from torchlogit.sources.table import Table
+from torchlogit.sources.table import Table, distinct
 
-_SAMPLE_ROWS = 500  # of a block: so few clear nearly every column, and spare a full pass
-_ROWS_PER_VALUE = 5  # with about a level for each row, any column would predict the target
+_SAMPLE_CELLS = 2**17
+_FEWEST_ROWS, _MOST_ROWS = 200, 2000  # of the sample
+_NEARLY_PERFECT = 0.12  # of the changes of class that chance would give: about 3% of rows wrong
+_MARGIN = 3  # standard deviations, so that a few lucky rows raise no alarm
+_LEAST_EXPECTED = 8  # changes; where chance gives fewer, it can give none
+_ROWS_PER_LEVEL = 5  # with about a level for each row, any column would predict the target
 
 
 def find_leaks(
     table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
 ) -> list[str]:
-    """The columns that alone predict every row's class."""
-    candidates = [field for field in fields if field.kind in ("number", "date", "category")]
-    suspects_by_rank = table.ranks.gather(_suspects(table, candidates, targets, active))
-    rows = len(targets) if active is None else active.sum()
-    leaks = []
-    for field in candidates:
-        if any(field not in suspects for suspects in suspects_by_rank):
-            continue
-        summary = _summary([part for each in suspects_by_rank for part in each[field]], field)
-        several_classes = summary["label"].n_unique() > 1
-        enough_rows = _ROWS_PER_VALUE * len(summary) <= rows
-        if several_classes and enough_rows and _separates(summary, field):
-            leaks.append(field.name)
-    return leaks
+    """`table` is typed."""
+    numbers = [field.name for field in fields if field.kind in ("number", "date")]
+    categories = [field.name for field in fields if field.kind == "category"]
+    if not numbers and not categories:
+        return []
+    size = min(_MOST_ROWS, max(_FEWEST_ROWS, _SAMPLE_CELLS // len(numbers + categories)))
+    ids, frame = _rows(table, _sample(targets, active, size, spread=not table.streamed))
+    # Shuffled, because rows with equal values keep their order, which may be that of the classes.
+    order = np.random.default_rng(0).permutation(len(ids))
+    labels = targets[ids[order]]
+    shares = np.bincount(labels) / len(labels)
+    chance = 1 - np.square(shares).sum()  # that two rows differ in class
+
+    leaks: set[str] = set()
+    if numbers:
+        values = np.stack([frame.get_column(name).to_numpy() for name in numbers])[:, order]
+        ranked = labels[values.argsort(1, kind="stable")]
+        changes = np.count_nonzero(ranked[:, 1:] != ranked[:, :-1], axis=1)
+        needed = np.count_nonzero(shares) - 1  # even a perfect column changes between classes
+        leaks.update(compress(numbers, _are_few(changes - needed, chance * len(labels) - needed)))
+    if categories:
+        codes = np.stack([distinct(frame.get_column(name))[1] for name in categories])[:, order]
+        leaks.update(compress(categories, _levels_predict(codes, labels, chance)))
+    return [field.name for field in fields if field.name in leaks]
 
 
-def _suspects(
-    table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
-) -> dict[Field, list[pl.DataFrame]]:
-    """The fields that separate this rank's rows, each with its summary if the rank has rows."""
-    suspects: dict[Field, list[pl.DataFrame]] = {field: [] for field in fields}
-    for ids, block in table.located(active):
-        step = 1 + len(ids) // _SAMPLE_ROWS
-        sample, sampled_labels = block.frame.gather_every(step), targets[ids[::step]].tolist()
-        for field in list(suspects):
-            parts = suspects.pop(field)
-            if _is_cleared(sample.get_column(field.name).to_list(), sampled_labels, field):
-                continue
-            pairs = pl.DataFrame({"cell": block.cells(field.name), "label": targets[ids]})
-            summary = _summary([*parts, pairs], field)
-            if _separates(summary, field):
-                suspects[field] = [summary]
-        if not suspects:
+def _levels_predict(codes: np.ndarray, labels: np.ndarray, chance: float) -> np.ndarray:
+    """For each row of `codes`. Only neighbours with the same level are compared."""
+    by_level = codes.argsort(1, kind="stable")
+    ranked, levels = labels[by_level], np.take_along_axis(codes, by_level, 1)
+    same_level = levels[:, 1:] == levels[:, :-1]
+    changes = np.count_nonzero(same_level & (ranked[:, 1:] != ranked[:, :-1]), axis=1)
+    pairs = np.count_nonzero(same_level, axis=1)
+    enough_rows = _ROWS_PER_LEVEL * (len(labels) - pairs) <= len(labels)
+    return enough_rows & _are_few(changes, chance * pairs)
+
+
+def _are_few(changes: np.ndarray, expected: np.ndarray | float) -> np.ndarray:
+    at_most = changes + _MARGIN * np.sqrt(changes.clip(0))
+    return (at_most <= _NEARLY_PERFECT * expected) & (expected >= _LEAST_EXPECTED)
+
+
+def _sample(
+    targets: np.ndarray, active: np.ndarray | None, size: int, *, spread: bool
+) -> np.ndarray:
+    """As many rows of each class: from all over if `spread`, or else the first, to read less."""
+    classes = int(targets.max()) + 1
+    each = max(_ROWS_PER_LEVEL, size // classes)
+    parts = []
+    found = np.zeros(classes, np.int64)
+    for rows in _stretches(len(targets), active, whole=spread):
+        rows = rows[targets[rows].argsort(kind="stable")]
+        sizes = np.bincount(targets[rows], minlength=classes)
+        for label, members in enumerate(np.split(rows, sizes.cumsum()[:-1])):
+            wanted = min(len(members), each - found[label])
+            parts.append(members[np.arange(wanted) * len(members) // max(1, wanted)])
+            found[label] += wanted
+        if (found == each).all():
             break
-    return suspects
+    return np.sort(np.concatenate(parts))
 
 
-def _is_cleared(cells: list[float | str | None], labels: list[int], field: Field) -> bool:
-    """Whether a few rows are enough to show that a column does not separate the classes."""
-    pairs = set(zip(cells, labels, strict=True))
-    if len(pairs) > len(set(cells)):
-        return True
-    if field.kind == "category":
-        return False
-    in_order = [label for _, label in sorted(pair for pair in pairs if pair[0] is not None)]
-    return len(list(groupby(in_order))) > len(set(in_order))
+def _stretches(rows: int, active: np.ndarray | None, *, whole: bool) -> Iterator[np.ndarray]:
+    step = rows if whole else _SAMPLE_CELLS
+    for start in range(0, rows, step):
+        ids = np.arange(start, min(rows, start + step))
+        yield ids if active is None else ids[active[ids]]
 
 
-def _summary(parts: list[pl.DataFrame], field: Field) -> pl.DataFrame:
-    """The (cell, label) pairs that matter: all distinct ones, or each class's extremes."""
-    pairs = pl.concat(parts, how="vertical_relaxed")
-    if field.kind != "category":
-        cell = pl.col("cell")
-        extreme = (cell == cell.min().over("label")) | (cell == cell.max().over("label"))
-        pairs = pairs.filter(extreme | cell.is_null())
-    return pairs.unique()
-
-
-def _separates(summary: pl.DataFrame, field: Field) -> bool:
-    """Whether each value has one class and, for numbers, the classes' ranges do not overlap."""
-    if summary["cell"].n_unique() < len(summary):
-        return False
-    if field.kind == "category":
-        return True
-    labels = summary.drop_nulls().sort("cell")["label"]
-    return len(labels.rle()) == labels.n_unique()
+def _rows(table: Table, wanted: np.ndarray) -> tuple[np.ndarray, pl.DataFrame]:
+    """These rows, from all ranks, with their indices."""
+    own = []
+    for ids, block in table.located():
+        start, stop = wanted.searchsorted([ids[0], ids[-1] + 1])
+        if stop > start:
+            whole = stop - start == len(ids)
+            frame = block.frame if whole else block.frame[wanted[start:stop] - ids[0]]
+            own.append((wanted[start:stop], frame))
+        if stop == len(wanted):
+            break
+    parts = [part for rank in table.ranks.gather(own) for part in rank]
+    parts.sort(key=lambda part: part[0][0])
+    frames = [frame for _, frame in parts]
+    return np.concatenate([ids for ids, _ in parts]), pl.concat(frames, how="vertical_relaxed")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchlogit import examples
-from torchlogit.data import targets
+from torchlogit.data import stray_labels, targets
 from torchlogit.data.columns import Columns, read_columns
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, LeakWarning, listing, warn
@@ -28,9 +28,11 @@ def load_training(
         options = replace(options, target=examples.target(str(data)))
     columns = read_columns(data, y, options, ranks)
     active = targets.usable_rows(columns)
+    if not isinstance(columns.source, Array) and not (options.classes or columns.order):
+        stray_labels.check(columns, active)
     labelled = _labelled(columns, targets.find_classes(columns, active, options), active, options)
     declared = options.positive is not None or bool(options.classes or columns.order)
-    labelled = replace(labelled, order_declared=declared)
+    labelled = replace(labelled, order_declared=declared, survey=_is_survey(columns, options))
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)
         return labelled
@@ -45,6 +47,8 @@ def load_scoring(
     classes: list[Label],
     weight_column: str | None = None,
     ranks: Ranks = ONE_PROCESS,
+    *,
+    multilabel: bool = False,
 ) -> LabelledData:
     """Labelled data for a model that already has its encoder and classes.
 
@@ -58,6 +62,7 @@ def load_scoring(
         classes=classes,
         wanted=encoder.wanted(),
         weight_column=weight_column,
+        multilabel=multilabel,
     )
     labelled = _labelled(columns, classes, targets.usable_rows(columns), options)
     return replace(labelled, source=encoder.prepare(columns.source))
@@ -88,9 +93,19 @@ def _labelled(
     )
 
 
+def _is_survey(columns: Columns, options: Options) -> bool:
+    """Whether the weights say how the rows were sampled. A fraction cannot be a count of rows."""
+    weights = columns.rows.numbers("sample_weight")
+    if options.survey is not None or weights is None:
+        return bool(options.survey)
+    return bool((weights != weights.round()).any())
+
+
 def _refuse_column_options(source: Array, options: FeatureOptions) -> None:
+    if options.missing in ("mean", "drop"):
+        raise ConfigError(f"missing is for tables, but {source.name} is a matrix. Pass a frame.")
     for option in fields(FeatureOptions):
-        if getattr(options, option.name):
+        if option.name != "missing" and getattr(options, option.name):
             raise ConfigError(f"{option.name} names table columns, but {source.name} is a matrix.")
 
 
@@ -98,18 +113,21 @@ def _with_fields(
     data: LabelledData, table: "Table", taken: list[str], options: Options
 ) -> LabelledData:
     """With the table's feature columns typed, and a warning for any that gives the label away."""
-    from torchlogit.data import leaks  # here, so that arrays need no polars
+    from torchlogit.data import gaps, leaks  # here, so that arrays need no polars
     from torchlogit.features import schema
 
     # A cluster or group such as a school can also be a feature, if the user says so.
     named = {*(options.features or ()), *(options.categorical or ())} - {*data.target}
     kinds = schema.infer(table, options, [name for name in taken if name not in named])
     table = schema.typed(table, kinds)
+    data = replace(data, source=table, fields=kinds)
+    tested = options.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
+    data = gaps.handled(data, table, options.missing or ("drop" if tested else "mean"))
     one_class_each = not data.multilabel and not data.soft
     if one_class_each and (found := leaks.find_leaks(table, kinds, data.targets, data.active)):
         warn(
             LeakWarning,
-            f"{table.name}: {listing(found)} alone predicts the target perfectly, a possible "
-            "leak. If it is not known at prediction time, list it in ignore.",
+            f"{table.name}: {listing(found)} alone predicts the target perfectly, or nearly: a "
+            "possible leak. If it is not known at prediction time, list it in ignore.",
         )
-    return replace(data, source=table, fields=kinds)
+    return data

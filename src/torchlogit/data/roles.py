@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from torchlogit.data import label_columns, labels
+from torchlogit.data import label_columns, label_lists, labels
 from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
 from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
-from torchlogit.features import spelling
+from torchlogit.features.spelling.numbers import number_readings
+from torchlogit.features.spelling.parsing import Parser
+from torchlogit.features.spelling.stacking import as_text, present
 from torchlogit.options.keywords import Label
-from torchlogit.sources.cells import key
+from torchlogit.sources.cells import is_missing_mark, key
 from torchlogit.sources.table import Block, Table, distinct
 
 _MANY_VALUES = 256  # a block with more different probabilities keeps them as numbers, to stay small
+_LISTED_LABELS = (pl.String, pl.Categorical, pl.Enum)  # numbers could be labels or a vector
 _FRACTION_MARK = re.compile(r"[.,]\d|\d\s*%|\d[eE]-")
 
 
@@ -24,17 +28,24 @@ def read_roles(
     table: Table, target: list[str], named: dict[str, str], rules: LabelRules
 ) -> tuple[dict[Label, LabelColumn], dict[str, Coded | np.ndarray]]:
     """In one pass: the labels by column, and the values for each role in `named`."""
+    parser = Parser(table.read)
 
-    def extract(block: Block) -> list[Coded | np.ndarray]:
-        found = [_block_labels(table, block, column, rules) for column in target]
-        return found + [_block_role(table, block, *pair) for pair in named.items()]
+    def extract(block: Block) -> list[Any]:
+        found: list[Any] = [_block_role(parser, block, *pair) for pair in named.items()]
+        if len(target) == 1 and _holds_lists(block, target[0]):
+            return [block.cells(target[0]).cast(pl.List(pl.String)), *found]
+        return [_block_labels(table, parser, block, column, rules) for column in target] + found
 
     blocks = table.collect(extract)
     parts = [[block[at] for block in blocks] for at in range(len(target) + len(named))]
-    columns: dict[Label, LabelColumn] = {
-        column: _joined_labels(table, column, pieces, rules)
-        for column, pieces in zip(target, parts[: len(target)], strict=True)
-    }
+    columns: dict[Label, LabelColumn] = {}
+    for column, pieces in zip(target, parts[: len(target)], strict=True):
+        if not any(isinstance(piece, pl.Series) for piece in pieces):
+            columns[column] = _joined_labels(table, column, pieces, rules)
+        elif all(isinstance(piece, pl.Series) for piece in pieces):
+            columns = label_lists.by_label(pl.concat(pieces), rules, _where(table, column))
+        else:
+            raise DataError(f"{_where(table, column)} holds lists in some rows only.")
     values = {
         role: _joined_role(table, role, pieces)
         for role, pieces in zip(named, parts[len(target) :], strict=True)
@@ -42,9 +53,11 @@ def read_roles(
     return columns, values
 
 
-def _block_labels(table: Table, block: Block, column: str, rules: LabelRules) -> LabelColumn:
+def _block_labels(
+    table: Table, parser: Parser, block: Block, column: str, rules: LabelRules
+) -> LabelColumn:
     if rules.counts:
-        return label_columns.without_marks(_numbers(table, block, column))
+        return label_columns.without_marks(_numbers(parser, block, column))
     coded = _coded(block, column)
     if len(coded.values) > _MANY_VALUES and rules.allow_probabilities and not rules.relabel:
         numbers = _unit_numbers(table, coded)
@@ -73,7 +86,7 @@ def _joined_labels(
         spelt = _unit_numbers(table, text)
         if spelt is not None and label_columns.are_probabilities(spelt):
             return spelt
-    coded = labels.from_text(text, where, case_sensitive, table.typed)
+    coded = labels.from_text(text, where, case_sensitive, table.typed, rules.classes)
     return label_columns.settled(coded, rules, where)
 
 
@@ -85,8 +98,10 @@ def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
     elif table.typed:  # where text is text
         return None
     else:
-        text = spelling.present(pl.Series(column.values, dtype=pl.String))
-        spellings = spelling.number_readings(text, table.read).values()
+        text = present(pl.Series(column.values, dtype=pl.String))
+        readings = number_readings(text)
+        marks = {".": readings["point"], ",": readings["comma"]}
+        spellings = [each for mark, each in marks.items() if table.read.decimal in (None, mark)]
         candidates = [each.to_numpy() for each in spellings if each.count() == text.count()]
     for values in candidates:
         if label_columns.in_unit_range(values):
@@ -94,10 +109,10 @@ def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
     return None
 
 
-def _block_role(table: Table, block: Block, role: str, column: str) -> Coded | np.ndarray:
+def _block_role(parser: Parser, block: Block, role: str, column: str) -> Coded | np.ndarray:
     if role not in NUMERIC_ROLES:
         return _coded(block, column)
-    values = _numbers(table, block, column)
+    values = _numbers(parser, block, column)
     if role == "sample_weight" and (bad := ~(values >= 0)).any():
         place = block.place(int(bad.argmax()), column)
         raise DataError(f"{place}: the weight is missing or negative; it must be 0 or more.")
@@ -110,7 +125,8 @@ def _joined_role(
     if role in NUMERIC_ROLES:
         return np.concatenate([np.zeros(0), *(p for p in parts if isinstance(p, np.ndarray))])
     coded = Coded.joined(part for part in parts if isinstance(part, Coded))
-    return coded.recoded([key(value, table.read.case_sensitive) for value in coded.values])
+    keys = [key(value, table.read.case_sensitive) for value in coded.values]
+    return coded.recoded([None if is_missing_mark(k) and not table.typed else k for k in keys])
 
 
 def _coded(block: Block, column: str) -> Coded:
@@ -118,12 +134,17 @@ def _coded(block: Block, column: str) -> Coded:
     if isinstance(cells.dtype, pl.Decimal) and cells.dtype.scale:
         cells = cells.cast(pl.Float64)
     typed = cells.dtype.is_integer() or cells.dtype.is_float() or cells.dtype == pl.Boolean
-    return Coded.joined([Coded(*distinct(cells if typed else spelling.as_text(block, column)))])
+    return Coded.joined([Coded(*distinct(cells if typed else as_text(block, column)))])
 
 
-def _numbers(table: Table, block: Block, column: str) -> np.ndarray:
+def _numbers(parser: Parser, block: Block, column: str) -> np.ndarray:
     """With NaN for a missing cell."""
-    return spelling.parse(block, column, "number", None, table.read).to_numpy().astype(np.float64)
+    return parser.numbers(block, [column], [None])[0].astype(np.float64)
+
+
+def _holds_lists(block: Block, column: str) -> bool:
+    dtype = block.cells(column).dtype
+    return isinstance(dtype, pl.List | pl.Array) and dtype.inner in _LISTED_LABELS
 
 
 def _where(table: Table, column: str) -> str:

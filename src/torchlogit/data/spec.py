@@ -44,9 +44,11 @@ class DataSpec:
                 return data.role_columns.get(role) or float(value)
             return value if isinstance(value, float) else None
 
+        # Streaming depends on the file at hand. Numbered columns must keep their numbers.
+        names = options.read.names if isinstance(data.source, Array) else data.source.read.names
         return cls(
             target=data.target,
-            read=options.read.updated({"stream": None}),  # that depends on the file at hand
+            read=options.read.updated({"stream": None, "names": names}),
             relabel=options.relabel,
             positive_named=data.order_declared,
             soft=options.soft,
@@ -113,7 +115,9 @@ class DataSpec:
         given["offset"] = self._offset(changes.get("offset"))
         given["read"] = self.read.updated(changes.get("read"))
         options = DataOptions.of(given)
-        loaded = load_scoring(data, y, options, encoder, classes, self.weight_column, ranks)
+        loaded = load_scoring(
+            data, y, options, encoder, classes, self.weight_column, ranks, multilabel=multilabel
+        )
         if loaded.multilabel != multilabel:
             raise DataError(
                 f"Of the model and the labels of {loaded.name}, only one is multi-label. "

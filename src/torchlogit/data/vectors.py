@@ -12,7 +12,8 @@ from torchlogit.errors import ConfigError, DataError, count, listing, quote
 from torchlogit.options.keywords import Label
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
-from torchlogit.sources.opening import load_array, locate
+from torchlogit.sources.data_file import locate
+from torchlogit.sources.numpy_files import load_array
 from torchlogit.sources.protocol import Source
 
 NUMERIC_ROLES = ("sample_weight", "offset", "trials")
@@ -85,7 +86,9 @@ def own_columns(data: Any, vectors: dict[str, Any]) -> list[str]:
             [vector[c] for c in vector.columns] if hasattr(vector, "columns") else [vector]
         )
     ]
-    columns = list(getattr(data, "columns", ())) if hasattr(data, "shape") else []
+    # An Arrow table's `columns` are the columns themselves, and they have no names.
+    names = getattr(data, "columns", ()) if hasattr(data, "shape") else ()
+    columns = [] if hasattr(data, "column_names") else list(names)
     return [
         str(part.name)
         for part in parts

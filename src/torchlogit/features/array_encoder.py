@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.sources.arrays import Array, canonical_csr
 from torchlogit.sources.protocol import Source
+
+if TYPE_CHECKING:
+    from torchlogit.features.terms.protocol import Reference
 
 _CPU_ENTRIES = 2**21  # a chunk that stays in cache between its two products
 _SCORING_ENTRIES = 2**19  # and one that stays there beside its float64 copy
@@ -53,11 +56,14 @@ class ArrayEncoder:
     def scaled(self) -> np.ndarray:
         return np.full(self.width, not self.sparse)
 
-    def spans(self) -> dict[str, list[int]]:
-        return {name: [column] for column, name in enumerate(self.names)}
+    def term_names(self) -> list[str]:
+        return self.names
 
-    def references(self) -> dict[str, slice]:
-        return {}
+    def owners(self) -> Tensor:
+        return torch.arange(self.width, device="cpu")
+
+    def categories(self) -> "list[tuple[slice, Reference]]":
+        return []
 
     def prepare(self, source: Source) -> Array:
         if not isinstance(source, Array):

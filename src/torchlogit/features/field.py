@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["number", "date", "category", "text", "unused"]
+Kind = Literal["number", "date", "category", "text", "vector", "tags", "unused"]
 
 
 @dataclass(frozen=True)

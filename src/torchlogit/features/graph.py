@@ -27,6 +27,6 @@ class Graph(Protocol):
 def not_exportable(columns: Sequence[str]) -> ConfigError:
     """ONNX has no operators that would read text and dates as we do."""
     return ConfigError(
-        f"Text and date columns cannot be exported to ONNX: {listing(columns)}. "
+        f"Text, date and list columns cannot be exported to ONNX: {listing(columns)}. "
         "Train without them, or turn them into numbers first."
     )

@@ -1,163 +1,175 @@
-"""Telling from its cells what kind of thing one column holds."""
+"""Telling from its census, and its name, what kind of thing a column holds."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-import polars as pl
-
-from torchlogit.features import spelling
-from torchlogit.features.dates import date_readings
+from torchlogit.errors import DataError, quote
+from torchlogit.features.census import Census, Counts
 from torchlogit.features.field import Field
+from torchlogit.features.spelling.conventions import settle_dates, settle_numbers
+from torchlogit.features.spelling.forms import FEW_VALUES, Traits
 from torchlogit.options.groups import ReadOptions
-from torchlogit.sources.table import Block
 
 # Why a column is unused.
 EMPTY = "empty"
 IDENTIFIER = "an identifier"
 FREE_TEXT = "free text"
 
-_SAMPLE_CELLS = 1000  # enough to see how a column is written, at a cost that does not grow
-_FEW_VALUES = 20  # so few distinct texts are a category, even if none repeats
-_ROWS_PER_LEVEL = 2  # more are a category only if each has this many rows, on average
+_ROWS_PER_LEVEL = 2  # on average, which makes texts a category however many they are
+_COMMON_ROWS = 5  # a text with this many rows is common. A category of mostly rare ones needs
+_COMMON_VALUES, _COMMON_SHARE = 3, 0.1  # this many common ones, in this share of its rows
 _SENTENCE_WORDS = 3  # on average; shorter texts that do not repeat are names or codes
+_TITLE_WORDS = 6  # and longer ones are sentences even if some repeat
 
 _ROWS_PER_TYPO = 10  # a column that is nine tenths numbers is numbers with mistakes
-_FEW_TYPOS = 2  # so few are mistakes in a short column too, or if each is in many rows
+_FEW_TYPOS = 2  # so few are mistakes in a short column too
+_FEW_MARKS = 5  # different words, such as "unknown" and "<80", among many different numbers
 
 _LEAST_ID_ROWS = 20  # fewer whole numbers can be distinct, or count upwards, by chance
-_ID_SAMPLE_CELLS = 100  # enough to rule out a column of measurements quickly
 _ID_DISTINCT_SHARE = 0.95  # leaves room for a few repeated rows
-_ID_NAME = re.compile(
-    r"(?i:(^|[\s_.-])(id|uuid|key|index|idx|obs|row|rownames?)$|^unnamed|^\(column )|[a-z]I[dD]$"
+_OWNERS = (
+    "account|acct|case|client|cust|customer|emp|employee|household|invoice|member|order|participant"
+    "|passenger|patient|person|policy|product|record|respondent|serial|session|store|student|subj"
+    "|subject|ticket|transaction|user"
 )
-
-
-def shared_decimal_mark(block: Block, names: Sequence[str], read: ReadOptions) -> str | None:
-    """The mark that the file's unambiguous columns agree on, if it has any commas in numbers."""
-    if read.decimal:
-        return read.decimal
-    columns = (block.cells(name) for name in names)
-    samples = [cells.head(_SAMPLE_CELLS) for cells in columns if cells.dtype == pl.String]
-    if not any(cells.str.contains(r"\d,\d").any() for cells in samples):
-        return None
-    marks = set()
-    for cells in samples:
-        values = spelling.present(cells).drop_nulls()
-        marks.add(spelling.decimal_mark(spelling.number_readings(values, read)))
-    marks.discard(None)
-    return marks.pop() if len(marks) == 1 else None
+# Whole numbers under such a name are labels, however often they repeat.
+_LABEL_NAME = re.compile(
+    r"(?i:(^|[\s_.-])(id|uuid|guid|zip|zip[\s_]?code|post(al)?[\s_]?code|fips|phone)$|^id[\s_.-]"
+    rf"|^({_OWNERS})[\s_.-]?(id|no\.?|nr|nbr|number|key|#)$|^(subject|patient|participant)$)"
+    r"|[a-z]I[dD]$"
+)
+# What pandas and R call the index that they write beside a table.
+_INDEX_NAME = re.compile(
+    r"(?i)unnamed: ?0(\.\d+)?|\((column 1|row names)\)|rownames?|__index_level_\d+__"
+)
+# And under these they are labels only if they hardly ever do.
+_COUNTER_NAME = re.compile(r"(?i)(^|[\s_.-])(key|index|idx|obs|row)$|^unnamed|^\(column ")
 
 
 @dataclass(frozen=True)
 class Guesser:
     """One column, and what is known that bears on its kind."""
 
-    block: Block
     name: str
+    census: Census
     read: ReadOptions
-    decimal_mark: str | None  # of the file's other columns
     chosen: bool  # whether the user asked for this column, so that it is no identifier
 
-    def field(self) -> Field:
-        cells = self.block.cells(self.name)
-        if cells.dtype in (pl.Date, pl.Datetime):
-            return Field(self.name, "date")
-        if cells.dtype in (pl.Boolean, pl.Categorical, pl.Enum):
-            return Field(self.name, "category")
-        if cells.dtype == pl.Duration:
-            return Field(self.name, "number")
-        if cells.dtype.is_numeric():
-            return self._number_field(cells.cast(pl.Float64).fill_nan(None), spelt=None)
-        return self._field_from_text(spelling.as_text(self.block, self.name))
+    def needs_counts(self) -> bool:
+        """Whether its kind turns on how often values repeat, and some were not counted."""
+        census = self.census
+        if census.declared or census.counts.total == census.rows:
+            return False
+        named = self._is_named_as_id() or self._is_named_as_index()
+        return named or not (self._is_numbers() or self._is_dates())
 
-    def _field_from_text(self, cells: pl.Series) -> Field:
-        coded = _has_leading_zeros(cells.head(_SAMPLE_CELLS))
-        if not coded and (numbers := self._plain_numbers(cells)) is not None:
-            return self._number_field(numbers, spelling.PLAIN)
-        values, counts = _value_counts(cells)
-        if not len(values):
+    def field(self, convention: str | None) -> Field:
+        """`convention` is that of the numbers in the file's other columns."""
+        census = self.census
+        if census.declared:
+            return self._as_declared()
+        if not census.forms:
             return Field(self.name, "unused", EMPTY)
-        field = None
-        if not coded and _mostly_has_digits(values, counts):
-            field = self._as_numbers(values, counts) or self._as_dates(values, counts)
-        return field or self._as_words(values, counts)
-
-    def _plain_numbers(self, cells: pl.Series) -> pl.Series | None:
-        if self.decimal_mark == ",":
-            return None
-        if spelling.plain_numbers(cells.head(_SAMPLE_CELLS)) is None:  # spares a pass over words
-            return None
-        return spelling.plain_numbers(cells)
-
-    def _as_numbers(self, values: pl.Series, counts: pl.Series) -> Field | None:
-        readings = spelling.number_readings(values, self.read)
-        if not _fit_but_for_typos(readings, counts):
-            return None
-        preferred = spelling.with_mark(readings, self.decimal_mark) or spelling.PLAIN
-        spelt = spelling.settle(self.block, self.name, values, readings, preferred)
-        numbers = spelling.parse(self.block, self.name, "number", spelt, self.read)
-        return self._number_field(numbers, spelt)
-
-    def _as_dates(self, values: pl.Series, counts: pl.Series) -> Field | None:
-        readings = date_readings(values, self.read.day_first)
-        if not _fit_but_for_typos(readings, counts):
-            return None
-        order = spelling.settle(self.block, self.name, values, readings, preferred=None)
-        order_is_known = len(spelling.complete(readings)) == 1
-        return Field(self.name, "date", order if order_is_known else None)
-
-    def _as_words(self, values: pl.Series, counts: pl.Series) -> Field:
-        repeats = _ROWS_PER_LEVEL * len(values) <= counts.sum()
-        if self.chosen or repeats or len(values) <= _FEW_VALUES:
-            return Field(self.name, "category")
-        words = values.head(_SAMPLE_CELLS).str.count_matches(r"\S+").to_numpy()
-        reason = FREE_TEXT if np.mean(words) >= _SENTENCE_WORDS else IDENTIFIER
-        return Field(self.name, "unused", reason)
-
-    def _number_field(self, numbers: pl.Series, spelt: str | None) -> Field:
-        if not numbers.count():
-            return Field(self.name, "unused", EMPTY)
-        if not self.chosen and _is_identifier(self.name, numbers):
+        if self._is_named_as_index() and not _repeats(census.counts):
             return Field(self.name, "unused", IDENTIFIER)
-        return Field(self.name, "number", spelt)
+        if self._is_numbers():
+            spelt = settle_numbers(census.forms, self.read, convention).name
+            return self._as_labels() or Field(self.name, "number", spelt)
+        if self._is_dates():
+            return Field(self.name, "date", settle_dates(census.forms, self.read, None).name)
+        return self._as_words()
+
+    def _as_declared(self) -> Field:
+        kind, *others = sorted(self.census.declared)
+        if others or (kind != "category" and self.census.forms):
+            raise DataError(
+                f"Column {quote(self.name)} holds lists in some rows, and other things in others. "
+                "Give it one type, or list it in ignore."
+            )
+        return Field(self.name, kind)
+
+    def _is_numbers(self) -> bool:
+        """A code such as 007 is not the number 7, unless decimals beside it show it is padded."""
+        forms = self.census.forms
+        coded = any(each.code for each in forms) and not any(each.is_marked for each in forms)
+        return not coded and self._fits_but_for_typos(lambda traits: traits.is_number)
+
+    def _is_dates(self) -> bool:
+        return self._fits_but_for_typos(lambda traits: traits.is_date)
+
+    def _fits_but_for_typos(self, fits: Callable[[Traits], bool]) -> bool:
+        forms, rows = self.census.forms, self.census.rows
+        odd = [form for traits, form in forms.items() if not fits(traits)]
+        odd_rows = sum(form.rows for form in odd)
+        if _ROWS_PER_TYPO * odd_rows <= rows or (odd_rows <= _FEW_TYPOS and 2 * odd_rows < rows):
+            return True
+        fitting = {value for traits, form in forms.items() if fits(traits) for value in form.values}
+        return len(fitting) > FEW_VALUES and sum(len(form.values) for form in odd) <= _FEW_MARKS
+
+    def _is_named_as_id(self) -> bool:
+        census = self.census
+        if self.chosen or census.wholes is None or census.rows < _LEAST_ID_ROWS:
+            return False
+        return bool(_LABEL_NAME.search(self.name) or _COUNTER_NAME.search(self.name))
+
+    def _is_named_as_index(self) -> bool:
+        return not self.chosen and _INDEX_NAME.fullmatch(self.name) is not None
+
+    def _as_labels(self) -> Field | None:
+        """Whole numbers that name or count the rows, and measure nothing. Else None."""
+        census = self.census
+        if not self.chosen and _counts_the_rows(census):
+            return Field(self.name, "unused", IDENTIFIER)
+        if not self._is_named_as_id():
+            return None
+        if _LABEL_NAME.search(self.name):
+            return self._as_words()
+        if _different(census.counts) > _ID_DISTINCT_SHARE * census.rows:
+            return Field(self.name, "unused", IDENTIFIER)
+        return None
+
+    def _as_words(self) -> Field:
+        counts = self.census.counts
+        different, words = _different(counts), counts.words.mean()
+        repeats = _repeats(counts)
+        if self.chosen:
+            sentences = words >= (_TITLE_WORDS if repeats else _SENTENCE_WORDS)
+            varied = different > FEW_VALUES or not repeats
+            return Field(self.name, "text" if sentences and varied else "category")
+        if repeats or different <= FEW_VALUES:
+            return Field(self.name, "category")
+        if words < _TITLE_WORDS and _has_common_values(counts):
+            return Field(self.name, "category")
+        return Field(self.name, "unused", FREE_TEXT if words >= _SENTENCE_WORDS else IDENTIFIER)
 
 
-def _has_leading_zeros(cells: pl.Series) -> bool:
-    """A code such as 007 is not the number 7, unless decimals beside it show it to be padded."""
-    if not cells.str.contains(r"^\s*0[0-9]+\s*$").any():
+def _different(counts: Counts) -> float:
+    return len(counts.hashes) / counts.share
+
+
+def _repeats(counts: Counts) -> bool:
+    return _ROWS_PER_LEVEL * _different(counts) <= counts.total
+
+
+def _has_common_values(counts: Counts) -> bool:
+    """As job titles have, and names do not. A sample may miss the common, so the rare are added."""
+    rare = counts.rows < _COMMON_ROWS
+    rare_rows = counts.rows[rare].sum() / counts.share
+    several = (~rare).sum() >= _COMMON_VALUES
+    return bool(several and rare_rows <= (1 - _COMMON_SHARE) * counts.total)
+
+
+def _counts_the_rows(census: Census) -> bool:
+    """Whether it is 0 or 1 up to the number of rows, in any order, to judge by its moments."""
+    wholes, rows = census.wholes, census.rows
+    if wholes is None or rows < _LEAST_ID_ROWS or wholes.low not in (0, 1):
         return False
-    return not cells.str.contains(r"\d[.,]\d").any()
-
-
-def _value_counts(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """The trimmed values that are not missing, and the number of rows with each."""
-    counted = cells.alias("value").value_counts(name="rows")
-    counted = counted.with_columns(spelling.present(counted["value"])).drop_nulls().sort("value")
-    return counted["value"], counted["rows"]
-
-
-def _mostly_has_digits(values: pl.Series, counts: pl.Series) -> bool:
-    with_digits = counts.filter(values.str.contains(r"\d")).sum()
-    return 2 * with_digits > counts.sum()
-
-
-def _fit_but_for_typos(readings: spelling.Interpretations, counts: pl.Series) -> bool:
-    """Whether the values that fit no convention are few enough to be mistakes."""
-    fits = pl.DataFrame(readings).select(pl.any_horizontal(pl.all().is_not_null())).to_series()
-    rows = counts.sum()
-    odd_rows = counts.filter(~fits).sum()
-    small_share = _ROWS_PER_TYPO * odd_rows <= rows
-    few_rows = odd_rows <= _FEW_TYPOS and 2 * odd_rows < rows
-    few_values = fits.sum() > _FEW_VALUES and (~fits).sum() <= _FEW_TYPOS
-    return small_share or few_rows or few_values
-
-
-def _is_identifier(name: str, numbers: pl.Series) -> bool:
-    """Whole numbers that count the rows, or that are nearly all distinct under an id's name."""
-    if len(numbers) < _LEAST_ID_ROWS or not (numbers.head(_ID_SAMPLE_CELLS) % 1 == 0).all():
-        return False
-    if numbers[0] in (0, 1) and (numbers.diff() == 1).all():
-        return True
-    return bool(_ID_NAME.search(name)) and numbers.n_unique() > _ID_DISTINCT_SHARE * len(numbers)
+    low, high = wholes.low, wholes.high
+    squares = high * (high + 1) * (2 * high + 1) / 6
+    return (
+        high - low + 1 == rows
+        and math.isclose(wholes.total, high * (high + 1) / 2)
+        and math.isclose(wholes.squares, squares)
+    )

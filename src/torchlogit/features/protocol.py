@@ -12,6 +12,7 @@ from torchlogit.sources.arrays import Array, require_finite
 from torchlogit.sources.protocol import Source
 
 if TYPE_CHECKING:
+    from torchlogit.features.terms.protocol import Reference
     from torchlogit.sources.table import Table
 
 
@@ -39,11 +40,13 @@ class Encoder(Protocol):
     def scaled(self) -> np.ndarray:
         """Whether `standardize` applies to each feature."""
 
-    def spans(self) -> dict[str, list[int]]:
-        """For each term, its columns in a scoring matrix."""
+    def term_names(self) -> list[str]: ...
 
-    def references(self) -> dict[str, slice]:
-        """For each feature that was dropped as a reference, those that are measured against it."""
+    def owners(self) -> Tensor:
+        """For each column of a scoring matrix, the index of its term."""
+
+    def categories(self) -> "list[tuple[slice, Reference]]":
+        """The features of each category, and the level that they are measured against."""
 
     def prepare(self, source: Source) -> "Array | Table":
         """New data, with its columns matched and typed as in training."""

@@ -1,19 +1,25 @@
 """Deciding which of a table's columns are features and of what kind, and typing them so."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 import polars as pl
 
 from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, warn
-from torchlogit.features import spelling
+from torchlogit.features.census import take_census
 from torchlogit.features.field import Field, Kind
-from torchlogit.features.guessing import EMPTY, Guesser, shared_decimal_mark
-from torchlogit.options.groups import Options, ReadOptions
+from torchlogit.features.guessing import EMPTY, FREE_TEXT, Guesser
+from torchlogit.features.spelling.conventions import file_convention
+from torchlogit.features.spelling.parsing import Parser
+from torchlogit.features.spelling.stacking import as_text
+from torchlogit.options.groups import FeatureOptions
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.sources.table import Block, Table
 
 _UNUSED_SHOWN = 20  # keeps the message short for a very wide table
+_INDEX = "a stored index"
 
 
 @dataclass(frozen=True)
@@ -21,17 +27,21 @@ class _Selection:
     """What the options say of the columns, in the table's own spelling."""
 
     names: list[str]  # of the columns that may be features
-    kinds: dict[str, Kind]  # of those whose kind the user gave
+    given: dict[str, Field]  # for those whose kind needs no guess
     chosen: set[str]  # those to use even if they look like identifiers
 
 
-def infer(table: Table, options: Options, taken: Sequence[str]) -> list[Field]:
+def infer(table: Table, options: FeatureOptions, taken: Sequence[str]) -> list[Field]:
     """A field for each column that has no other role (`taken`)."""
+    require_polars_threads()
     selection = _select(table, options, taken)
-    evidence = _evidence(table)
-    own_fields = [] if evidence is None else _fields(evidence, selection, table.read)
-    # The first rank that has rows decides for all.
-    fields = next((each for each in table.ranks.gather(own_fields) if each), [])
+    undecided = [name for name in selection.names if name not in selection.given]
+    guessers = _guessers(table, undecided, selection.chosen)
+    convention = file_convention(each.census.forms for each in guessers)
+    found = selection.given | {each.name: each.field(convention) for each in guessers}
+    fields = [found[name] for name in selection.names]
+    if not any(field.used for field in fields):  # then any sentences must be what is meant
+        fields = [Field(each.name, "text") if each.detail == FREE_TEXT else each for each in fields]
     _report_unused(fields, table.name)
     return fields
 
@@ -40,28 +50,56 @@ def typed(table: Table, fields: Sequence[Field]) -> Table:
     """The fields' columns under their own names: floats for numbers and dates, else text."""
     used = [field for field in fields if field.used]
     names = [field.name for field in used]
-    columns = table.find(names, "the model needs it")
+    columns = dict(zip(names, table.find(names, "the model needs it"), strict=True))
+    numbers = [field for field in used if field.kind == "number"]
+    parser = Parser(table.read)
 
     def parse(block: Block) -> pl.DataFrame:
-        cells = {}
-        for field, column in zip(used, columns, strict=True):
-            cells[field.name] = _typed_cells(block, column, field, table.read)
+        values = parser.numbers(
+            block, [columns[each.name] for each in numbers], [each.detail for each in numbers]
+        )
+        parsed = dict(zip((each.name for each in numbers), values, strict=True))
+        cells = []
+        for field in used:
+            name, column = field.name, columns[field.name]
+            if field.kind == "date":
+                parsed[name] = parser.days(block, column, field.detail)
+            if name in parsed:
+                cells.append(pl.Series(name, parsed[name]))
+            else:
+                read_as = _READERS.get(field.kind, as_text)
+                cells.append(read_as(block, column).alias(name))
         return pl.DataFrame(cells)
 
     return table.mapped(names, parse)
 
 
-def _typed_cells(block: Block, column: str, field: Field, read: ReadOptions) -> pl.Series:
-    if field.kind in ("number", "date"):
-        return spelling.parse(block, column, field.kind, field.detail, read)
-    return spelling.as_text(block, column)
+def _as_lists(block: Block, column: str, items: type[pl.DataType]) -> pl.Series:
+    cells = block.cells(column)
+    if cells.null_count() == len(cells):
+        return pl.Series([None] * len(cells), dtype=pl.List(items))
+    if isinstance(cells.dtype, pl.List | pl.Array):
+        narrow = cells.dtype.inner == pl.Float32 and items == pl.Float64
+        with suppress(pl.exceptions.PolarsError):
+            return cells.cast(pl.List(pl.Float32 if narrow else items))
+    wanted = "numbers" if items == pl.Float64 else "texts"
+    raise DataError(
+        f"{block.source}, column {quote(column)} holds {cells.dtype}, not lists of {wanted}. "
+        "Correct it, or train with this column in ignore."
+    )
 
 
-def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
+_READERS: dict[Kind, Callable[[Block, str], pl.Series]] = {
+    "vector": partial(_as_lists, items=pl.Float64),
+    "tags": partial(_as_lists, items=pl.String),
+}
+
+
+def _select(table: Table, options: FeatureOptions, taken: Sequence[str]) -> _Selection:
     features = table.find(options.features or [], "named in features")
-    ignore = table.find(options.ignore or [], "named in ignore")
+    ignore = table.find_all(options.ignore or [], "named in ignore")
     categorical = table.find(options.categorical or [], "named in categorical")
-    text = table.find(options.text or [], "named in text")
+    text = table.find(list(options.text or []), "named in text")
 
     named = [*features, *categorical, *text]
     excluded = {*taken, *ignore}
@@ -74,44 +112,32 @@ def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
 
     offered = dict.fromkeys(named) if features else table.columns
     names = [name for name in offered if name not in excluded]
-    kinds: dict[str, Kind] = dict.fromkeys(categorical, "category")
-    kinds.update(dict.fromkeys(text, "text"))
-    chosen = names if len(names) == 1 else features  # a lone column must be meant
-    return _Selection(names, kinds, set(chosen))
+    table.refuse_twins(names)
+    given = {name: Field(name, "unused", _INDEX) for name in table.indexes - {*features}}
+    given |= {name: Field(name, "category") for name in categorical}
+    given |= {name: Field(name, "text") for name in text}
+    lone = [name for name in names if name not in table.indexes]
+    chosen = lone if len(lone) == 1 else features  # a lone column must be meant
+    return _Selection(names, given, set(chosen))
 
 
-def _evidence(table: Table) -> Block | None:
-    """The rows to judge by: all of the first file if it is in memory, else the first block."""
-    blocks = (block for block in table.blocks() if block.frame.height)
-    first = next(blocks, None)
-    if first is None or table.streamed or table.ranks.size > 1:
-        return first
-    alike = [first]
-    for block in blocks:
-        if block.source == first.source and block.frame.schema == first.frame.schema:
-            alike.append(block)
-    if len(alike) == 1:
-        return first
-    frame = pl.concat([block.frame for block in alike])
-    numbers = np.concatenate([np.asarray(block.numbers) for block in alike])
-    return replace(first, frame=frame, numbers=numbers)
-
-
-def _fields(evidence: Block, selection: _Selection, read: ReadOptions) -> list[Field]:
-    undecided = [name for name in selection.names if name not in selection.kinds]
-    mark = shared_decimal_mark(evidence, undecided, read)
-    fields = []
-    for name in selection.names:
-        if name in selection.kinds:
-            fields.append(Field(name, selection.kinds[name]))
-        else:
-            fields.append(Guesser(evidence, name, read, mark, name in selection.chosen).field())
-    return fields
+def _guessers(table: Table, names: list[str], chosen: set[str]) -> list[Guesser]:
+    """A second pass is made only for codes and ids, whose values the first does not count."""
+    guessers = {
+        name: Guesser(name, census, table.read, name in chosen)
+        for name, census in zip(names, take_census(table, names), strict=True)
+    }
+    if again := [name for name, guesser in guessers.items() if guesser.needs_counts()]:
+        for name, recount in zip(again, take_census(table, again, as_text=True), strict=True):
+            census = replace(guessers[name].census, counts=recount.counts)
+            guessers[name] = replace(guessers[name], census=census)
+    return list(guessers.values())
 
 
 def _report_unused(fields: list[Field], table: str) -> None:
     """Warn of the columns left out, other than empty ones. It is an error if none is left."""
     left_out = [field for field in fields if not field.used and field.detail != EMPTY]
+    left_out = [field for field in left_out if not field.name.startswith("__index_level_")]
     reasons = ", ".join(f"{quote(each.name)} ({each.detail})" for each in left_out[:_UNUSED_SHOWN])
     advice = "To use one, name it in features, categorical or text."
     if not any(field.used for field in fields):

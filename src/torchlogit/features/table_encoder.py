@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import DataError, UnseenValueWarning, count, quote, warn
-from torchlogit.features import schema, spelling
+from torchlogit.errors import DataError, UnseenValueWarning, quote, warn
+from torchlogit.features import schema
 from torchlogit.features.assembly import dense_matrix, sparse_matrix
 from torchlogit.features.conversion import as_table
 from torchlogit.features.field import Field
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.protocol import Encoded
+from torchlogit.features.spelling.conventions import PLAIN
 from torchlogit.features.terms.catalogue import plan_terms, restore_terms
-from torchlogit.features.terms.protocol import Entries, Learner, Tally, Term
+from torchlogit.features.terms.oddities import Oddities
+from torchlogit.features.terms.protocol import Encoding, Entries, Learner, Reference, Term
 from torchlogit.options.groups import Options
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Block, Table
@@ -30,6 +32,8 @@ _CHUNK_ENTRIES = 2**20  # a chunk that stays in cache between its two products
 _LEAST_CHUNK_ROWS = 1000  # or a wide table's time would go on the overhead of each term
 _MOST_ALWAYS_DENSE = 64  # features: so few multiply faster dense, however many are zero
 _SPARSE_ENTRY_COST = 4  # in dense entries: it also has an index, and is held again transposed
+_MOST_NOTES = 20  # a wide table in a new unit would have one for every column
+_NOT_IN_ONNX = ("text", "date", "vector", "tags")
 
 
 class _Flag(NamedTuple):
@@ -55,17 +59,9 @@ class TableEncoder:
         weights: np.ndarray | None,
         scale: float,
         options: Options,
-        *,
-        intercept: bool = True,
     ) -> "TableEncoder":
         """From the active rows. `scale` makes the weights sum to at least their number."""
-        learners = plan_terms(
-            fields,
-            case_sensitive=table.read.case_sensitive,
-            full_rank=options.unpenalised,
-            intercept=intercept,
-            references=options.reference or {},
-        )
+        learners = plan_terms(fields, table, options)
         encoder = cls(fields, _learn_terms(learners, table, active, weights, scale))
         if not 0 < encoder.width <= limits.FEATURES:
             raise DataError(
@@ -104,12 +100,16 @@ class TableEncoder:
                 scaled[features.start + feature] = True
         return scaled
 
-    def spans(self) -> dict[str, list[int]]:
-        return {term.name: self._span(at) for at, term in enumerate(self.terms)}
+    def term_names(self) -> list[str]:
+        return [term.name for term in self.terms]
 
-    def references(self) -> dict[str, slice]:
-        pairs = zip(self.terms, self._slices, strict=True)
-        return {name: span for term, span in pairs if (name := term.dropped_feature())}
+    def owners(self) -> Tensor:
+        features = np.repeat(np.arange(len(self.terms)), [term.width for term in self.terms])
+        return torch.from_numpy(np.append(features, np.array(list(self._flags), np.int64)))
+
+    def categories(self) -> list[tuple[slice, Reference]]:
+        pairs = zip(self._slices, (term.reference_level() for term in self.terms), strict=True)
+        return [(span, reference) for span, reference in pairs if reference is not None]
 
     def prepare(self, source: Source) -> Table:
         return schema.typed(as_table(source, self.fields), self.fields)
@@ -120,20 +120,20 @@ class TableEncoder:
         assert isinstance(source, Table), "prepare the source first"
         width = self.width + len(self._flags) if scoring else self.width
         assemble = sparse_matrix if self._is_sparse else dense_matrix
-        entries_per_row = len(self.terms) if self._is_sparse else width
+        entries_per_row = self._entries_per_row if self._is_sparse else width
         chunk_rows = max(_LEAST_CHUNK_ROWS, _CHUNK_ENTRIES // entries_per_row)
-        unseen: Counter[int] = Counter()
+        oddities: dict[int, Oddities] = {}  # by the index of each term that has any
+        rows = 0
         for ids, block in _chunks(source, active, chunk_rows):
+            encodings = [term.encode(block) for term in self.terms]
             dtype = np.float32 if not scoring and _is_float32(block) else np.float64
-            x = assemble(self._entries(block, unseen), (len(ids), width), dtype)
+            x = assemble(self._entries(encodings, scoring), (len(ids), width), dtype)
+            rows += len(ids)
+            for at, term in enumerate(self.terms if scoring else ()):
+                if found := term.inspect(block, encodings[at]):
+                    oddities.setdefault(at, Counter()).update(found)
             yield Encoded(torch.from_numpy(ids), x)
-        for at, rows in unseen.items():
-            term = self.terms[at]
-            warn(
-                UnseenValueWarning,
-                f"{source.name}, column {quote(term.name)}: {count(rows, 'row')} with "
-                f"{term.unseen_noun} unseen in training, scored as the training average.",
-            )
+        self._report(oddities, rows, source.name)
 
     def extend(self, weight: Tensor) -> Tensor:
         flag_weights = [
@@ -157,7 +157,7 @@ class TableEncoder:
         return rows + [(name, "term", description) for name, description in learnt.items()]
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
-        if refused := [field.name for field in self.fields if field.kind in ("text", "date")]:
+        if refused := [field.name for field in self.fields if field.kind in _NOT_IN_ONNX]:
             raise not_exportable(refused)
         total, *others = (
             term.onnx(graph, weight[self._span(at)]) for at, term in enumerate(self.terms)
@@ -172,7 +172,7 @@ class TableEncoder:
         slices = []
         start = 0
         for term in self.terms:
-            stop = start + len(term.features)
+            stop = start + term.width
             slices.append(slice(start, stop))
             start = stop
         return slices
@@ -188,8 +188,12 @@ class TableEncoder:
 
     @property
     def _is_sparse(self) -> bool:
-        """A term is reckoned to give each row one entry."""
-        return self.width > max(_MOST_ALWAYS_DENSE, _SPARSE_ENTRY_COST * len(self.terms))
+        return self.width > max(_MOST_ALWAYS_DENSE, _SPARSE_ENTRY_COST * self._entries_per_row)
+
+    @cached_property
+    def _entries_per_row(self) -> int:
+        """A term is reckoned to give an entry for each of its numbers, or else just one."""
+        return sum(len(term.standardised) or 1 for term in self.terms)
 
     def _span(self, at: int) -> list[int]:
         """A term's columns in a scoring matrix: its features, then its flag if it has one."""
@@ -199,45 +203,57 @@ class TableEncoder:
             columns.append(self._flags[at].column)
         return columns
 
-    def _entries(self, block: Block, unseen: Counter[int]) -> list[Entries]:
-        """Every term's entries, then the flags'. Counts each term's unseen rows in `unseen`."""
-        entries = []
-        flagged = []
-        for at, term in enumerate(self.terms):
-            encoding = term.encode(block)
-            start = self._slices[at].start
-            for rows, features, values in encoding.entries:
-                entries.append(Entries(rows, start + features, values))
-            if len(encoding.unseen):
-                unseen[at] += len(encoding.unseen)
-                if at in self._flags:
-                    flagged.append(Entries(encoding.unseen, self._flags[at].column, 1.0))
-        return entries + flagged
+    def _entries(self, encodings: Sequence[Encoding], scoring: bool) -> list[Entries]:
+        """Every term's entries, then the flags'."""
+        entries = [
+            Entries(rows, span.start + features, values)
+            for span, encoding in zip(self._slices, encodings, strict=True)
+            for rows, features, values in encoding.entries
+        ]
+        for at, flag in self._flags.items() if scoring else ():
+            if len(encodings[at].unseen):
+                entries.append(Entries(encodings[at].unseen, flag.column, 1.0))
+        return entries
+
+    def _report(self, oddities: dict[int, Oddities], rows: int, source: str) -> None:
+        notes = [
+            f"{source}, column {quote(self.terms[at].name)}: {note}"
+            for at, found in sorted(oddities.items())
+            for note in self.terms[at].notes(found, rows)
+        ]
+        if len(notes) > _MOST_NOTES:
+            others = len(notes) - _MOST_NOTES
+            notes[_MOST_NOTES:] = [f"{source}: {others:,} more such notes are not shown."]
+        for note in notes:
+            warn(UnseenValueWarning, note)
 
 
 def _learn_terms(
-    learners: Sequence[Learner],
+    learners: Sequence[Learner[Any]],
     table: Table,
     active: np.ndarray | None,
     weights: np.ndarray | None,
     scale: float,
 ) -> list[Term]:
     """In one pass over the table, and one exchange between the ranks."""
-    tallies: list[Tally] = [Counter() for _ in learners]
+
+    def merged(ours: list[Any], theirs: list[Any]) -> list[Any]:
+        """An empty list stands for no rows."""
+        if not (ours and theirs):
+            return ours or theirs
+        return [each.merge(*pair) for each, *pair in zip(learners, ours, theirs, strict=True)]
+
+    summaries: list[Any] = []
     own_weight = 0.0
     for ids, block in table.located(active):
         row_weights = np.ones(len(ids)) if weights is None else weights[ids] * scale
         own_weight += row_weights.sum()
-        for learner, tally in zip(learners, tallies, strict=True):
-            learner.count(block, row_weights, tally)
+        summaries = merged(summaries, [each.summarise(block, row_weights) for each in learners])
 
-    weight_by_rank, tallies_by_rank = zip(*table.ranks.gather((own_weight, tallies)), strict=True)
+    weight_by_rank, by_rank = zip(*table.ranks.gather((own_weight, summaries)), strict=True)
     total_weight = float(sum(weight_by_rank))
-    terms = []
-    for at, learner in enumerate(learners):
-        tally = sum((each[at] for each in tallies_by_rank), Counter())
-        terms.append(learner.learn(tally, total_weight))
-    return terms
+    pairs = zip(learners, reduce(merged, by_rank), strict=True)
+    return [learner.learn(summary, total_weight) for learner, summary in pairs]
 
 
 def _chunks(
@@ -252,7 +268,8 @@ def _chunks(
 
 
 def _is_float32(block: Block) -> bool:
-    return {dtype for dtype in block.frame.dtypes if dtype.is_float()} == {pl.Float32}
+    dtypes = {getattr(dtype, "inner", dtype) for dtype in set(block.frame.dtypes)}
+    return {dtype for dtype in dtypes if dtype.is_float()} == {pl.Float32}
 
 
 def _notes_on(field: Field) -> list[str]:
@@ -260,7 +277,7 @@ def _notes_on(field: Field) -> list[str]:
     if not field.used:
         return [field.detail or ""]
     notes = []
-    if field.detail not in (None, spelling.PLAIN):
+    if field.detail not in (None, PLAIN):
         notes.append(f"written {field.detail}")
     if field.kind == "date":
         notes.append("as days since 1970")

@@ -1,7 +1,5 @@
 """Cross-validation folds, each with an encoding and scaling of its own."""
 
-import warnings
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +7,7 @@ import torch
 from torchlogit.classifier.scoring import Scores, score
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import TorchlogitWarning
+from torchlogit.errors import muted
 from torchlogit.fitting.preparation import prepare
 from torchlogit.model.structure import Structure
 from torchlogit.objective.penalty import Strengths
@@ -35,8 +33,8 @@ def make_folds(
     data: LabelledData, structure: Structure, options: Options, device: torch.device
 ) -> list[Fold]:
     """Folds do not copy a matrix: each gives its held-out rows a weight of zero."""
-    with _no_notices():
-        pairs = splits.folds(data, options.folds, options.seed)
+    with muted():  # the full fit says what there is to say
+        pairs = splits.folds(data, options.fold_count, options.seed)
         return [Fold.of(prepare(rest, structure, options, device), held) for rest, held in pairs]
 
 
@@ -47,7 +45,7 @@ def out_of_fold(folds: list[Fold], strengths: Strengths, options: Options) -> Sc
     parts = []
     for fold in folds:
         trained = train(Job(fold.prepared, strengths, fold.prepared.problem.start()), plain)
-        with _no_notices():
+        with muted():  # a level that one fold lacks is no news
             parts.append(score(fold.prepared.encoder, trained.weight, trained.bias, fold.held))
     weights = [part.weights for part in parts if part.weights is not None]
     return Scores(
@@ -55,8 +53,3 @@ def out_of_fold(folds: list[Fold], strengths: Strengths, options: Options) -> Sc
         torch.cat([part.targets for part in parts]),
         torch.cat(weights) if weights else None,
     )
-
-
-def _no_notices() -> AbstractContextManager[object]:
-    """The full fit says what there is to say, and a level that one fold lacks is no news."""
-    return warnings.catch_warnings(action="ignore", category=TorchlogitWarning)

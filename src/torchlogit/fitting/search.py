@@ -3,7 +3,9 @@
 The path runs from strong to weak, as in glmnet (Friedman, Hastie and Tibshirani, 2010).
 """
 
+import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,11 @@ _CLEARLY_WORSE = 0.02  # one loss this far above the best ends the walk
 _WORSE = 0.001  # and so do two in a row this far above it
 _NEGLIGIBLE = 1e-4  # a relative gain in held-out loss that is not worth another fit
 _TINY_FOLD = 20_000  # entries, below which a rough solution saves no time
+_FAR_WORSE = 0.1  # a loss this far above the best is no plateau
+_NARROW_SHARE = 4  # the narrowest column in this many must be in play before the walk can end,
+_IN_PLAY = 0.01  # at a penalty this small beside its variance, or for l1 its deviation
+_LOSS_PER_CURVATURE = 2  # roughly, for the mean of each over the rows
+_SIGNIFICANT = 6  # a squared z-score, beyond the largest that so many columns give by chance
 _WIDEST_COLUMNS = 10  # whose variance sets the first weight decay
 _UPWARD_REACH = 1e3  # how far above the first weight decay a flat path is followed
 
@@ -107,8 +114,8 @@ class Search:
         if self.name == "l1":  # the weakest penalty that keeps every coefficient at zero
             gradient = feature_part(problem.objective().evaluate(problem.start()).gradient)
             top = max(1e-12, float((gradient[:, free].abs() / stretch).max()))
-            return top, min(top / 100, 1 / rows / float(stretch.median()))
-        variances = stretch**-2
+            return top, min(top / 100, float(self._spreads.median()) / rows)
+        variances = self._spreads.square()
         top = float(variances.topk(min(_WIDEST_COLUMNS, len(variances))).values.mean()) / 10
         on_grid = 10 ** (round(2 * np.log10(top)) / 2)
         return on_grid, float(variances.min()) / rows / 10
@@ -122,9 +129,40 @@ class Search:
             turned = excess[-1] > _CLEARLY_WORSE or (len(losses) > 1 and min(excess) > _WORSE)
             past = value <= bound if ratio < 1 else value >= bound
             flat = len(losses) > 1 and losses[-2] - losses[-1] < _NEGLIGIBLE * losses[0]
-            if turned or (past and flat):
+            seems_over = turned or (past and flat)
+            if seems_over and not (ratio < 1 and self._is_plateau(value, excess[-1])):
                 return
             value *= ratio
+
+    @cached_property
+    def _spreads(self) -> Tensor:
+        """Of the free columns, in the units in which their coefficients are penalised."""
+        problem = self.folds[0].prepared.problem
+        moments, coordinates = problem.moments, problem.coordinates
+        gain = moments.gain if coordinates.intercept else moments.uncentred_gain
+        return (1 / (gain * problem.penalty_scale))[feature_part(coordinates.free)]
+
+    def _is_plateau(self, value: float, excess: float) -> bool:
+        """Columns of very different sizes come into play one after another, as the penalty weakens,
+        and the held-out loss can level off or rise in between.
+        """
+        if not len(self._spreads):
+            return False
+        narrow = float(self._spreads.kthvalue(1 + len(self._spreads) // _NARROW_SHARE).values)
+        in_play = value <= _IN_PLAY * (narrow if self.name == "l1" else narrow**2)
+        # Sparse columns are narrow because they are rare, and rare ones seldom repay the walk.
+        dense = self.folds[0].prepared.problem.rows.dense
+        return (dense and not in_play and excess < _FAR_WORSE) or self._holds_back(value)
+
+    def _holds_back(self, value: float) -> bool:
+        """Whether a column plainly has more to give: Rao's score test, on the first fold."""
+        problem, theta = self.folds[0].prepared.problem, self.solutions[value][0]
+        point = problem.objective().evaluate(theta)
+        spread = problem.moments.deviation * problem.coordinates.gain
+        curvature = spread.square() * point.loss / _LOSS_PER_CURVATURE / len(theta)
+        scores = feature_part(point.gradient).square() / curvature * problem.rows.count
+        by_chance = _SIGNIFICANT + 2 * math.log(scores.numel())
+        return bool(scores.nan_to_num(0, posinf=0).max() > by_chance)
 
     def _refine(self, ratio: float) -> None:
         """Try the lowest point of the parabola through the best candidate and its neighbours."""

@@ -15,7 +15,7 @@ from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
-from torchlogit.errors import ConfigError, ConvergenceWarning, warn
+from torchlogit.errors import ConfigError, ConvergenceWarning, OptionWarning, warn
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.fitting.search import Choice, choose_penalty
@@ -86,6 +86,13 @@ def fit_labelled(
         else:
             scores = out_of_fold(folds(), choice.strengths, options)
         rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
+
+    if options.folds is not None and not folds.cache_info().currsize:
+        warn(
+            OptionWarning,
+            "folds had no effect. It is for choosing a penalty or a threshold, where no "
+            "validation rows are given.",
+        )
 
     problem = prepared.problem
     return Classifier(

@@ -34,7 +34,8 @@ def uncertainty_of(
     problem = prepared.problem.standardised()
     optimum = problem.theta_from(prepared.problem, optimum)
     objective, outcomes = problem.objective(), _outcomes(data)
-    sampling = Sampling(outcomes.observations, data.clusters, data.trials)
+    observations = data.size if data.survey else outcomes.observations
+    sampling = Sampling(observations, data.clusters, data.trials, data.survey)
     errors = standard_errors(objective, optimum, sampling)
 
     def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
@@ -44,13 +45,12 @@ def uncertainty_of(
     fitted = model(optimum, estimated(objective))
     null = model(problem.start(), bias_part(estimated(objective)))
     found = statistics.fit_statistics(fitted, null, outcomes)
-    if not options.firth:  # whose estimate does not maximise this likelihood
+    if data.survey:  # the weighted sum is no likelihood, so only its ratios mean anything
+        ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}
+        found = {"observations": observations, **ratios}
+    elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
-
-    caveat = None
-    if data.weights is not None and np.any(data.weights % 1):
-        caveat = "These errors take sample_weight as counts of rows, though some are fractions."
-    return Uncertainty(errors, found, caveat)
+    return Uncertainty(errors, found)
 
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:

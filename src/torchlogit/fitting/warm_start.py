@@ -57,8 +57,8 @@ def _by_feature(
         )
     matched = weight.new_zeros(len(weight), encoder.width)
     matched[:, list(shared)] = weight[:, list(shared.values())]
-    for name, others in encoder.references().items():
-        if name in places:  # a level that is the reference here passes its weight to the bias
+    for others, (_, name, place) in encoder.categories():
+        if place is None and name in places:  # a level dropped here passes its weight to the bias
             matched[:, others] -= weight[:, places[name], None]
             bias = bias + weight[:, places[name]]
     return matched, bias

@@ -1,7 +1,8 @@
 """Standard errors of a binary or softmax maximum-likelihood fit.
 
 The classical ones invert the Fisher information. The robust and clustered ones put the observed
-spread of the scores between two such inverses (White, 1982; Liang and Zeger, 1986).
+spread of the scores between two such inverses (White, 1982; Liang and Zeger, 1986). With survey
+weights these are the design-based errors (Binder, 1983).
 """
 
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class Sampling:
     observations: float
     clusters: np.ndarray | None = None
     trials: np.ndarray | None = None  # a row's trials are in its weight, but are one observation
+    survey: bool = False  # whether a row is one observation whatever its weight
 
 
 def estimated(objective: Objective) -> Tensor:
@@ -40,7 +42,8 @@ def standard_errors(objective: Objective, theta: Tensor, sampling: Sampling) -> 
     to_user = torch.block_diag(*[objective.coordinates.jacobian()] * len(free))[:, index]
     information = objective.rows.total * objective.hessian(theta)[0][index][:, index]
     bread = torch.linalg.solve_ex(information, to_user.T).result.T
-    variances = {"classical": (bread * to_user).sum(1)}
+    # Survey weights are not counts, so the information alone says nothing about the errors.
+    variances = {} if sampling.survey else {"classical": (bread * to_user).sum(1)}
     for kind, meat in _meats(objective, theta, index, sampling).items():
         variances[kind] = (bread @ meat * bread).sum(1)
     return {
@@ -59,7 +62,9 @@ def _meats(
     sums, members = rows.zeros(groups, size), rows.zeros(groups)
     for ids, weights, scores in _scores(objective, theta, index):
         squared = weights
-        if sampling.trials is not None:
+        if sampling.survey:
+            squared = weights.square()
+        elif sampling.trials is not None:
             squared = weights * torch.from_numpy(sampling.trials[ids]).to(weights)
         robust += kernels.gram(scores * squared.sqrt()[:, None])
         if clusters is not None:
@@ -67,9 +72,12 @@ def _meats(
             sums.index_add_(0, group, scores * weights[:, None])
             members.index_add_(0, group, weights)
     robust, sums, members = rows.ranks.sum(robust, sums, members)
+    observations, parameters = sampling.observations, size
+    if sampling.survey:  # as R's svyglm corrects them
+        robust, parameters = robust * observations / (observations - 1), 1
     if clusters is None:
         return {"robust": robust}
-    factor = _small_sample_factor(int(members.count_nonzero()), sampling.observations, size)
+    factor = _small_sample_factor(int(members.count_nonzero()), observations, parameters)
     return {"robust": robust, "cluster": factor * sums.T @ sums}
 
 

@@ -13,6 +13,7 @@ from torchlogit.objective.coordinates import bias_first, feature_part
 
 def coefficient_table(
     names: list[str],
+    references: list[str | None],
     outputs: list[Any] | None,
     coefficients: Tensor,
     errors: Tensor | None,
@@ -44,4 +45,7 @@ def coefficient_table(
         table = table.with_columns(
             pl.Series("class", [o for o in outputs for _ in terms], strict=False)
         )
+    if any(references):
+        against = [None, *references] if intercept else references
+        table = table.with_columns(pl.Series("reference", against * len(coefficients), pl.String))
     return table.fill_nan(None) if errors is None else table

@@ -1,6 +1,5 @@
 """Rows stored as one strided tensor."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix import kernels
+from torchlogit.runtime.process import ignoring
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,5 @@ def share_memory(array: np.ndarray) -> Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.flags.writeable:
         return torch.from_numpy(array)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    with ignoring("The given NumPy array is not writable"):
         return torch.from_numpy(array)

@@ -1,6 +1,5 @@
 """Rows stored as compressed sparse rows (CSR)."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.matrix.dense import share_memory
+from torchlogit.runtime.process import ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
 
@@ -148,8 +148,7 @@ class Sparse:
 
     @cached_property
     def tensor(self) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        with ignoring("Sparse (CSR tensor support|invariant checks)"):
             return torch.sparse_csr_tensor(
                 self.starts,
                 self.indices,

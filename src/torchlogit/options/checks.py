@@ -142,10 +142,43 @@ def name(value: Any) -> str:
 def names(value: Any) -> list[str]:
     if isinstance(value, str | numbers.Integral):
         return [name(value)]
+    if isinstance(value, Mapping):  # whose values would be dropped
+        raise ValueError("a list of column names")
     try:
         return [name(each) for each in value]
     except (TypeError, ValueError):
         raise ValueError("a list of column names") from None
+
+
+def text_columns(value: object) -> dict[str, dict[str, list[int]]]:
+    """Each column with its ranges of n-grams, which are empty for single words."""
+    expected = (
+        "a list of columns, or {column: {words: [1, 2], chars: [2, 5]}} with ranges from 1 to "
+        f"{limits.NGRAM}"
+    )
+    try:
+        if not isinstance(value, Mapping):
+            return {column: {} for column in names(value)}
+        columns = {name(key): mapping(_size_range)(each or {}) for key, each in value.items()}
+    except ValueError:
+        raise ValueError(expected) from None
+    if any(ranges.keys() - {"words", "chars"} for ranges in columns.values()):
+        raise ValueError(expected)
+    return columns
+
+
+def _size_range(value: object) -> list[int]:
+    fewest, most = several(integer(1, limits.NGRAM))(value)
+    if fewest > most:
+        raise ValueError
+    return [fewest, most]
+
+
+def cell_texts(value: object) -> list[str]:
+    values = value if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(each, str | numbers.Real | None) for each in values):
+        raise ValueError("a list of cell texts")
+    return [str(each) for each in values if each is not None]  # YAML's null is missing already
 
 
 def column_or_vector(value: Any) -> Any:

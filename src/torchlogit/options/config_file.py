@@ -1,6 +1,7 @@
 """YAML configs. Scalars stay text until an option's check types them, so `no` can be a label."""
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import yaml
 
 from torchlogit.errors import ConfigError, quote
 from torchlogit.options.groups import Run
+from torchlogit.runtime import files
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LARGEST = 2**22  # characters
@@ -15,7 +17,7 @@ _LARGEST = 2**22  # characters
 
 def load(path: str | Path) -> dict[str, Any]:
     try:
-        with Path(path).open(encoding="utf-8-sig") as file:
+        with files.expanded(path).open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
@@ -31,7 +33,7 @@ def parse(text: str, source: str, *, typed: bool = False) -> Any:
     """`typed` gives numbers and booleans, for Trainer arguments, which have no checks of ours."""
     try:
         node = yaml.compose(text, yaml.BaseLoader)
-        return node and _value(node, source, typed, set())
+        return node and _Walk(source).value(node, typed)
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
@@ -57,24 +59,42 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _value(node: yaml.Node, source: str, typed: bool, seen: set[int]) -> Any:
-    place = f"{source}, line {node.start_mark.line + 1}"
-    if isinstance(node, yaml.ScalarNode):
-        return node.value if node.style else _plain(node.value, typed)
-    if id(node) in seen:  # which could make a small file expand without bound
-        raise ConfigError(f"{place}: a list or mapping cannot be reused by alias. Write it out.")
-    seen.add(id(node))
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(each, source, typed, seen) for each in node.value]
-    values: dict[str, Any] = {}
-    for key, value in node.value:
-        place = f"{source}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode):
-            raise ConfigError(f"{place}: a key must be a name.")
-        if key.value in values:
-            raise ConfigError(f"{place}: {quote(key.value)} is given twice.")
-        values[key.value] = _value(value, source, typed or key.value == "trainer", seen)
-    return values
+@dataclass
+class _Walk:
+    """From YAML's nodes to plain values. Aliases must not expand a small file without bound."""
+
+    source: str
+    seen: set[int] = field(default_factory=set)
+    characters: int = 0
+
+    def value(self, node: yaml.Node, typed: bool) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            text = self._text(node)
+            return text if node.style else _plain(text, typed)
+        if id(node) in self.seen:
+            raise self._fault(node, "a list or mapping cannot be reused by alias. Write it out.")
+        self.seen.add(id(node))
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(each, typed) for each in node.value]
+        values: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._fault(key, "a key must be a name.")
+            name = self._text(key)
+            if name in values:
+                raise self._fault(key, f"{quote(name)} is given twice.")
+            values[name] = self.value(value, typed or name == "trainer")
+        return values
+
+    def _text(self, node: yaml.ScalarNode) -> str:
+        self.characters += len(node.value)
+        if self.characters > _LARGEST:
+            limit = f"over the limit of {_LARGEST:,} characters"
+            raise self._fault(node, f"with its aliases written out, the config is {limit}.")
+        return node.value
+
+    def _fault(self, node: yaml.Node, cause: str) -> ConfigError:
+        return ConfigError(f"{self.source}, line {node.start_mark.line + 1}: {cause}")
 
 
 def _plain(text: str, typed: bool) -> Any:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_FOLDS = 5
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
 
@@ -65,12 +66,19 @@ class Settings:
 class ReadOptions(Settings):
     """How to read a file, where that cannot be told from the file."""
 
+    header: bool = option(True, c.boolean, "with false, the columns are named c1, c2, ...")
     names: list[str] | None = option(None, c.names, "column names of a file with no header")
+    sheet: str | None = option(None, c.name, "a workbook's sheet", verbatim=True)
+    missing: list[str] | None = option(None, c.cell_texts, "further cell texts that mean missing")
     separator: str | None = option(None, c.character, "between cells", verbatim=True)
     decimal: str | None = option(None, c.choice(".", ","), "the decimal mark", verbatim=True)
     quote: str = option('"', c.quote_mark, "the quotation mark, or none", verbatim=True)
     encoding: str = option("utf-8", c.encoding, "the text encoding")
     day_first: bool | None = option(None, c.boolean, "whether 01/02/2024 is in February")
+    year_first: bool | None = option(None, c.boolean, "whether 24/01/15 is in 2024")
+    latest_year: int | None = option(
+        None, c.integer(1000, 9999), "the latest that a two-digit year can be"
+    )
     case_sensitive: bool = option(False, c.boolean, "keep names, labels and levels apart by case")
     stream: bool | None = option(None, c.boolean, "read in chunks (default: above 256 MB)")
 
@@ -120,9 +128,16 @@ class FeatureOptions(Settings):
     features: list[str] | None = option(None, c.names, "use only these columns")
     ignore: list[str] | None = option(None, c.names, "leave these columns out")
     categorical: list[str] | None = option(None, c.names, "treat these columns as categories")
-    text: list[str] | None = option(None, c.names, "turn these columns into TF-IDF word features")
+    text: dict[str, dict[str, list[int]]] | None = option(
+        None, c.text_columns, "columns of words, or {column: {words: [1, 2], chars: [2, 5]}}"
+    )
+    missing: str | None = option(
+        None,
+        c.choice("mean", "drop", "error"),
+        "mean, drop or error (default: drop where p-values are computed, else mean)",
+    )
     reference: dict[str, Label] | None = option(
-        None, c.mapping(c.label), "level to drop in an unpenalised fit: {column: level}"
+        None, c.mapping(c.label), "level that odds ratios compare with: {column: level}"
     )
 
 
@@ -150,6 +165,11 @@ class ModelOptions(Settings):
     inference: bool | None = option(
         None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
     )
+    survey: bool | None = option(
+        None,
+        c.boolean,
+        "sample_weight is survey weights, not counts (default: if any is a fraction)",
+    )
 
     @property
     def unpenalised(self) -> bool:
@@ -175,7 +195,7 @@ class TrainingOptions(Settings):
     """How the objective is minimised, and where."""
 
     validation: object = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
-    folds: int = option(5, c.integer(2, 100), "cross-validation folds")
+    folds: int | None = option(None, c.integer(2, 100), "cross-validation folds (default: 5)")
     init: "Classifier | str | None" = option(
         None, c.model_or_path, "a model to start from", verbatim=True
     )
@@ -195,6 +215,10 @@ class TrainingOptions(Settings):
     @property
     def minibatch(self) -> bool:
         return self.solver != "auto"
+
+    @property
+    def fold_count(self) -> int:
+        return self.folds or _FOLDS
 
     @property
     def patience(self) -> int:
@@ -236,8 +260,8 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
                 "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "
                 "with solver auto, no early stopping and no label_smoothing."
             )
-        if self.reference and not self.unpenalised:
-            raise ConfigError("reference needs weight_decay=0: a penalised fit keeps every level.")
+        if self.survey and self.sample_weight is None:
+            raise ConfigError("survey says what sample_weight holds, so give that too.")
 
     @property
     def unpenalised_optimum(self) -> bool:
@@ -249,14 +273,25 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
         """Whether the fit ends where standard errors are valid."""
         return self.unpenalised_optimum and not self.label_smoothing
 
+    def tests_significance(self, *, multilabel: bool, classes: int) -> bool:
+        """Whether the fit is one for p-values, which changes some defaults."""
+        one_likelihood = not multilabel and (classes <= 2 or self.multiclass == "softmax")
+        return self.maximum_likelihood and self.inference is not False and one_likelihood
+
 
 @dataclass(frozen=True)
 class Run(Options):
     """The options of `torchlogit train`."""
 
-    data: str | None = option(None, c.name, "a file, a folder or example:NAME", verbatim=True)
+    data: str | None = option(
+        None, c.name, "a file, a folder, - for standard input, or example:NAME", verbatim=True
+    )
     test: str | None = option(None, c.name, "score on this file, not on a holdout", verbatim=True)
-    holdout: float = option(0.2, c.number(0, 0.95), "fraction to score on; 0 trains on every row")
+    holdout: float | None = option(
+        None,
+        c.number(0, 0.95),
+        "fraction to score on (default: 0.2, or 0 where p-values are computed)",
+    )
     out: str | None = option(None, c.name, "run folder (default: new, in runs/)", verbatim=True)
     overwrite: bool = option(False, c.boolean, "replace the run already in that folder")
 

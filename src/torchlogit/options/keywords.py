@@ -22,13 +22,25 @@ ByLabel: TypeAlias = Mapping[str, float] | Mapping[int, float] | Mapping[Label, 
 Renaming: TypeAlias = Mapping[str, Label] | Mapping[int, Label] | Mapping[Label, Label]
 
 
+class NGrams(TypedDict, total=False):
+    """The fewest and the most in an n-gram."""
+
+    words: Sequence[int]
+    chars: Sequence[int]
+
+
 class ReadKeywords(TypedDict, total=False):
+    header: bool
     names: Sequence[str] | None
+    sheet: str | int | None
+    missing: Sequence[str | float] | str | None
     separator: str | None
     decimal: Literal[".", ","] | None
     quote: str | None
     encoding: str
     day_first: bool | None
+    year_first: bool | None
+    latest_year: int | None
     case_sensitive: bool
     stream: bool | None
 
@@ -54,7 +66,8 @@ class FitKeywords(LabelKeywords, total=False):
     features: Names | None
     ignore: Names | None
     categorical: Names | None
-    text: Names | None
+    text: Names | Mapping[str, NGrams | None] | None
+    missing: Literal["mean", "drop", "error"] | None
     reference: Mapping[str, Label] | None
 
     weight_decay: "Strength | None"
@@ -65,12 +78,13 @@ class FitKeywords(LabelKeywords, total=False):
     firth: bool
     multiclass: 'Literal["softmax", "ovr"] | Sequence[LabelTree]'
     inference: bool | None
+    survey: bool | None
 
     threshold: Threshold
     class_weight: Literal["balanced"] | ByLabel | None
 
     validation: object
-    folds: int
+    folds: int | None
     init: "Classifier | str | PathLike[str] | None"
     solver: Literal["auto", "sgd", "adam"]
     batch_size: int | None

@@ -1,7 +1,6 @@
 """One self-contained HTML page."""
 
 import io
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from torchlogit.metrics.ranking import by_class
 from torchlogit.report import wording
 from torchlogit.report.alarms import alarms
 from torchlogit.runtime import files
+from torchlogit.runtime.process import ignoring
 
 _MOST_ROWS = 200  # of any table, so that the page stays small
 _MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
@@ -133,8 +133,8 @@ def _svg(draw: Callable[..., Axes]) -> Markup:
     output = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     # Text stays text, so the browser's fonts draw any script that matplotlib's lack.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    no_font = "Glyph .* missing|Matplotlib currently does not support"
+    with matplotlib.rc_context(_STYLE), ignoring(no_font):
         figure = Figure(_FIGURE_INCHES, layout="constrained")
         draw(ax=figure.subplots())
         figure.savefig(output, format="svg", metadata=no_metadata)

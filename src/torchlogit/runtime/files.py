@@ -12,12 +12,18 @@ from torchlogit.errors import TorchlogitError
 PathLike = str | os.PathLike[str]
 
 
+def expanded(path: PathLike) -> Path:
+    """With ~ as the home folder, which a config or a quoted argument leaves as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111, which raises for an unknown ~name
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Write to a temporary sibling that takes the name `path` once it is whole and on disk."""
+    path = expanded(path)
     try:
-        if Path(path).is_char_device() or Path(path).is_fifo():  # such as /dev/null
-            with Path(path).open("wb") as file:
+        if path.is_char_device() or path.is_fifo():  # such as /dev/null
+            with path.open("wb") as file:
                 yield file
             return
         target = Path(os.path.realpath(path))  # write through a symlink, not over it

@@ -18,6 +18,7 @@ from torchlogit.matrix.sparse import Sparse
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 
 if TYPE_CHECKING:
+    import polars as pl
     from scipy.sparse import csr_array, sparray
 
 
@@ -27,7 +28,7 @@ class Array:
 
     x: Matrix
     name: str = "x"
-    labels: np.ndarray | None = None  # those that came in the same file or loader
+    labels: "np.ndarray | pl.Series | None" = None  # those that came in the same file or loader
     streamed: bool = False
     first_index: int | None = None  # of a libsvm file, whose columns here count from 0 regardless
     ranks: Ranks = ONE_PROCESS

@@ -15,6 +15,7 @@ MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."
 
 # At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
 _WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
+_TOTAL = re.compile(r"(?i)((grand |sub-? ?)?totals?|sum|summe|gesamt|totale|totaal|合计|合計):?")
 
 
 def whole_number(text: str) -> int | None:
@@ -26,24 +27,41 @@ def whole_number(text: str) -> int | None:
 def fold(text: str, case_sensitive: bool = False) -> str:
     """`text` with its spaces and Unicode form made uniform, and its case unless that matters."""
     text = " ".join(text.split())
+    if text.isascii():
+        return text if case_sensitive else text.lower()
     if case_sensitive:
         return unicodedata.normalize("NFC", text)
     return unicodedata.normalize("NFKC", text).casefold()
 
 
 def key(value: object, case_sensitive: bool = False) -> str | None:
-    """What identifies a label or level, whether it came as text or typed. None if missing."""
+    """What identifies a label or level, whether it came as text or typed. None if it is blank."""
+    if isinstance(value, str):
+        return _text_key(value, case_sensitive)
     if value is None:
         return None
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, numbers.Real) and value % 1 == 0:
         return str(int(value))  # type: ignore[call-overload]
-    text = fold(str(value), case_sensitive)
-    if text.casefold() in MISSING:
-        return None
+    return _text_key(str(value), case_sensitive)
+
+
+def _text_key(text: str, case_sensitive: bool) -> str | None:
+    if text.isascii() and text.isalnum():  # as most are; these need no other folding
+        return text if case_sensitive else text.lower()
+    text = fold(text, case_sensitive)
     whole = whole_number(text)
-    return text if whole is None else str(whole)
+    return (text or None) if whole is None else str(whole)
+
+
+def is_missing_mark(key: str | None) -> bool:
+    """Whether a cell with this `key` means missing, in a source that has no nulls of its own."""
+    return key is None or key.lower() in MISSING
+
+
+def is_total(text: str) -> bool:
+    return _TOTAL.fullmatch(text.strip()) is not None
 
 
 def commonest(spellings: Counter[str]) -> str:

@@ -4,46 +4,58 @@ import csv
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 
-import numpy as np
-import polars as pl
-
-from torchlogit.errors import DataWarning, count, warn
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources.data_file import DataFile
 from torchlogit.sources.layout import Layout, find_layout, long_cells
 from torchlogit.sources.records import parse_records
-from torchlogit.sources.table import STREAM_BYTES, Block, Table
-from torchlogit.sources.text_files import TextFile, open_text, text_size
+from torchlogit.sources.stray_rows import without_stray_rows
+from torchlogit.sources.table import STREAM_BYTES, STREAM_CELLS, Block, Table
+from torchlogit.sources.text_files import TextFile, open_text
 
 _BLOCK_CHARACTERS = 2**24  # enough to keep polars' threads busy, yet small beside memory
+_BLOCK_CELLS = 2**22  # a cell takes 16 bytes once parsed, however short it is
+_SAMPLE_CHARACTERS = 2**18  # from which the number of cells is estimated
 
 
 def read_delimited(
-    path: Path, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
+    file: DataFile, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
 ) -> Table:
     """`wanted` names find the header. A file with no header may lack the `optional` columns."""
-    name = str(path)
-    layout = find_layout(path, read, wanted, optional)
-    size = text_size(path)
-    step = _BLOCK_CHARACTERS
+    layout = find_layout(file, read, wanted, optional)
+    size = file.size
+    cell_bytes = _bytes_per_cell(file, read, layout)
+    step = min(_BLOCK_CHARACTERS, int(_BLOCK_CELLS * cell_bytes))
+    whole = size < step
     if ranks.size > 1:
         step = min(step, size // ranks.size + 1)  # so that even a small file is shared
 
     def load() -> Iterator[Block]:
-        for index, (line, text) in enumerate(_cut(path, read, layout, step)):
+        for index, (line, text) in enumerate(_cut(file, read, layout, step)):
             if index % ranks.size == ranks.rank:
-                frame, lines = parse_records(text, line, layout, name)
-                yield _without_empty_rows(Block(frame, index, name, lines))
+                frame, lines = parse_records(text, line, layout, file.name)
+                block = Block(frame, index, file.name, lines)
+                yield without_stray_rows(block, has_header=layout.skip > 0, whole=whole)
 
-    streamed = size > STREAM_BYTES if read.stream is None else read.stream
-    return Table(name, layout.names, load, read, streamed, ranks, typed=False)
+    large = size > STREAM_BYTES or size / cell_bytes > STREAM_CELLS
+    streamed = large if read.stream is None else read.stream
+    found = replace(read, separator=layout.separator)
+    if not read.header and read.names is None:
+        found = replace(found, names=layout.names)
+    return Table(file.name, layout.names, load, found, streamed, ranks, typed=False)
 
 
-def _cut(path: Path, read: ReadOptions, layout: Layout, size: int) -> Iterator[tuple[int, str]]:
+def _bytes_per_cell(file: DataFile, read: ReadOptions, layout: Layout) -> float:
+    with open_text(file, read) as text:
+        start = text.piece(_SAMPLE_CHARACTERS)
+    return max(1, len(start) / (start.count("\n") * len(layout.names)))
+
+
+def _cut(data: DataFile, read: ReadOptions, layout: Layout, size: int) -> Iterator[tuple[int, str]]:
     """Pieces of the file that end with a record, each with its first line number."""
-    with open_text(path, read) as file:
+    with open_text(data, read) as file:
         skipped = sum(1 for _ in itertools.islice(file.lines(), layout.skip))
         line = skipped + 1
         while text := file.piece(size):
@@ -66,17 +78,3 @@ def _rest_of_record(file: TextFile, layout: Layout) -> str:
     with long_cells(), suppress(csv.Error):  # parsing the rows will name the fault
         next(layout.reader(lines()))
     return "".join(taken)
-
-
-def _without_empty_rows(block: Block) -> Block:
-    empty = pl.Series([True]).new_from_index(0, block.frame.height)
-    for column in block.frame.columns:
-        empty &= block.cells(column).str.strip_chars().fill_null("") == ""
-        if not empty.any():
-            return block
-    skipped = np.asarray(block.numbers)[empty.to_numpy()]
-    warn(
-        DataWarning,
-        f"{block.source}: skipped {count(len(skipped), 'empty row')}, from line {skipped[0]}.",
-    )
-    return block.filter(~empty.to_numpy())

@@ -1,142 +1,78 @@
-"""Parquet files and data frames as tables."""
+"""Rows that are already in memory, as a table: frames, Arrow tables, dicts and record arrays."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from torchlogit.errors import DataError, listing
+from torchlogit.errors import DataError, count, quote
 from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources.arrays import declared_order
-from torchlogit.sources.table import FEW_CELLS, STREAM_BYTES, Block, Table, index_columns
-
-if TYPE_CHECKING:
-    import pandas as pd
+from torchlogit.sources import arrow_types
+from torchlogit.sources.pandas_frames import from_objects, from_pandas
+from torchlogit.sources.table import FEW_CELLS, Block, Table, unique_names
 
 _FRAME_NAME = "the data frame"
-_TEXT_DTYPES = ("str", "string")  # an object column can mix 1, 1.0 and True, which pandas equates
-_PARQUET_BLOCK_CELLS = 2**21  # bounds the memory of a streamed pass
-_FRAME_BLOCK_CELLS = 2**24  # larger, because a frame's blocks are views
+_POLARS_FRAMES = (pl.DataFrame, pl.LazyFrame)
+_BLOCK_CELLS = 2**24  # large, because a frame's blocks are views
 _LEAST_BLOCK_ROWS = 1000  # or a wide table's time would go on the overhead of each column
-_BYTES_PER_CELL = 4  # a guess at a Parquet file's size once it is read
 
 
-def read_frame(
-    data: "pl.DataFrame | pl.LazyFrame | pd.DataFrame",
-    read: ReadOptions,
-    ranks: Ranks,
-    labels: Sequence[str] = (),
-) -> Table:
-    """A pandas categorical that is named in `labels` keeps the types of its values."""
-    if isinstance(data, pl.LazyFrame):
-        data = data.collect()
-    if isinstance(data, pl.DataFrame):
+def read_frame(data: Any, read: ReadOptions, ranks: Ranks, labels: Sequence[str] = ()) -> Table:
+    """`data` is anything that `opening.is_frame` accepts. `labels` may name its label columns."""
+    pandas = sys.modules.get("pandas")  # which is loaded already, if `data` comes from it
+    orders: dict[str, list[Any]] = {}
+    indexes: set[str] = set()
+    if pandas is not None and isinstance(data, pandas.DataFrame):
+        frame, orders = from_pandas(data, labels)
+    elif isinstance(data, pl.DataFrame):
         frame = data
-        orders = _enum_orders(data.schema)
+    elif isinstance(data, np.ndarray):
+        frame = _from_columns({name: data[name].ravel() for name in data.dtype.names or ()})
+    elif hasattr(data, "items"):
+        frame = _from_mapping(dict(data.items()))
+    elif isinstance(data, list | tuple):
+        frame = _from_rows(data)
     else:
-        frame, orders = _from_pandas(data, read, labels)
+        require_polars_threads()
+        frame = data.collect() if isinstance(data, pl.LazyFrame) else pl.DataFrame(data)
+        if hasattr(data, "replace_schema_metadata"):  # pyarrow's
+            orders = arrow_types.declared_orders(data)
+            indexes = arrow_types.stored_indexes(data.schema)
+    if frame.height > FEW_CELLS:
+        require_polars_threads()
+
+    frame = arrow_types.with_plain_types(frame, _FRAME_NAME)
+    table = frame_table(Block(frame, 0, _FRAME_NAME, range(frame.height), "row"), read, ranks)
+    table.orders = enum_orders(frame.schema) if isinstance(data, _POLARS_FRAMES) else orders
+    table.indexes = indexes
+    return table
+
+
+def frame_table(whole: Block, read: ReadOptions, ranks: Ranks) -> Table:
+    """One block of every row, cut up and shared among the ranks."""
+    frame = whole.frame
 
     def load() -> Iterator[Block]:
-        step = _block_rows(_FRAME_BLOCK_CELLS, frame.width)
-        for rows in _split(ranks.share(frame.height), step):
-            yield Block(frame.slice(rows.start, len(rows)), rows.start, _FRAME_NAME, rows, "row")
+        for rows in split_rows(ranks.share(frame.height), block_rows(_BLOCK_CELLS, frame.width)):
+            yield replace(whole.slice(rows.start, len(rows)), index=rows.start)
 
-    return Table(_FRAME_NAME, frame.columns, load, read, bool(read.stream), ranks, orders=orders)
-
-
-def parquet_files(folder: Path) -> list[Path]:
-    """Spark and its kin leave files that start with a dot or an underscore, and are not data."""
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if file.suffix.lower() in (".parquet", ".pq") and file.is_file()
-        if not any(part[0] in "._" for part in file.relative_to(folder).parts)
-    )
+    return Table(whole.source, frame.columns, load, read, bool(read.stream), ranks)
 
 
-def read_parquet(path: Path, read: ReadOptions, ranks: Ranks) -> Table:
-    """One file, or a folder of files that have the same columns."""
-    files = _scan_all(path)
-    columns = files[0].schema.names()
-    slices: list[tuple[_ParquetFile, range]] = []
-    for file in files:
-        step = _block_rows(_PARQUET_BLOCK_CELLS, len(columns))
-        if len(files) < ranks.size:
-            step = min(step, file.height // ranks.size + 1)  # so that every rank gets rows
-        slices += [(file, rows) for rows in _split(range(file.height), step)]
-
-    def load() -> Iterator[Block]:
-        for index in ranks.share(len(slices)):
-            file, rows = slices[index]
-            yield file.block(rows, index)
-
-    size = _BYTES_PER_CELL * len(columns) * sum(file.height for file in files)
-    streamed = size > STREAM_BYTES if read.stream is None else read.stream
-    return Table(str(path), columns, load, read, streamed, ranks, orders=_agreed_orders(files))
-
-
-@dataclass(frozen=True)
-class _ParquetFile:
-    path: Path
-    scan: pl.LazyFrame
-    schema: pl.Schema
-    height: int
-
-    @classmethod
-    def open(cls, path: Path, root: Path) -> "_ParquetFile":
-        with _readable(path):
-            scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-            scan = scan.with_columns(**_partitions(path, root))
-            return cls(path, scan, scan.collect_schema(), scan.select(pl.len()).collect().item())
-
-    def block(self, rows: range, index: int) -> Block:
-        with _readable(self.path):
-            frame = self.scan.slice(rows.start, len(rows)).collect()
-        from_one = range(rows.start + 1, rows.stop + 1)
-        return Block(frame, index, str(self.path), from_one, "row")
-
-
-def _scan_all(root: Path) -> list[_ParquetFile]:
-    paths = parquet_files(root) if root.is_dir() else [root]
-    if not paths:
-        raise DataError(f"{root} is a folder with no .parquet files in it.")
-    files: list[_ParquetFile] = []
-    for path in paths:
-        files.append(_ParquetFile.open(path, root))
-        if odd := sorted(set(files[-1].schema) ^ set(files[0].schema)):
-            raise DataError(f"{path} and {paths[0]} differ in the columns {listing(odd)}.")
-    return files
-
-
-def _partitions(file: Path, folder: Path) -> dict[str, pl.Expr]:
-    """The columns that a path such as label=spam/part-0.parquet holds."""
-    folders = file.relative_to(folder).parts[:-1]
-    pairs = [name.split("=", 1) for name in folders if "=" in name]
-    return {column: pl.lit(value) for column, value in pairs}
-
-
-@contextmanager
-def _readable(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        raise DataError(f"{file} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
-
-
-def _block_rows(cells: int, width: int) -> int:
+def block_rows(cells: int, width: int) -> int:
     return max(_LEAST_BLOCK_ROWS, cells // max(1, width))
 
 
-def _split(rows: range, step: int) -> Iterator[range]:
+def split_rows(rows: range, step: int) -> Iterator[range]:
     return (rows[at : at + step] for at in range(0, len(rows), step))
 
 
-def _enum_orders(schema: pl.Schema) -> dict[str, list[Any]]:
+def enum_orders(schema: pl.Schema) -> dict[str, list[Any]]:
     return {
         column: dtype.categories.to_list()
         for column, dtype in schema.items()
@@ -144,68 +80,40 @@ def _enum_orders(schema: pl.Schema) -> dict[str, list[Any]]:
     }
 
 
-def _agreed_orders(files: list[_ParquetFile]) -> dict[str, list[Any]]:
-    """Where the files of a folder disagree, no order is declared."""
-    first = files[0].schema
-    return {
-        column: order
-        for column, order in _enum_orders(first).items()
-        if all(file.schema[column] == first[column] for file in files)
-    }
+def _from_mapping(values: Mapping[object, Any]) -> pl.DataFrame:
+    """Whole columns if every value is a sequence, or else one row."""
+    if values and all(_is_sequence(each) for each in values.values()):
+        return _from_columns(values)
+    return _from_rows([values])
 
 
-def _from_pandas(
-    data: "pd.DataFrame", read: ReadOptions, labels: Sequence[str]
-) -> tuple[pl.DataFrame, dict[str, list[Any]]]:
-    """The frame and its declared orders, which the polars types would not show."""
-    names = [str(name) for name in data.columns]
-    index_columns(_FRAME_NAME, names, read)  # to refuse duplicates in our words, before polars does
-    columns = []
-    orders = {}
-    for name, (_, column) in zip(names, data.items(), strict=True):
-        columns.append(_pandas_column(column, keep_type=name in labels).alias(name))
-        if (order := declared_order(column)) is not None:
-            orders[name] = order
-    return pl.DataFrame(columns), orders
+def _is_sequence(value: object) -> bool:
+    sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return sized and not isinstance(value, str | bytes | Mapping)
 
 
-def _pandas_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
-    """By way of NumPy, because polars' own conversion needs pyarrow."""
-    if column.dtype.name.startswith("period"):
-        column = column.dt.to_timestamp()
-    kind = getattr(column.dtype, "kind", "O")
-    if kind in "Mm":  # dates and durations
-        return pl.Series(column.to_numpy(f"{kind}8[us]"))
-    if column.dtype.name in ("float64", "int64") or (kind in "biuf" and not column.hasnans):
-        return pl.Series(column.to_numpy())
-    if kind in "iuf":
-        return pl.Series(column.to_numpy("float64", na_value=float("nan")))
-
-    if column.dtype.name == "category" and not keep_type:
-        levels, codes = _levels(column)
-        text = _as_text(levels)
-        return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
-    if column.dtype.name in _TEXT_DTYPES and len(column) > FEW_CELLS:
-        levels, codes = _levels(column)
-        return _as_text(levels).gather(codes)
-    return _from_objects(column.astype(object).to_numpy(na_value=None).tolist())
+def _from_rows(rows: Sequence[Mapping[object, object]]) -> pl.DataFrame:
+    if odd := [at for at, row in enumerate(rows) if not isinstance(row, Mapping)]:
+        raise DataError(f"Row {odd[0]} (from 0) is not a dict, though the first is.")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _from_columns({name: [row.get(name) for row in rows] for name in names})
 
 
-def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:
-    """A column's different values and then None, and each row's index among them."""
-    codes, values = column.array.factorize()
-    levels = [*values.tolist(), None]
-    return levels, codes % len(levels)  # a missing cell's code is -1
+def _from_columns(columns: Mapping[Any, Any]) -> pl.DataFrame:
+    names = unique_names([str(name) for name in columns])
+    made = [_series(cells).alias(name) for name, cells in zip(names, columns.values(), strict=True)]
+    for cells in made:
+        if len(cells) != len(made[0]):
+            raise DataError(
+                f"Column {quote(cells.name)} has {count(len(cells), 'value')}, "
+                f"but {quote(made[0].name)} has {len(made[0]):,}."
+            )
+    return pl.DataFrame(made)
 
 
-def _from_objects(cells: list[object]) -> pl.Series:
-    types = set(map(type, cells)) - {type(None)}
-    if types == {str}:
-        return pl.Series(cells, dtype=pl.String)
-    if types in ({bool}, {int}, {float}):
-        return pl.Series(cells, strict=False)
-    return _as_text(cells)
-
-
-def _as_text(cells: list[object]) -> pl.Series:
-    return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
+def _series(cells: Any) -> pl.Series:
+    if isinstance(cells, pl.Series):
+        return cells
+    if type(cells) is np.ndarray and cells.dtype.kind in "biuf" and cells.dtype.isnative:
+        return pl.Series(cells)
+    return from_objects(list(cells))

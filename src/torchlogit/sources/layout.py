@@ -2,11 +2,10 @@
 
 import csv
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -14,16 +13,28 @@ import polars as pl
 from torchlogit import limits
 from torchlogit.errors import DataError, count
 from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.process import shared
+from torchlogit.sources import formats
 from torchlogit.sources.cells import fold
+from torchlogit.sources.data_file import DataFile
+from torchlogit.sources.header import (
+    HEADER_LINES,
+    Candidate,
+    Record,
+    candidates,
+    is_blank,
+    numbered_names,
+    refuse_rows_above,
+)
+from torchlogit.sources.table import unique_names
 from torchlogit.sources.text_files import open_text
 
 if TYPE_CHECKING:
     from _csv import Reader
 
-_SEPARATORS = ",;\t|"  # a tie goes to the earlier
-_HEADER_LINES = 100  # searched for the header: titles and notes above it are far shorter
-_RECORDS_COMPARED = 10  # a header is as wide as most of this many records, counted from itself
-_LEAST_NAMES = 2  # a line with fewer filled cells may be a title
+_SEPARATORS = ",;\t| "  # a tie goes to the earlier
+_HEADER_CHARACTERS = 2**20  # of long lines, no more are searched for the header,
+_FEWEST_LINES = 6  # as long as there are this many
 
 # Patterns for one cell, in which Q is the quotation mark and S the separator.
 _CLOSED_CELL = r" *Q(?:[^Q]|QQ)*Q(?:[^QS\n][^S\n]*)?| *(?:[^Q S\n][^S\n]*)?"
@@ -34,8 +45,17 @@ _PLAIN_CELL = r"Q(?:[^Q\n]|QQ)*Q|[^QS\n]*"
 class Layout:
     separator: str
     quote: str  # empty if the file does not quote
-    names: list[str]
-    skip: int  # lines above the first row
+    aligned: bool = False  # whether a run of spaces is one separator
+    names: list[str] = field(default_factory=list)
+    skip: int = 0  # lines above the first row
+
+    def tidied(self, text: str) -> str:
+        """With one separator between cells, and none at the ends of a line."""
+        if not self.aligned or not ("  " in text or " \n" in text or "\n " in "\n" + text):
+            return text
+        quoted = f"{self.quote}[^{self.quote}]*{self.quote}" if self.quote else r"\z"
+        spare = rf"(?m)^ +| +$|({quoted})|( ) +"
+        return pl.Series([text]).str.replace_all(spare, "${1}${2}").item()
 
     def reader(self, lines: Iterable[str], *, strict: bool = True) -> "Reader":
         return csv.reader(
@@ -65,59 +85,55 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class _Candidate:
-    """One of the first records, split by one separator, as a possible header."""
+class _Split:
+    """The first records under one separator, and the best header among them."""
 
-    separator: str
-    cells: list[str]
-    line: int  # on which it ends
-    wanted_names: int  # how many of them it has
-    regular: bool  # whether it is as wide as most records just below
+    layout: Layout  # as yet with no names
+    candidates: list[Candidate]
 
-    @property
-    def filled(self) -> int:
-        return sum(1 for cell in self.cells if cell.strip())
+    @cached_property
+    def best(self) -> Candidate:
+        return max(self.candidates, key=lambda each: (each.merit, -each.line))
 
     @property
-    def merit(self) -> tuple[int, bool, int, int, int]:
-        """What makes a header, the weightiest first."""
-        more_than_a_title = min(self.filled, _LEAST_NAMES)
-        return self.wanted_names, self.regular, more_than_a_title, -self.line, len(self.cells)
+    def merit(self) -> tuple[object, ...]:
+        # Spaces also pad cells and separate words, so any other separator that fits comes first.
+        return self.best.merit, self.layout.separator != " ", -self.best.line, len(self.best.cells)
+
+    @property
+    def is_table(self) -> bool:
+        """Sentences split at their spaces are not."""
+        return self.best.filled > 1 and (self.best.regular or self.best.row_names)
 
 
 def find_layout(
-    path: Path, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str]
+    file: DataFile, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str]
 ) -> Layout:
     """`wanted` names find the header. A file with no header may lack the `optional` columns."""
-    keys = {fold(name, read.case_sensitive) for name in wanted}
-    candidates = _candidates(path, read, keys)
-    if not candidates:
-        raise DataError(f"{path} is empty.")
-    header = max(candidates, key=lambda candidate: candidate.merit)
+    splits = _splits(file, read, wanted)
+    split = max(splits, key=lambda each: each.merit)
+    best, names = split.best, read.names
+    if names is None and not read.header:
+        return replace(split.layout, names=numbered_names(len(best.cells)))
 
     # With read.names, a record is a header only if it has every wanted name and comes first.
-    has_every_name = bool(keys) and header.wanted_names == len(keys)
-    comes_first = header.line == min(candidate.line for candidate in candidates)
-    if read.names is None or (has_every_name and comes_first):
-        _refuse_rows_above(header, candidates, path)
-        names = [cell.strip() or f"(column {at})" for at, cell in enumerate(header.cells, 1)]
-        return Layout(header.separator, read.quote, names, header.line)
+    has_every_name = best.wanted_names == len({fold(name, read.case_sensitive) for name in wanted})
+    comes_first = best is split.candidates[0]
+    if names is None or (wanted and has_every_name and comes_first):
+        refuse_rows_above(best, split.candidates, file.name)
+        return replace(split.layout, names=best.names(), skip=best.line)
 
     dispensable = {fold(name) for name in optional}
-    required = [name for name in read.names if fold(name) not in dispensable]
-    for names in (read.names, required):
-        separator = _separator_giving(len(names), candidates)
-        if separator is not None:
-            return Layout(separator, read.quote, names, skip=0)
+    for offered in (names, [name for name in names if fold(name) not in dispensable]):
+        votes = [sum(len(c.cells) == len(offered) for c in each.candidates) for each in splits]
+        if any(votes):
+            return replace(splits[votes.index(max(votes))].layout, names=unique_names(offered))
     raise DataError(
-        f"{path} has {count(len(header.cells), 'column')}, but read.names has {len(read.names)}."
+        f"{file.name} has {count(len(best.cells), 'column')}, but read.names has {len(names)}."
     )
 
 
-def is_blank(cells: Iterable[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
-
-
+@shared
 @contextmanager
 def long_cells() -> Iterator[None]:
     """Let the csv module read cells up to our own limit."""
@@ -128,46 +144,48 @@ def long_cells() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _candidates(path: Path, read: ReadOptions, keys: set[str]) -> list[_Candidate]:
-    with open_text(path, read) as file:
-        lines = list(itertools.islice(file.lines(), _HEADER_LINES))
-    candidates = []
-    for separator in [read.separator] if read.separator else _SEPARATORS:
-        records = _filled_records(Layout(separator, read.quote, [], skip=0), lines)
-        widths = [len(cells) for _, cells in records]
-        for at, (line, cells) in enumerate(records):
-            names = {fold(cell, read.case_sensitive) for cell in cells}
-            nearby = widths[at : at + _RECORDS_COMPARED]
-            regular = nearby.count(len(cells)) > len(nearby) / 2
-            candidates.append(_Candidate(separator, cells, line, len(keys & names), regular))
-    return candidates
+def _splits(file: DataFile, read: ReadOptions, wanted: Sequence[str]) -> list[_Split]:
+    lines = _first_lines(file, read)
+    separators = read.separator or _SEPARATORS
+    layouts = [Layout(separator, read.quote, aligned=separator == " ") for separator in separators]
+    if read.separator == " ":  # where two spaces may also enclose an empty cell
+        layouts.insert(0, Layout(" ", read.quote))
+    splits = []
+    for layout in layouts:
+        records = _filled_records(layout, lines, file.name)
+        split = _Split(layout, candidates(records, wanted, read.case_sensitive))
+        if records and (split.is_table or read.separator or not layout.aligned):
+            splits.append(split)
+    if not splits:
+        raise DataError(f"{file.name} is empty.")
+    return splits
 
 
-def _filled_records(layout: Layout, lines: list[str]) -> list[tuple[int, list[str]]]:
+def _first_lines(file: DataFile, read: ReadOptions) -> list[str]:
+    with file.open() as stream:
+        formats.require_delimited(stream.read(formats.SIGNATURE_BYTES), file.name)
+    lines = []
+    size = 0
+    with open_text(file, read) as text:
+        for line in itertools.islice(text.lines(), HEADER_LINES):
+            lines.append(line)
+            size += len(line)
+            if size > _HEADER_CHARACTERS and len(lines) >= _FEWEST_LINES:
+                break
+    return lines
+
+
+def _filled_records(layout: Layout, lines: list[str], source: str) -> list[Record]:
     """The records that are not blank, each with the line on which it ends."""
-    reader = layout.reader(lines, strict=False)
+    reader = layout.reader(map(layout.tidied, lines), strict=False)
     records = []
     with long_cells(), suppress(csv.Error):  # parsing the rows will name the fault
         for cells in reader:
+            if len(cells) > limits.COLUMNS and not layout.aligned:
+                raise DataError(
+                    f"{source}, line {reader.line_num} has {len(cells):,} columns; "
+                    f"the limit is {limits.COLUMNS:,}."
+                )
             if not is_blank(cells):
                 records.append((reader.line_num, cells))
     return records
-
-
-def _refuse_rows_above(header: _Candidate, candidates: list[_Candidate], path: Path) -> None:
-    """Titles above a header are skipped, but a full row means that this is no header."""
-    full = max(_LEAST_NAMES, header.filled)
-    for other in candidates:
-        above = other.separator == header.separator and other.line < header.line
-        if above and other.filled >= full:
-            raise DataError(
-                f"{path}: line {header.line} looks like the header, but line {other.line} above it "
-                "looks like a row. Remove what is above the header or, if there is none, give "
-                "read.names."
-            )
-
-
-def _separator_giving(width: int, candidates: list[_Candidate]) -> str | None:
-    """The separator that splits the most records into `width` cells."""
-    votes = Counter(each.separator for each in candidates if len(each.cells) == width)
-    return max(votes, key=lambda separator: votes[separator], default=None)

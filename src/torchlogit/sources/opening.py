@@ -4,30 +4,25 @@ The readers of tables are imported on use, so that fitting a tensor loads neithe
 """
 
 import os
-import zipfile
-import zlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from torchlogit import examples
-from torchlogit.errors import DataError, listing
+from torchlogit.errors import ConfigError
 from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array, as_array_source
 from torchlogit.sources.batches import gather_batches
+from torchlogit.sources.data_file import STANDARD_INPUT, DataFile
+from torchlogit.sources.numpy_files import load_array, read_npz
 
 if TYPE_CHECKING:
     from torchlogit.sources.table import Table
-
-_PARQUET_SUFFIXES = (".parquet", ".pq")
-_LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
-_REFUSED_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".json")  # or they would be misread as CSV
-_NUMPY_FAULTS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error)
 
 
 def open_source(
@@ -38,100 +33,73 @@ def open_source(
     ranks: Ranks = ONE_PROCESS,
 ) -> "Array | Table":
     """`wanted` and `optional` are column names, which help to find a text file's layout."""
+    source: Array | Table
     if isinstance(data, str | os.PathLike):
-        path = locate(data)
-        array = _open_array_file(path, read)
-        if array is None:
-            return _open_table_file(path, read, wanted, optional, ranks)
-    elif _is_frame(data):
+        if data in STANDARD_INPUT and ranks.size > 1:
+            raise ConfigError("Several processes cannot share standard input. Save it to a file.")
+        source = _open_file(DataFile.of(data), read, wanted, optional, ranks)
+    elif is_frame(data):
         from torchlogit.sources.frames import read_frame
 
-        return read_frame(data, read, ranks, wanted)
+        source = read_frame(data, read, ranks, wanted)
     elif isinstance(data, Dataset | DataLoader):
         x, y = gather_batches(data)
-        array = replace(as_array_source(x), labels=y)
+        source = replace(as_array_source(x), labels=y)
     else:
-        array = as_array_source(data)
-    return replace(array, ranks=ranks)
+        source = as_array_source(data)
+
+    if isinstance(source, Array):
+        return replace(source, ranks=ranks)
+    if read.missing:
+        from torchlogit.sources.missing import with_marks_emptied
+
+        require_polars_threads()
+        return with_marks_emptied(source, read.missing)
+    return source
 
 
-def locate(data: str | os.PathLike[str]) -> Path:
-    """The file or folder that a path or example:NAME stands for. It exists."""
-    name = os.fspath(data)
-    path = examples.path(name) if examples.is_example(name) else Path(name).expanduser()
-    try:
-        path.stat()
-    except (OSError, ValueError) as error:
-        raise DataError(f"Cannot read {name}: {getattr(error, 'strerror', error)}.") from None
-    if not path.is_file() and not path.is_dir():
-        raise DataError(
-            f"{name} is a pipe or device. Data is read more than once: save it to a file."
-        )
-    return path
+def is_frame(data: object) -> bool:
+    """Whether `data` has named columns: a frame, a dict, a list of dicts, or a record array."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping)
+    pandas, polars = map(sys.modules.get, ("pandas", "polars"))  # loaded, if it comes from them
+    if pandas is not None and isinstance(data, pandas.Series):
+        return data.index.inferred_type == "string"  # one row of a frame
+    if pandas is not None and isinstance(data, pandas.DataFrame):
+        return True
+    if polars is not None and isinstance(data, polars.DataFrame | polars.LazyFrame):
+        return True
+    has_columns = hasattr(type(data), "schema") or hasattr(type(data), "columns")
+    return isinstance(data, Mapping) or (has_columns and hasattr(data, "__arrow_c_stream__"))
 
 
-def load_array(path: Path) -> np.ndarray:
-    """An .npy file, mapped into memory."""
-    try:
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    except _NUMPY_FAULTS as error:
-        raise DataError(f"{path} cannot be read as a NumPy array: {error}") from None
+def _open_file(
+    file: DataFile, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
+) -> "Array | Table":
+    if file.format == "npy":
+        return as_array_source(load_array(file.path), file.name)
+    if file.format == "npz":
+        return read_npz(file)
+    require_polars_threads()
+    match file.format:
+        case "libsvm":
+            from torchlogit.sources.libsvm import read_libsvm
 
+            return read_libsvm(file, read)
+        case "parquet" | "arrow":
+            from torchlogit.sources.columnar import read_columnar
 
-def _is_frame(data: object) -> bool:
-    library = type(data).__module__.partition(".")[0]
-    return library in ("polars", "pandas") and hasattr(type(data), "columns")
+            return read_columnar(file, read, ranks)
+        case "workbook":
+            from torchlogit.sources.workbook import read_workbook
 
+            return read_workbook(file, read, wanted, ranks)
+        case "json lines":
+            from torchlogit.sources.json_lines import read_json_lines
 
-def _format_suffix(path: Path) -> str:
-    """The suffix under any compression: ".csv" for rows.CSV.gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _open_array_file(path: Path, read: ReadOptions) -> Array | None:
-    """None if the path's format is not one of arrays."""
-    if path.is_dir():
-        return None
-    suffix = _format_suffix(path)
-    if suffix == ".npy":
-        return as_array_source(load_array(path), str(path))
-    if suffix == ".npz":
-        return _read_npz(path)
-    if suffix in _LIBSVM_SUFFIXES:
-        from torchlogit.sources.libsvm import read_libsvm
-
-        return read_libsvm(path, read)
-    return None
-
-
-def _open_table_file(
-    path: Path, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
-) -> "Table":
-    """A file of no known format is taken to be delimited text."""
+            return read_json_lines(file, read, ranks)
     from torchlogit.sources.delimited import read_delimited
-    from torchlogit.sources.frames import read_parquet
 
-    suffix = _format_suffix(path)
-    if path.is_dir() or suffix in _PARQUET_SUFFIXES:
-        return read_parquet(path, read, ranks)
-    if suffix in _REFUSED_SUFFIXES:
-        raise DataError(
-            f"{path}: {suffix} files are not supported. Save the table as CSV or Parquet."
-        )
-    return read_delimited(path, read, wanted, optional, ranks)
-
-
-def _read_npz(path: Path) -> Array:
-    """Arrays x and y, or a matrix from `scipy.sparse.save_npz`."""
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {name.lower(): archive[name] for name in archive.files}
-        if "format" in arrays and "data" in arrays:
-            from scipy import sparse
-
-            arrays["x"] = sparse.load_npz(path)
-    except _NUMPY_FAULTS as error:
-        raise DataError(f"{path} cannot be read as .npz: {error}") from None
-    if "x" not in arrays:
-        raise DataError(f"{path} must hold arrays named x and y, but has {listing(arrays)}.")
-    return replace(as_array_source(arrays["x"], str(path)), labels=arrays.get("y"))
+    return read_delimited(file, read, wanted, optional, ranks)

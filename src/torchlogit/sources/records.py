@@ -9,7 +9,8 @@ import polars as pl
 
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, count, warn
-from torchlogit.sources.layout import Layout, is_blank, long_cells
+from torchlogit.sources.header import is_blank
+from torchlogit.sources.layout import Layout, long_cells
 
 _QUOTE_ADVICE = "If the file does not quote its cells, set read.quote to none."
 
@@ -18,7 +19,7 @@ def parse_records(
     text: str, first_line: int, layout: Layout, source: str
 ) -> tuple[pl.DataFrame, range | np.ndarray]:
     """The cells as text, and the line on which each row starts."""
-    text = text.rstrip("\n") + "\n"
+    text = layout.tidied(text).rstrip("\n") + "\n"
     frame = _parse_regular(text, layout)
     if frame is not None:
         return frame, range(first_line, first_line + frame.height)
@@ -29,7 +30,9 @@ def parse_records(
 
 def _parse_regular(text: str, layout: Layout) -> pl.DataFrame | None:
     """The fast way, for one full record on each line. None if the text is anything else."""
-    if not layout.quotes_are_plain(text):
+    # polars makes a column for each cell of the first line, however many there are.
+    too_wide = text.count(layout.separator, 0, text.index("\n")) > limits.COLUMNS
+    if too_wide or not layout.quotes_are_plain(text):
         return None
     try:
         frame = pl.read_csv(

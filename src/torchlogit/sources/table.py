@@ -1,7 +1,9 @@
 """A table as a sequence of blocks, which are kept in memory or read again on each pass."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +19,9 @@ from torchlogit.sources.cells import fold
 T = TypeVar("T")
 
 STREAM_BYTES = 256 * 2**20  # larger files stream by default: parsed, they take several times this
+STREAM_CELLS = 2**25  # and so do text files of more cells, however short those are
+ROW_NAMES = "(row names)"  # the first column of a table whose header does not name it
+_BITS_AS_SPACES = str.maketrans("01", " \N{EN SPACE}")
 FEW_CELLS = 5000  # Python is through so few before a library has planned its work
 
 
@@ -35,11 +40,29 @@ class Block:
         """Under a harmless name: polars would take one such as "^a$" for a pattern."""
         return self.frame.get_column(column).alias("cells")
 
+    def numbers_in(self, column: str) -> np.ndarray:
+        """A column of floats, with NaN for missing."""
+        return self.frame.get_column(column).to_numpy()
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The index of each row, made once for all the columns."""
+        return np.arange(self.frame.height)
+
     def derived(self, column: str, derive: Callable[[pl.Series], T]) -> T:
         """`derive` of a column's cells, kept for the next pass that meets this very block."""
         if (column, derive) not in self._derived:
             self._derived[column, derive] = derive(self.cells(column))
         return self._derived[column, derive]
+
+    def derived_together(
+        self, columns: Sequence[str], derive: "Callable[[Block, list[str]], Iterable[T]]"
+    ) -> list[T]:
+        """As `derived`, for a `derive` that takes many columns at once."""
+        if new := [column for column in columns if (column, derive) not in self._derived]:
+            for column, result in zip(new, derive(self, new), strict=True):
+                self._derived[column, derive] = result
+        return [self._derived[column, derive] for column in columns]
 
     def place(self, row: int, column: str | None = None) -> str:
         """Where the user can find a row, from its index in this block."""
@@ -49,7 +72,7 @@ class Block:
         return replace(self, frame=self.frame.filter(kept), numbers=np.asarray(self.numbers)[kept])
 
     def slice(self, start: int, length: int) -> "Block":
-        if length == self.frame.height:
+        if length >= self.frame.height and not start:
             return self
         numbers = self.numbers[start : start + length]
         return replace(self, frame=self.frame.slice(start, length), numbers=numbers)
@@ -68,12 +91,19 @@ class Table:
     typed: bool = True  # whether the source has types of its own, unlike a text file
     # For each column that declares an order, its categories in that order.
     orders: dict[str, list[Any]] = field(default_factory=dict)
+    indexes: set[str] = field(default_factory=set)  # columns that store a frame's index
     rows: int = -1  # known after `collect`
     starts: dict[int, int] = field(default_factory=dict)  # each block's first row, likewise
     _kept: list[Block] | None = None
 
     def __post_init__(self) -> None:
-        self._folded = index_columns(self.name, self.columns, self.read)
+        check_width(self.name, len(self.columns))
+        self._folded: dict[str, str] = {}
+        self._twins: dict[str, str] = {}  # for a column, a later one whose name folds alike
+        for column in self.columns:
+            first = self._folded.setdefault(fold(column, self.read.case_sensitive), column)
+            if first != column:
+                self._twins[first] = column
 
     @property
     def device(self) -> torch.device:
@@ -132,13 +162,39 @@ class Table:
 
     def find(self, names: Sequence[str], role: str) -> list[str]:
         """The table's own spelling of each name. `role` tells the user why it is needed."""
+        columns = self._first_matches(names, role)
+        self.refuse_twins(columns)
+        return columns
+
+    def find_all(self, names: Sequence[str], role: str) -> list[str]:
+        """As `find`, but with every column of each name."""
+        wanted = {self._fold(name) for name in self._first_matches(names, role)}
+        return [column for column in self.columns if wanted and self._fold(column) in wanted]
+
+    def refuse_twins(self, columns: Iterable[str]) -> None:
+        """Two columns of one name do no harm until one is needed."""
+        for column in columns:
+            if (twin := self._twins.get(column)) is not None:
+                first, second = column.strip(), twin.strip()
+                remedy = (
+                    "Rename one" if first == second else "Rename one, or set read.case_sensitive"
+                )
+                raise DataError(
+                    f"{self.name} has duplicate columns, {quote(first)} and {quote(second)}. "
+                    f"{remedy}."
+                )
+
+    def _fold(self, name: str) -> str:
+        return fold(name, self.read.case_sensitive)
+
+    def _first_matches(self, names: Sequence[str], role: str) -> list[str]:
         found = [self._folded.get(fold(name, self.read.case_sensitive)) for name in names]
         columns = [column for column in found if column is not None]
         if len(columns) < len(names):
             absent = [name for name in dict.fromkeys(names) if not self.has(name)]
             raise self._no_such_columns(absent, columns, role)
         for name, column in zip(names, columns, strict=True):
-            if fold(name, case_sensitive=True) != fold(column, case_sensitive=True):
+            if name != column and fold(name, True) != fold(column, True):
                 example = f"{quote(column)} for {quote(name)}"
                 warn(DataWarning, f"{self.name}: matched across case, such as {example}.")
                 break
@@ -152,25 +208,26 @@ class Table:
         if "," in absent[0]:
             message += " For several columns, write a list: '[a, b]'."
         if not self.typed:
-            message += " If the file has no header, give read.names."
+            message += " If the file has no header, give read.names or set read.header to false."
         return DataError(message)
 
 
-def index_columns(table: str, columns: Sequence[str], read: ReadOptions) -> dict[str, str]:
-    """Each column by its folded name. Refuses too many columns, and two that fold alike."""
-    if len(columns) > limits.COLUMNS:
-        raise DataError(f"{table} has {len(columns):,} columns; the limit is {limits.COLUMNS:,}.")
-    index: dict[str, str] = {}
-    for name in columns:
-        folded = fold(name, read.case_sensitive)
-        if folded in index:
-            first = index[folded]
-            remedy = "Rename one" if first == name else "Rename one, or set read.case_sensitive"
-            raise DataError(
-                f"{table} has duplicate columns, {quote(first)} and {quote(name)}. {remedy}."
-            )
-        index[folded] = name
-    return index
+def check_width(table: str, columns: int) -> None:
+    if columns > limits.COLUMNS:
+        raise DataError(f"{table} has {columns:,} columns; the limit is {limits.COLUMNS:,}.")
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Names that a frame can hold. A repeat gets trailing spaces, so it still folds alike."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        stem = name.rstrip(" ")
+        # A number in binary, written in two kinds of space, stays short however many there are.
+        padding = f"{seen[stem]:b}".translate(_BITS_AS_SPACES)
+        unique.append(stem + padding if seen[stem] else name)
+        seen[stem] += 1
+    return unique
 
 
 def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:

@@ -1,24 +1,27 @@
-"""Opening a text file, plain or gzipped, in a stated encoding."""
+"""Opening a text file, and reading it in pieces of whole lines, in a stated encoding."""
 
-import gzip
-import zlib
+import codecs
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
+
+import webencodings
 
 from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.options.groups import ReadOptions
+from torchlogit.sources.data_file import DataFile
 
 _ADVICE = "Set read.encoding: Windows programs often save cp1252 or utf-16."
-_GZIP_RATIO = 5  # about how much smaller gzip makes a table
+_MARK_BYTES = 3  # of the longest byte-order mark
+_MARKED = {"utf-8": "utf-8-sig", "utf-16le": "utf-16", "utf-16be": "utf-16"}
 
 
 @dataclass(frozen=True)
 class TextFile:
-    path: Path
+    name: str
     stream: IO[str]
 
     def lines(self) -> Iterator[str]:
@@ -30,35 +33,31 @@ class TextFile:
         rest = self.stream.readline(limits.LINE_CHARACTERS)
         if len(rest) == limits.LINE_CHARACTERS:
             raise DataError(
-                f"{self.path} has a line over the limit of {limits.LINE_CHARACTERS:,} characters."
+                f"{self.name} has a line over the limit of {limits.LINE_CHARACTERS:,} characters."
             )
         text += rest
         if "\0" in text:
-            raise DataError(f"{self.path} holds NUL characters, so it is not plain text. {_ADVICE}")
+            raise DataError(f"{self.name} holds NUL characters, so it is not plain text. {_ADVICE}")
         if text and not text.endswith("\n"):
             text += "\n"
         return text
 
 
 @contextmanager
-def open_text(path: Path, read: ReadOptions) -> Iterator[TextFile]:
-    opener = gzip.open if _gzipped(path) else open
-    encoding = "utf-8-sig" if read.encoding == "utf-8" else read.encoding  # skips a BOM
+def open_text(file: DataFile, read: ReadOptions) -> Iterator[TextFile]:
+    with file.open() as stream:
+        encoding = _encoding(stream.read(_MARK_BYTES), read.encoding)
     try:
-        with opener(path, "rt", encoding=encoding) as stream:
-            yield TextFile(path, stream)
+        with file.open() as stream, io.TextIOWrapper(stream, encoding) as text:
+            yield TextFile(file.name, text)
     except UnicodeError:
-        raise DataError(f"{path} is not {read.encoding} text. {_ADVICE}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DataError(f"Cannot read {path}: {cause}.") from None
+        raise DataError(f"{file.name} is not {encoding} text. {_ADVICE}") from None
 
 
-def text_size(path: Path) -> int:
-    """Bytes of text, estimated for a gzipped file."""
-    size = path.stat().st_size
-    return _GZIP_RATIO * size if _gzipped(path) else size
-
-
-def _gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def _encoding(start: bytes, stated: str) -> str:
+    """A byte-order mark overrides the stated encoding. The codec that is named skips it."""
+    if stated.startswith("utf-32"):  # which the web's rules would take for UTF-16
+        return stated
+    unmarked = webencodings.Encoding(stated, codecs.lookup(stated))
+    found = webencodings.decode(start, unmarked, errors="ignore")[1]
+    return stated if found is unmarked else _MARKED[found.name]

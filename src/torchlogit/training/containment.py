@@ -12,16 +12,18 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from torchlogit.runtime.process import ignoring, shared
 from torchlogit.sources.batches import random_state_kept
 
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
+@shared
 @contextmanager
 def quiet() -> Iterator[None]:
     """No device lines, adverts or tips about data loaders."""
-    with warnings.catch_warnings(), ExitStack() as stack:
-        warnings.filterwarnings("ignore", module=r"lightning\.")
+    # Lightning uses `catch_warnings`, which in two threads at once would leave its filters behind.
+    with warnings.catch_warnings(), ignoring(module=r"lightning\."), ExitStack() as stack:
         for name in ("lightning.pytorch", "lightning.fabric"):
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
@@ -53,6 +55,7 @@ def contained() -> Iterator[None]:
                     signal.signal(each, handler)
 
 
+@shared
 @contextmanager
 def _determinism_kept() -> Iterator[None]:
     """A Trainer's `deterministic` and `benchmark` are process-wide, and it never undoes them."""

@@ -1,16 +1,26 @@
 """A number or date as a feature."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchlogit.errors import count
 from torchlogit.features.graph import Graph
-from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries, Tally
+from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
+from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries
 from torchlogit.sources.table import Block
 
 _VALUE = 0  # the feature that holds the number
 _INDICATOR = 1  # the feature that says it was missing
+
+# New rows do go beyond a long-tailed column's range, but seldom in numbers, or by very much.
+_OUTSIDE_SHARE = 0.05  # of the rows, beyond the range by its own width
+_FAR_WIDTHS = 20  # beyond it, for a single row
+_LEAST_DAYS = 365  # in a range of dates, as new rows are nearly always later
+_SHRUNK, _SHRUNK_SHARE = 3, 0.5  # times smaller than any in training, in this share of the rows
 
 
 @dataclass(frozen=True)
@@ -20,43 +30,87 @@ class Number:
     name: str
     mean: float
     indicator: bool
+    # Of the training rows. A model file before format 3 does not have these.
+    low: float | None = None
+    high: float | None = None
+    blank_share: float | None = None
+    is_date: bool = False
 
     standardised = (_VALUE,)
-    unseen_noun = "a missing value"
 
     @property
     def columns(self) -> list[str]:
         return [self.name]
 
     @property
-    def features(self) -> list[str]:
-        if self.indicator:
-            return [self.name, f"{self.name}={MISSING_LEVEL}"]
-        return [self.name]
+    def width(self) -> int:
+        return 1 + self.indicator
 
-    def dropped_feature(self) -> None:
+    @property
+    def features(self) -> list[str]:
+        return [self.name, f"{self.name}={MISSING_LEVEL}"][: self.width]
+
+    def reference_level(self) -> None:
         return None
 
     def stand_in(self) -> None:
         return None
 
     def encode(self, block: Block) -> Encoding:
-        values = block.cells(self.name).to_numpy()
+        values = block.numbers_in(self.name)
         missing = np.isnan(values).nonzero()[0]
         if len(missing):
-            values = np.nan_to_num(values.astype(np.float64), nan=self.mean)
-        numbers = Entries(np.arange(len(values)), _VALUE, values)
+            values = values.astype(np.float64)
+            values[missing] = self.mean
+        numbers = Entries(block.rows, _VALUE, values)
         if self.indicator:
             return Encoding([numbers, Entries(missing, _INDICATOR, 1.0)])
         return Encoding([numbers], unseen=missing)
 
+    def inspect(self, block: Block, encoding: Encoding) -> Oddities:
+        missing = encoding.entries[_INDICATOR].rows if self.indicator else encoding.unseen
+        found: Oddities = Counter({Oddity.BLANK: len(missing)} if len(missing) else None)
+        values, low, high = np.asarray(encoding.entries[_VALUE].values), self.low, self.high
+        # A constant column has no weight, so its new values change nothing.
+        if (
+            low is None
+            or high is None
+            or low == high
+            or low <= values.min() <= values.max() <= high
+        ):
+            return found
+        width = max(high - low, _LEAST_DAYS if self.is_date else 0)
+        widths = np.maximum(low - values, values - high) / width
+        found[Oddity.OUTSIDE] = int(np.count_nonzero(widths > 1))
+        found[Oddity.FAR_OUTSIDE] = int(np.count_nonzero(widths > _FAR_WIDTHS))
+        if low > 0 and not self.is_date:
+            found[Oddity.SHRUNK] = int(np.count_nonzero((values > 0) & (_SHRUNK * values < low)))
+        return found
+
+    def notes(self, oddities: Oddities, rows: int) -> Iterator[str]:
+        if self.indicator:
+            yield from blank_notes(oddities, rows, self.blank_share)
+        elif blank := oddities[Oddity.BLANK]:
+            yield (
+                f"{count(blank, 'row')} with a missing value unseen in training, scored as the "
+                "training average."
+            )
+        outside, shrunk = oddities[Oddity.OUTSIDE], oddities[Oddity.SHRUNK]
+        many = outside >= _OUTSIDE_SHARE * rows or shrunk >= _SHRUNK_SHARE * rows
+        if many or oddities[Oddity.FAR_OUTSIDE]:
+            question = "" if self.is_date else " Has its unit changed?"
+            yield (
+                f"{count(max(outside, shrunk), 'row')} far outside the training range, "
+                f"{self._shown(self.low)} to {self._shown(self.high)}.{question}"
+            )
+
     def describe(self) -> str:
         if self.indicator:
-            return f"missing becomes {self.mean:.6g}, with an indicator"
+            return f"missing becomes {self._shown(self.mean)}, with an indicator"
         return ""
 
     def state(self) -> dict[str, Any]:
-        return {"mean": self.mean, "indicator": self.indicator}
+        return {key: value for key, value in vars(self).items() if key != "name"}
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
         cells = graph.numbers(self.name)
@@ -66,31 +120,48 @@ class Number:
             if_missing = if_missing + weight[_INDICATOR]
         return graph.node("Where", missing, if_missing, graph.node("Mul", cells, weight[_VALUE]))
 
+    def _shown(self, value: float | None) -> str:
+        if self.is_date and value is not None:
+            return str(np.datetime64(int(value // 1), "D"))
+        return f"{value:.6g}"
+
+
+class _Summary(NamedTuple):
+    weight: float = 0.0  # of the rows that have a value
+    mean: float = 0.0
+    low: float = np.inf
+    high: float = -np.inf
+    blank_weight: float = 0.0
+
 
 @dataclass(frozen=True)
 class NumberLearner:
-    """Its tally has each block's weight under that block's mean, and the gaps under None."""
-
     name: str
+    is_date: bool = False
 
-    def count(self, block: Block, weights: np.ndarray, tally: Tally) -> None:
-        cells = block.cells(self.name)
-        values = cells.to_numpy()  # NaN where missing
-        if cells.has_nulls():
-            tally[None] += cells.null_count()
-            present = ~np.isnan(values)
-            values = values[present]
-            weights = weights[present]
-        if len(values):
-            tally[_mean(values, weights)] += weights.sum()
+    def summarise(self, block: Block, weights: np.ndarray) -> _Summary:
+        values, blank_weight = block.numbers_in(self.name), 0.0
+        low = values.min()
+        if low != low:  # NaN, as a missing value is
+            missing = np.isnan(values)
+            blank_weight = float(weights[missing].sum())
+            values, weights = values[~missing], weights[~missing]
+            if not len(values):
+                return _Summary(blank_weight=blank_weight)
+            low = values.min()
+        weight = float(weights.sum())
+        mean = float(np.einsum("i,i", values, weights)) / weight
+        return _Summary(weight, mean, float(low), float(values.max()), blank_weight)
 
-    def learn(self, tally: Tally, total_weight: float) -> Number:
-        means = [mean for mean in tally if mean is not None]
-        weights = [tally[mean] for mean in means]
-        mean = _mean(np.array(means), np.array(weights)) if means else 0.0
-        return Number(self.name, mean, indicator=tally[None] > 0)
+    def merge(self, ours: _Summary, theirs: _Summary) -> _Summary:
+        weight = ours.weight + theirs.weight
+        mean = (ours.weight * ours.mean + theirs.weight * theirs.mean) / weight if weight else 0.0
+        low, high = min(ours.low, theirs.low), max(ours.high, theirs.high)
+        return _Summary(weight, mean, low, high, ours.blank_weight + theirs.blank_weight)
 
-
-def _mean(values: np.ndarray, weights: np.ndarray) -> float:
-    # Clipped, or rounding could make a constant column vary where it was filled.
-    return float(np.clip(np.average(values, weights=weights), values.min(), values.max()))
+    def learn(self, summary: _Summary, total_weight: float) -> Number:
+        low, high = (summary.low, summary.high) if summary.weight else (0.0, 0.0)
+        # Clipped, or rounding could make a constant column vary where it was filled.
+        mean = min(max(summary.mean, low), high)
+        blank_share = summary.blank_weight / total_weight
+        return Number(self.name, mean, blank_share > 0, low, high, blank_share, self.is_date)

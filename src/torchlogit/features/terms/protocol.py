@@ -1,17 +1,18 @@
 """What a term offers, and how one is learnt."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from torchlogit.features.graph import Graph
+from torchlogit.features.terms.oddities import Oddities
 from torchlogit.sources.table import Block
 
 MISSING_LEVEL = "(missing)"  # how feature names show a missing value
 
-Tally = Counter[Any]  # row weight by value, such as by level or by word
+Summary = TypeVar("Summary")
+Tally = dict[Any, float]  # row weight by value, such as by level or by word
 
 
 class Entries(NamedTuple):
@@ -29,6 +30,12 @@ class Encoding(NamedTuple):
     unseen: np.ndarray = np.zeros(0, np.int64)  # the rows that hold what training never saw
 
 
+class Reference(NamedTuple):
+    level: str
+    feature: str  # its name as one
+    place: int | None  # among the term's features; None if it was left out of them
+
+
 class Term(Protocol):
     """A learnt rule from columns to features. It holds only data, and never changes."""
 
@@ -41,6 +48,10 @@ class Term(Protocol):
         """The fields that it reads."""
 
     @property
+    def width(self) -> int:
+        """The number of features."""
+
+    @property
     def features(self) -> list[str]:
         """Their names."""
 
@@ -48,12 +59,8 @@ class Term(Protocol):
     def standardised(self) -> Sequence[int]:
         """The features that `standardize` applies to. Indicators are penalised as they are."""
 
-    @property
-    def unseen_noun(self) -> str:
-        """What a warning calls a value that training never saw, such as "a level"."""
-
-    def dropped_feature(self) -> str | None:
-        """The name of a feature that was left out, as the reference for the others."""
+    def reference_level(self) -> Reference | None:
+        """The level that its features are measured against, if they are levels."""
 
     def stand_in(self) -> np.ndarray | None:
         """The features that score an unseen row. None if `encode` gives such rows its own.
@@ -64,6 +71,12 @@ class Term(Protocol):
 
     def encode(self, block: Block) -> Encoding:
         """Of a typed block. `block.place` words the place of a bad value."""
+
+    def inspect(self, block: Block, encoding: Encoding) -> Oddities:
+        """How rows that are being scored differ from the training rows."""
+
+    def notes(self, oddities: Oddities, rows: int) -> Iterator[str]:
+        """What to tell the user, from the sum of `inspect` over this many rows."""
 
     def describe(self) -> str:
         """What was learnt, for the user. It may be empty."""
@@ -78,11 +91,20 @@ class Term(Protocol):
         """
 
 
-class Learner(Protocol):
-    """Learns a term in two steps, so that blocks and ranks can be added up."""
+class Learner(Protocol[Summary]):
+    """Learns a term from a summary of the rows, so that blocks and ranks can be added up."""
 
-    def count(self, block: Block, weights: np.ndarray, tally: Tally) -> None:
-        """Add a block of training rows to `tally`."""
+    def summarise(self, block: Block, weights: np.ndarray) -> Summary:
+        """Of a block of training rows."""
 
-    def learn(self, tally: Tally, total_weight: float) -> Term:
-        """From the tally of all training rows."""
+    def merge(self, ours: Summary, theirs: Summary) -> Summary:
+        """Of both. It may change `ours`."""
+
+    def learn(self, summary: Summary, total_weight: float) -> Term:
+        """From the summary of all training rows."""
+
+
+def merge_tallies(ours: Tally, theirs: Tally) -> Tally:
+    for value, weight in theirs.items():
+        ours[value] = ours.get(value, 0.0) + weight
+    return ours

@@ -1,116 +1,134 @@
-"""Text as TF-IDF: a feature for each word."""
+"""Text as TF-IDF: a feature for each word or n-gram."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from torchlogit.errors import DataWarning, count, quote, warn
 from torchlogit.features.graph import Graph, not_exportable
-from torchlogit.features.terms.protocol import Encoding, Entries, Tally
+from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
+from torchlogit.features.terms.protocol import Encoding, Entries, Tally, merge_tallies
+from torchlogit.features.tokens import Tokeniser, indicators
 from torchlogit.sources.table import Block
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
 _VOCABULARY = 2**18  # rarer words add little, and every word is saved with the model
+# A script with no spaces gives several overlapping pieces for each word. Those that only one row
+# has would outweigh, by their number and their rarity, the pieces that rows share.
+_LONE_FRAGMENT = 0.5
+_UNKNOWN_SHARE = 0.01  # of the rows; in fewer, texts with no known word are ordinary
 
 
 @dataclass(frozen=True)
 class Text:
-    """Word counts times inverse document frequency, scaled to unit length in each row."""
+    """Counts times inverse document frequency, scaled to unit length in each row."""
 
     name: str
     words: list[str]
     idf: list[float]
+    tokeniser: Tokeniser
+    blank_share: float | None  # of the training rows. A model file before format 3 lacks it
 
     standardised = ()
-    unseen_noun = "a word"
+
+    @classmethod
+    def restore(cls, name: str, tokeniser: dict[str, Any], **state: Any) -> "Text":
+        words, chars = (tokeniser[key] and tuple(tokeniser[key]) for key in ("words", "chars"))
+        return cls(name, tokeniser=Tokeniser(words, chars, tokeniser["unspaced"]), **state)
 
     @property
     def columns(self) -> list[str]:
         return [self.name]
 
     @property
+    def width(self) -> int:
+        return len(self.words)
+
+    @property
     def features(self) -> list[str]:
         return [f"{self.name}:{word}" for word in self.words]
 
-    def dropped_feature(self) -> None:
+    def reference_level(self) -> None:
         return None
 
     def stand_in(self) -> None:
         return None
 
     def encode(self, block: Block) -> Encoding:
-        """New words are ordinary in new text, so they are skipped and not reported."""
-        words, counts = block.derived(self.name, _word_counts)
-        features = words.cast(pl.Enum(self.words), strict=False).to_physical()
-        known = counts @ _indicators(features, features.is_not_null(), len(self.words))
+        """New words are ordinary in new text, so they are skipped."""
+        words, counts = block.derived(self.name, self.tokeniser)
+        features = words.cast(self._vocabulary, strict=False).to_physical()
+        known = counts @ indicators(features, features.is_not_null(), self.width)
         known.sort_indices()
         rows, places = known.tocoo().coords
-        values = known.data * np.array(self.idf)[places]
+        values = known.data * self._idf[places]
         lengths = np.sqrt(np.bincount(rows, values**2))
-        return Encoding([Entries(rows, places, values / lengths[rows])])
+        unknown = (np.diff(known.indptr) == 0) & (np.diff(counts.indptr) > 0)
+        return Encoding([Entries(rows, places, values / lengths[rows])], unknown.nonzero()[0])
+
+    def inspect(self, block: Block, encoding: Encoding) -> Oddities:
+        lengths = np.diff(block.derived(self.name, self.tokeniser).matrix.indptr)
+        blank = int(np.count_nonzero(lengths == 0))
+        return Counter({Oddity.UNSEEN: len(encoding.unseen), Oddity.BLANK: blank})
+
+    def notes(self, oddities: Oddities, rows: int) -> Iterator[str]:
+        yield from blank_notes(oddities, rows, self.blank_share)
+        if (unknown := oddities[Oddity.UNSEEN]) >= _UNKNOWN_SHARE * rows:
+            yield f"{count(unknown, 'row')} with no word known from training, scored as blank."
 
     def describe(self) -> str:
-        return f"{count(len(self.words), 'word')}, TF-IDF"
+        plain = self.tokeniser.chars is None and self.tokeniser.words == (1, 1)
+        return f"{count(self.width, 'word' if plain else 'n-gram')}, TF-IDF"
 
     def state(self) -> dict[str, Any]:
-        return {"words": self.words, "idf": self.idf}
+        return {
+            "words": self.words,
+            "idf": self.idf,
+            "tokeniser": asdict(self.tokeniser),
+            "blank_share": self.blank_share,
+        }
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
         raise not_exportable(self.columns)
 
+    @cached_property
+    def _vocabulary(self) -> pl.Enum:
+        return pl.Enum(self.words)
+
+    @cached_property
+    def _idf(self) -> np.ndarray:
+        return np.array(self.idf)
+
 
 @dataclass(frozen=True)
 class TextLearner:
-    """Its tally has, for each word, the weight of the rows that hold it."""
+    """Its summary has the weight of the rows that hold each word, and under None of the blank."""
 
     name: str
+    tokeniser: Tokeniser
 
-    def count(self, block: Block, weights: np.ndarray, tally: Tally) -> None:
-        words, counts = block.derived(self.name, _word_counts)
+    def summarise(self, block: Block, weights: np.ndarray) -> Tally:
+        words, counts = block.derived(self.name, self.tokeniser)
         totals = weights @ counts.sign()
-        tally.update(dict(zip(words.to_list(), totals.tolist(), strict=True)))
+        tally = dict(zip(words.to_list(), totals.tolist(), strict=True))
+        tally[None] = float(weights[np.diff(counts.indptr) == 0].sum())
+        return tally
 
-    def learn(self, tally: Tally, total_weight: float) -> Text:
-        words = sorted(tally)
+    def merge(self, ours: Tally, theirs: Tally) -> Tally:
+        return merge_tallies(ours, theirs)
+
+    def learn(self, summary: Tally, total_weight: float) -> Text:
+        words = sorted(word for word in summary if word is not None)
         if len(words) > _VOCABULARY:
-            commonest_first = sorted(words, key=lambda word: -tally[word])
-            words = sorted(commonest_first[:_VOCABULARY])
-            kept = f"{len(words):,} of {len(tally):,} words"
+            kept = f"{_VOCABULARY:,} of {len(words):,} words"
             warn(DataWarning, f"Column {quote(self.name)}: kept the commonest {kept}.")
-        documents = np.array([tally[word] for word in words])
+            commonest_first = sorted(words, key=lambda word: -summary[word])
+            words = sorted(commonest_first[:_VOCABULARY])
+        documents = np.array([summary[word] for word in words])
         idf = np.log((1 + total_weight) / (1 + documents)) + 1  # smoothed, as scikit-learn's is
-        return Text(self.name, words, idf.tolist())
-
-
-def _word_counts(cells: pl.Series) -> tuple[pl.Series, "csr_array"]:
-    """The different words, and how many times each cell has each. (cells, words)
-
-    Most pieces between spaces recur, so the slow steps see each different piece only once.
-    """
-    pieces, pieces_in_cells = _counted(cells.str.split(" "))
-    lowered = pieces.str.normalize("NFC").str.to_lowercase()
-    words, words_in_pieces = _counted(lowered.str.extract_all(r"\w+"))
-    return words, pieces_in_cells @ words_in_pieces
-
-
-def _counted(lists: pl.Series) -> tuple[pl.Series, "csr_array"]:
-    """The different texts in some lists, and a row for each list that marks those in it."""
-    categories = pl.Categories.random()  # of our own, so that none is added to the caller's
-    texts = lists.explode(empty_as_null=False, keep_nulls=False).cast(pl.Categorical(categories))
-    different = categories.to_series()
-    lengths = lists.list.len().fill_null(0)
-    return different, _indicators(texts.to_physical(), lengths, len(different))
-
-
-def _indicators(columns: pl.Series, lengths: pl.Series, width: int) -> "csr_array":
-    """A 1 in each of `columns` that is not null, with `lengths` of them to each row."""
-    from scipy import sparse  # here, so that tables without text never load it
-
-    indices = columns.drop_nulls().cast(pl.Int32).to_numpy(writable=True)
-    starts = np.concatenate([[0], lengths.to_numpy().cumsum(dtype=np.int64)])
-    ones = np.ones(len(indices), np.int32)
-    return sparse.csr_array((ones, indices, starts), (len(lengths), width))
+        idf[(documents <= 1) & self.tokeniser.are_fragments(words)] *= _LONE_FRAGMENT
+        return Text(self.name, words, idf.tolist(), self.tokeniser, summary[None] / total_weight)

@@ -1,0 +1,119 @@
+"""A pandas frame as a polars one, by way of NumPy, which shares the memory of its numbers."""
+
+import datetime
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from torchlogit.sources.arrays import declared_order
+from torchlogit.sources.table import FEW_CELLS, unique_names
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TEXT_DTYPES = ("str", "string")  # an object column can mix 1, 1.0 and True, which pandas equates
+_SEQUENCES = (list, tuple, np.ndarray)
+
+
+def from_pandas(
+    data: "pd.DataFrame", labels: Sequence[str]
+) -> tuple[pl.DataFrame, dict[str, list[Any]]]:
+    """The frame and its declared orders, which the polars types would not show.
+
+    A categorical that is named in `labels` keeps the types of its values.
+    """
+    names = unique_names([str(name) for name in data.columns])
+    columns = []
+    orders = {}
+    for name, (_, column) in zip(names, data.items(), strict=True):
+        columns.append(_column(column, keep_type=name in labels).alias(name))
+        if (order := declared_order(column)) is not None:
+            orders[name] = order
+    return pl.DataFrame(columns), orders
+
+
+def from_objects(cells: Sequence[object]) -> pl.Series:
+    """Python values under their own type if they share one, or else as text."""
+    types = set(map(type, cells)) - {type(None)}
+    if types == {str}:
+        return pl.Series(cells, dtype=pl.String)
+    cells = [_plain(cell) for cell in cells]
+    types = set(map(type, cells)) - {type(None)}
+    if types == {int, float}:
+        return pl.Series(cells, dtype=pl.Float64, strict=False)
+    if types in ({bool}, {int}, {float}, {datetime.timedelta}, {datetime.time}, set()):
+        return pl.Series(cells, strict=False)
+    if all(issubclass(each, _SEQUENCES) for each in types):
+        return _from_sequences(cells)
+    return _as_text(cells)
+
+
+def _column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
+    dtype = column.dtype
+    if dtype == np.float64 or dtype == np.int64:
+        return pl.Series(column.to_numpy())
+    if dtype.name.startswith("period"):
+        column = column.dt.to_timestamp()
+    kind = getattr(column.dtype, "kind", "O")
+    if kind in "Mm":  # dates and durations
+        unit = "ns" if "[ns" in dtype.name else "us"
+        return pl.Series(column.to_numpy(f"{kind}8[{unit}]"))
+    if kind in "biuf" and not column.hasnans:
+        return pl.Series(column.to_numpy())
+    if kind in "iu":  # whose largest values a float would round
+        return pl.Series(column.fillna(0).to_numpy()).set(pl.Series(column.isna().to_numpy()), None)
+    if kind == "f":
+        return pl.Series(column.to_numpy("float64", na_value=float("nan")))
+
+    if dtype.name == "category" and not keep_type:
+        levels, codes = _levels(column)
+        text = _as_text(levels)
+        return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
+    if dtype.name in _TEXT_DTYPES and len(column) > FEW_CELLS:
+        levels, codes = _levels(column)
+        return _as_text(levels).gather(codes)
+    return from_objects(column.astype(object).to_numpy(na_value=None).tolist())
+
+
+def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:
+    """A column's different values and then None, and each row's index among them."""
+    codes, values = column.array.factorize()
+    levels = [*values.tolist(), None]
+    return levels, codes % len(levels)  # a missing cell's code is -1
+
+
+def _plain(cell: object) -> object:
+    """NumPy's, pandas' and torch's values as Python's, with None for any kind of missing."""
+    if type(cell).__name__ in ("NAType", "NaTType", "MaskedConstant"):
+        return None
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        return cell.astype(f"{cell.dtype.kind}8[us]").item()
+    if hasattr(cell, "detach"):
+        return cell.tolist()  # type: ignore[attr-defined]
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    for convert in ("to_pytimedelta", "to_timestamp"):
+        cell = getattr(cell, convert)() if hasattr(cell, convert) else cell
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def _from_sequences(cells: Sequence[Any]) -> pl.Series:
+    shapes = {
+        (cell.shape, cell.dtype.kind) if isinstance(cell, np.ndarray) else None for cell in cells
+    }
+    if (
+        len(shapes) == 1
+        and None not in shapes
+        and cells[0].ndim == 1
+        and cells[0].dtype.kind == "f"
+    ):
+        return pl.Series(np.stack(cells))  # embeddings, which are too many to go through Python
+    lists = [cell if cell is None else [_plain(item) for item in cell] for cell in cells]
+    items = from_objects([item for each in lists for item in each or ()])
+    return pl.Series(lists, dtype=pl.List(items.dtype), strict=False)
+
+
+def _as_text(cells: Sequence[object]) -> pl.Series:
+    return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
