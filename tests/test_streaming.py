@@ -14,7 +14,7 @@ import torchlogit
 from torchlogit.features import array_encoder
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources import delimited, frames
+from torchlogit.sources import columnar, delimited
 from torchlogit.sources.opening import open_source
 from torchlogit.training import loaders
 
@@ -27,7 +27,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(array_encoder, "_CPU_ENTRIES", 2000)
     monkeypatch.setattr(loaders, "_BUFFER_ENTRIES", 4000)
     monkeypatch.setattr(loaders, "_RUN_ENTRIES", 40)
-    for module in (delimited, frames):
+    for module in (delimited, columnar):
         monkeypatch.setattr(module, "STREAM_BYTES", 1000)
 
 

@@ -1,7 +1,7 @@
 """Scoring labelled rows, and the metrics of the result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,8 @@ from torchlogit.metrics.probabilities import (
 from torchlogit.model.structure import Kind, Structure
 
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
+_SCORED_CELLS = 2**18  # likewise
+_FEWEST_SCORED_CLASSES = 8  # fill a cache line of each row
 _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
 _TOP_CLASSES = 5  # the k of top_5_accuracy
 
@@ -65,15 +67,23 @@ class Scored:
 
     @cached_property
     def scores(self) -> Tensor:
-        """Log-odds in the shape of `probabilities`, which keep their order where those saturate."""
+        """In the shape and order of `probabilities`, but telling apart those that saturate."""
         if self.rule.structure.thresholded:
             return self.class_logits
-        log_p = self.class_logits.log_softmax(1)
-        # 1 - p loses its digits only for the likeliest class, so there the others are summed.
-        top = log_p.argmax(1, keepdim=True)
-        others_of_top = log_p.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
-        log_others = (-log_p.exp()).log1p().scatter(1, top, others_of_top)
-        return log_p - log_others
+        return torch.cat(list(_class_scores(self.class_logits))).T
+
+    @cached_property
+    def areas(self) -> Tensor:
+        """Each class's AUROC and average precision, from one sort. (2, classes)"""
+        if self.rule.structure.thresholded:
+            columns = (column for column, _ in ranking.each_column(self.scores, self.outcomes))
+        else:  # a few classes at a time, as the scores of them all would double the memory
+            columns = (column for some in _class_scores(self.class_logits) for column in some)
+        sides = (
+            ranking.by_class(each, self.outcomes.column(at)) for at, each in enumerate(columns)
+        )
+        areas = (ranking.auroc_of, ranking.average_precision_of)
+        return torch.stack([torch.stack([area(*pair) for area in areas]) for pair in sides], 1)
 
     @cached_property
     def confusion(self) -> ConfusionMatrix:
@@ -170,6 +180,28 @@ def metric_names(structure: Structure) -> list[str]:
     return [name for name in _METRICS if applies.get(name, True)]
 
 
+def _class_scores(logits: Tensor) -> Iterator[Tensor]:
+    """Of a softmax's classes, some at a time. (classes, rows)
+
+    A score is log p up to p = 1/2. Above that, where p loses its digits, it follows the log-odds.
+    """
+    rows, classes = logits.shape
+    parts = []
+    for some in logits.split(max(1, _SCORED_CELLS // classes)):
+        highest, top = some.max(1, keepdim=True)
+        others = some.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+        parts.append((top, highest - others, highest.logaddexp(others)))
+    top, top_odds, log_total = (torch.cat(each)[:, 0] for each in zip(*parts, strict=True))
+
+    step = max(_FEWEST_SCORED_CLASSES, _SCORED_CELLS // max(1, rows))
+    for start in range(0, classes, step):
+        some = logits[:, start : start + step].T
+        scores = torch.sub(some, log_total, out=some.new_empty(some.shape))
+        (likely,) = ((top_odds > 0) & (top >= start) & (top < start + step)).nonzero().T
+        scores[top[likely] - start, likely] = top_odds[likely] - math.log(2)
+        yield scores
+
+
 def _cells(scored: Scored) -> decisions.Cells:
     cells = scored.confusion.cells
     if scored.kind == "binary":
@@ -192,10 +224,8 @@ _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
     "recall": lambda s: _cells(s).recall(),
     "fpr": lambda s: _cells(s).fpr(),
     "f1": lambda s: _cells(s).f1(),
-    "auroc": lambda s: ranking.areas_of(ranking.auroc_of, s.scores, s.outcomes),
-    "average_precision": lambda s: ranking.areas_of(
-        ranking.average_precision_of, s.scores, s.outcomes
-    ),
+    "auroc": lambda s: s.areas[0],
+    "average_precision": lambda s: s.areas[1],
     "prediction_bias": lambda s: prediction_bias_of(s.probabilities, s.outcomes),
     "support": lambda s: _cells(s).support(),
 }

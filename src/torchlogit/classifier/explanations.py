@@ -30,7 +30,11 @@ def contributions(
 
     shares = _shares(pieces, extended, owners, average)
     rows = len(shares)
-    table = pl.DataFrame(shares.flatten(0, 1).numpy(), orient="row")
+    lines = shares.flatten(0, 1).numpy()
+    if 0 < len(lines) < len(terms):  # polars makes many columns thirty times faster so
+        table = pl.DataFrame(lines, orient="col").transpose()
+    else:
+        table = pl.DataFrame(lines, orient="row")
     table.columns = terms
 
     leading: dict[str, list[str] | list[float]] = {}

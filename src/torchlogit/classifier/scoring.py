@@ -1,6 +1,6 @@
 """From a source's rows to their logits, in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData, row_index
-from torchlogit.features.protocol import Encoder
+from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.matrix.chunk import logits_of
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.protocol import Matrix
 from torchlogit.sources.arrays import require_finite
 from torchlogit.sources.protocol import Source
+
+_CHUNK_LOGITS = 2**20  # with many classes they outgrow the rows, and should stay in cache too
+_FEWEST_CHUNK_ROWS = 256
 
 
 class Scores(NamedTuple):
@@ -47,7 +50,9 @@ def logit_chunks(
 ) -> Iterator[tuple[range | Tensor, Tensor]]:
     """Row ids and their logits, computed where the data is."""
     weight, widen = encoder.extend(weight), _Widener()
-    for ids, x in encoder.encode(source, active, scoring=True):
+    # A sparse product copies the weights, which must not cost more than its logits.
+    step = max(_FEWEST_CHUNK_ROWS, _CHUNK_LOGITS // len(weight), weight.shape[1])
+    for ids, x in _at_most(encoder.encode(source, active, scoring=True), step):
         device, offset = x.values.device, None
         if offsets is not None:
             offset = torch.from_numpy(offsets[row_index(ids)]).to(device)
@@ -55,6 +60,16 @@ def logit_chunks(
         if not logits.sum().isfinite():  # which spares clean rows a pass of their own
             require_finite(x, ids, source.name)
         yield ids, logits
+
+
+def _at_most(pieces: Iterable[Encoded], rows: int) -> Iterator[Encoded]:
+    for ids, x in pieces:
+        if len(ids) <= rows or not x.values.is_cpu:
+            yield Encoded(ids, x)
+            continue
+        for start in range(0, len(ids), rows):
+            part = slice(start, start + rows)
+            yield Encoded(ids[part], x.take(part))
 
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:

@@ -15,7 +15,7 @@ from torchlogit.sources.table import Table, distinct
 
 _SAMPLE_CELLS = 2**17
 _FEWEST_ROWS, _MOST_ROWS = 200, 2000  # of the sample
-_NEARLY_PERFECT = 0.12  # of the changes of class that chance would give: about 3% of rows wrong
+_NEARLY_PERFECT = 0.14  # of the changes of class that chance would give: about 3% of rows wrong
 _MARGIN = 3  # standard deviations, so that a few lucky rows raise no alarm
 _LEAST_EXPECTED = 8  # changes; where chance gives fewer, it can give none
 _ROWS_PER_LEVEL = 5  # with about a level for each row, any column would predict the target
@@ -37,15 +37,16 @@ def find_leaks(
     shares = np.bincount(labels) / len(labels)
     chance = 1 - np.square(shares).sum()  # that two rows differ in class
 
+    cells = dict(zip(frame.columns, frame.get_columns(), strict=True))
     leaks: set[str] = set()
     if numbers:
-        values = np.stack([frame.get_column(name).to_numpy() for name in numbers])[:, order]
+        values = np.stack([cells[name].to_numpy() for name in numbers])[:, order]
         ranked = labels[values.argsort(1, kind="stable")]
         changes = np.count_nonzero(ranked[:, 1:] != ranked[:, :-1], axis=1)
         needed = np.count_nonzero(shares) - 1  # even a perfect column changes between classes
         leaks.update(compress(numbers, _are_few(changes - needed, chance * len(labels) - needed)))
     if categories:
-        codes = np.stack([distinct(frame.get_column(name))[1] for name in categories])[:, order]
+        codes = np.stack([distinct(cells[name].alias("cells"))[1] for name in categories])[:, order]
         leaks.update(compress(categories, _levels_predict(codes, labels, chance)))
     return [field.name for field in fields if field.name in leaks]
 

@@ -5,7 +5,6 @@ on where they were cut.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,16 +13,17 @@ import polars as pl
 
 from torchlogit.features.field import Kind
 from torchlogit.features.spelling import forms
-from torchlogit.features.spelling.forms import Forms
+from torchlogit.features.spelling.forms import Example, Form, Forms, Traits
 from torchlogit.features.spelling.parsing import typed_days, typed_numbers
 from torchlogit.features.spelling.plain import plain_numbers
-from torchlogit.features.spelling.stacking import stacks
+from torchlogit.features.spelling.stacking import groups, stacks
 from torchlogit.features.tokens import WORD
 from torchlogit.options.groups import ReadOptions
-from torchlogit.sources.table import Block, Table
+from torchlogit.sources.table import FEW_CELLS, Block, Table
 
 _COUNTED_VALUES = 2**16  # of more, those with the lowest hashes are a fair sample
-_FIRST_CELLS = 20  # show at once that most columns of measurements are not whole
+_FIRST_CELLS = 64  # of a column, which are looked at before the rest
+_CATEGORIES, _LISTS = (pl.Boolean, pl.Categorical, pl.Enum), (pl.List, pl.Array)
 _COUNTED_CHARACTERS = 100  # of a text, enough to tell a sentence from a name
 
 
@@ -64,9 +64,8 @@ class Wholes(NamedTuple):
         return Wholes(low, high, self.total + other.total, self.squares + other.squares)
 
 
-@dataclass(frozen=True)
-class Census:
-    forms: Forms = field(default_factory=dict)
+class Census(NamedTuple):
+    forms: Forms = {}  # noqa: RUF012, as none is ever changed
     declared: frozenset[Kind] = frozenset()  # by the column's own type, where that settles it
     wholes: Wholes | None = Wholes()  # None if any cell is something else
     counts: Counts = Counts()  # plain numbers are left out of these, to save time
@@ -101,58 +100,84 @@ def take_census(table: Table, columns: Sequence[str], *, as_text: bool = False) 
 def _survey(
     block: Block, columns: Sequence[str], read: ReadOptions
 ) -> Iterator[tuple[str, Census]]:
+    values: dict[str, tuple[np.ndarray, Traits]] = {}
     written = []
     for column in columns:
-        if (census := _survey_typed(block, column)) is not None:
+        cells = block.stored[column]
+        if (census := _by_type(cells)) is not None:
             yield column, census
+        elif (numbers := typed_numbers(cells)) is not None:
+            values[column] = numbers, forms.WHOLE_NUMBER  # which says nothing of a decimal mark
+        elif (days := typed_days(cells)) is not None:
+            values[column] = days, forms.PLAIN_DATE
         else:
             written.append(column)
-    others = []
     for column, plain in zip(written, plain_numbers(block, written), strict=True):
-        if plain is None:
-            others.append(column)
-        else:
+        if plain is not None:
             traits = forms.POINTED_NUMBER if plain.has_point else forms.WHOLE_NUMBER
-            yield column, _survey_numbers(block, column, plain.values, traits)
-    yield from _survey_texts(block, others, read)
+            values[column] = plain.values, traits
+    for names in groups(block, list(values)):
+        yield from _survey_values(block, {name: values[name] for name in names})
+    yield from _survey_texts(block, [name for name in written if name not in values], read)
 
 
-def _survey_typed(block: Block, column: str) -> Census | None:
-    """None for a column of text."""
-    cells = block.cells(column)
+def _by_type(cells: pl.Series) -> Census | None:
+    """None unless the column's own type settles its kind, or it is empty."""
     dtype = cells.dtype
     if cells.null_count() == len(cells):
         return Census()
-    if isinstance(dtype, pl.String):
-        return None
-    if isinstance(dtype, pl.Boolean | pl.Categorical | pl.Enum):
+    if isinstance(dtype, _CATEGORIES):
         return Census(declared=frozenset({"category"}))
-    if isinstance(dtype, pl.List | pl.Array):
-        if dtype.inner == pl.Null:
-            return Census()
-        numeric = dtype.inner.is_numeric() or dtype.inner == pl.Boolean
-        return Census(declared=frozenset({"vector" if numeric else "tags"}))
-    if (numbers := typed_numbers(cells)) is not None:
-        # A typed number says nothing about how the file's other columns are written.
-        return _survey_numbers(block, column, numbers, forms.WHOLE_NUMBER)
-    if (days := typed_days(cells)) is not None:
-        return Census(forms.form_of_values(block, column, days, forms.PLAIN_DATE), wholes=None)
-    return None
-
-
-def _survey_numbers(block: Block, column: str, values: np.ndarray, traits: forms.Traits) -> Census:
-    return Census(forms.form_of_values(block, column, values, traits), wholes=_wholes(values))
-
-
-def _wholes(values: np.ndarray) -> Wholes | None:
-    if any(value % 1 > 0 for value in values[:_FIRST_CELLS].tolist()):
+    if not isinstance(dtype, _LISTS):
         return None
-    there = values[np.isfinite(values)].astype(np.float64, copy=False)
-    if not len(there):
-        return Wholes()
-    if (there != there.round()).any():
-        return None
-    return Wholes(there.min(), there.max(), there.sum(), np.einsum("i,i", there, there))
+    if dtype.inner == pl.Null:
+        return Census()
+    numeric = dtype.inner.is_numeric() or dtype.inner == pl.Boolean
+    return Census(declared=frozenset({"vector" if numeric else "tags"}))
+
+
+def _survey_values(
+    block: Block, columns: dict[str, tuple[np.ndarray, Traits]]
+) -> Iterator[tuple[str, Census]]:
+    """Of columns that are already floats, with NaN for missing."""
+    arrays = [values for values, _ in columns.values()]
+    stack = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
+    there = stack == stack
+    found = (np.count_nonzero(there, axis=1).tolist(), there.argmax(1).tolist(), _wholes(stack))
+    for (name, (values, traits)), rows, first, wholes in zip(columns.items(), *found, strict=True):
+        if rows:
+            example = Example.at(block, name, first, values[first])
+            form = Form(rows, example, _some_different(values))
+            yield name, Census({traits: form}, wholes=wholes if traits.is_number else None)
+        else:
+            yield name, Census()
+
+
+def _some_different(values: np.ndarray) -> frozenset[object]:
+    """As `Form.values` has them."""
+    different = {value for value in values[:_FIRST_CELLS].tolist() if value == value}
+    if len(different) <= forms.FEW_VALUES and len(values) > _FIRST_CELLS:
+        everything = np.unique(values) if len(values) <= FEW_CELLS else pl.Series(values).unique()
+        some = np.asarray(everything[:_FIRST_CELLS]).tolist()
+        different = {value for value in some if value == value}
+    return frozenset(list(different)[: forms.FEW_VALUES + 1])
+
+
+def _wholes(stack: np.ndarray) -> list[Wholes | None]:
+    """For each row of a stack. Its first cells show at once that most measurements are not."""
+
+    def are_whole(values: np.ndarray) -> np.ndarray:
+        return ~np.any(np.floor(values) < values, axis=1)
+
+    found: list[Wholes | None] = [None] * len(stack)
+    likely = np.flatnonzero(are_whole(stack[:, :_FIRST_CELLS]))
+    values = stack[likely].astype(np.float64, copy=False)
+    low, high = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
+    values[~np.isfinite(values)] = 0
+    moments = np.stack([low, high, values.sum(1), np.einsum("cr,cr->c", values, values)], 1)
+    for at, whole, row in zip(likely.tolist(), are_whole(values), moments.tolist(), strict=True):
+        found[at] = Wholes(*row) if whole else None
+    return found
 
 
 def _survey_texts(

@@ -15,11 +15,12 @@ from torchlogit.options.groups import ReadOptions
 # Why a column is unused.
 EMPTY = "empty"
 IDENTIFIER = "an identifier"
+REPEATED_ID = "an identifier that rows share, which suits groups or cluster"
 FREE_TEXT = "free text"
 
 _ROWS_PER_LEVEL = 2  # on average, which makes texts a category however many they are
 _COMMON_ROWS = 5  # a text with this many rows is common. A category of mostly rare ones needs
-_COMMON_VALUES, _COMMON_SHARE = 3, 0.1  # this many common ones, in this share of its rows
+_COMMON_VALUES, _COMMON_SHARE = 2, 0.1  # this many common ones, in this share of its rows
 _SENTENCE_WORDS = 3  # on average; shorter texts that do not repeat are names or codes
 _TITLE_WORDS = 6  # and longer ones are sentences even if some repeat
 
@@ -29,16 +30,18 @@ _FEW_MARKS = 5  # different words, such as "unknown" and "<80", among many diffe
 
 _LEAST_ID_ROWS = 20  # fewer whole numbers can be distinct, or count upwards, by chance
 _ID_DISTINCT_SHARE = 0.95  # leaves room for a few repeated rows
+_ROWS_PER_ID = 30  # with so many, an id is a category like any other, such as a shop
+_ANSWERS = 2  # a column such as has_id has no more values than this
 _OWNERS = (
     "account|acct|case|client|cust|customer|emp|employee|household|invoice|member|order|participant"
     "|passenger|patient|person|policy|product|record|respondent|serial|session|store|student|subj"
     "|subject|ticket|transaction|user"
 )
-# Whole numbers under such a name are labels, however often they repeat.
-_LABEL_NAME = re.compile(
-    r"(?i:(^|[\s_.-])(id|uuid|guid|zip|zip[\s_]?code|post(al)?[\s_]?code|fips|phone)$|^id[\s_.-]"
-    rf"|^({_OWNERS})[\s_.-]?(id|no\.?|nr|nbr|number|key|#)$|^(subject|patient|participant)$)"
-    r"|[a-z]I[dD]$"
+# Under such a name, whole numbers are labels, however often they repeat.
+_CODE_NAME = re.compile(r"(?i)(^|[\s_.-])(code|zip|zipcode|post(al)?code|fips)$")
+_ID_NAME = re.compile(
+    r"(?i:(^|[\s_.-])(id|uuid|guid|phone)$|^id[\s_.-]|^(subject|patient|participant)$"
+    rf"|^({_OWNERS})[\s_.-]?(id|no\.?|nr|nbr|number|key|#)$)|[a-z]I[dD]$"
 )
 # What pandas and R call the index that they write beside a table.
 _INDEX_NAME = re.compile(
@@ -100,7 +103,10 @@ class Guesser:
         return self._fits_but_for_typos(lambda traits: traits.is_date)
 
     def _fits_but_for_typos(self, fits: Callable[[Traits], bool]) -> bool:
-        forms, rows = self.census.forms, self.census.rows
+        forms = self.census.forms
+        if all(map(fits, forms)):
+            return True
+        rows = self.census.rows
         odd = [form for traits, form in forms.items() if not fits(traits)]
         odd_rows = sum(form.rows for form in odd)
         if _ROWS_PER_TYPO * odd_rows <= rows or (odd_rows <= _FEW_TYPOS and 2 * odd_rows < rows):
@@ -112,7 +118,7 @@ class Guesser:
         census = self.census
         if self.chosen or census.wholes is None or census.rows < _LEAST_ID_ROWS:
             return False
-        return bool(_LABEL_NAME.search(self.name) or _COUNTER_NAME.search(self.name))
+        return any(name.search(self.name) for name in (_ID_NAME, _CODE_NAME, _COUNTER_NAME))
 
     def _is_named_as_index(self) -> bool:
         return not self.chosen and _INDEX_NAME.fullmatch(self.name) is not None
@@ -124,8 +130,8 @@ class Guesser:
             return Field(self.name, "unused", IDENTIFIER)
         if not self._is_named_as_id():
             return None
-        if _LABEL_NAME.search(self.name):
-            return self._as_words()
+        if _ID_NAME.search(self.name) or _CODE_NAME.search(self.name):
+            return self._as_words() if _different(census.counts) > _ANSWERS else None
         if _different(census.counts) > _ID_DISTINCT_SHARE * census.rows:
             return Field(self.name, "unused", IDENTIFIER)
         return None
@@ -138,6 +144,9 @@ class Guesser:
             sentences = words >= (_TITLE_WORDS if repeats else _SENTENCE_WORDS)
             varied = different > FEW_VALUES or not repeats
             return Field(self.name, "text" if sentences and varied else "category")
+        few_rows_each = different > max(FEW_VALUES, counts.total / _ROWS_PER_ID)
+        if few_rows_each and words < _SENTENCE_WORDS and _ID_NAME.search(self.name):
+            return Field(self.name, "unused", REPEATED_ID if repeats else IDENTIFIER)
         if repeats or different <= FEW_VALUES:
             return Field(self.name, "category")
         if words < _TITLE_WORDS and _has_common_values(counts):

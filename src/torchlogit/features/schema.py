@@ -129,7 +129,7 @@ def _guessers(table: Table, names: list[str], chosen: set[str]) -> list[Guesser]
     }
     if again := [name for name, guesser in guessers.items() if guesser.needs_counts()]:
         for name, recount in zip(again, take_census(table, again, as_text=True), strict=True):
-            census = replace(guessers[name].census, counts=recount.counts)
+            census = guessers[name].census._replace(counts=recount.counts)
             guessers[name] = replace(guessers[name], census=census)
     return list(guessers.values())
 

@@ -29,6 +29,7 @@ from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Block, Table
 
 _CHUNK_ENTRIES = 2**20  # a chunk that stays in cache between its two products
+_ENTRIES_PER_FEATURE = 16  # at least, since each chunk gives a whole gradient
 _LEAST_CHUNK_ROWS = 1000  # or a wide table's time would go on the overhead of each term
 _MOST_ALWAYS_DENSE = 64  # features: so few multiply faster dense, however many are zero
 _SPARSE_ENTRY_COST = 4  # in dense entries: it also has an index, and is held again transposed
@@ -121,7 +122,8 @@ class TableEncoder:
         width = self.width + len(self._flags) if scoring else self.width
         assemble = sparse_matrix if self._is_sparse else dense_matrix
         entries_per_row = self._entries_per_row if self._is_sparse else width
-        chunk_rows = max(_LEAST_CHUNK_ROWS, _CHUNK_ENTRIES // entries_per_row)
+        entries = max(_CHUNK_ENTRIES, _ENTRIES_PER_FEATURE * width)
+        chunk_rows = max(_LEAST_CHUNK_ROWS, entries // entries_per_row)
         oddities: dict[int, Oddities] = {}  # by the index of each term that has any
         rows = 0
         for ids, block in _chunks(source, active, chunk_rows):

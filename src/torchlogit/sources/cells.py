@@ -37,18 +37,19 @@ def fold(text: str, case_sensitive: bool = False) -> str:
 def key(value: object, case_sensitive: bool = False) -> str | None:
     """What identifies a label or level, whether it came as text or typed. None if it is blank."""
     if isinstance(value, str):
-        return _text_key(value, case_sensitive)
+        return text_key(value, case_sensitive)
     if value is None:
         return None
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, numbers.Real) and value % 1 == 0:
         return str(int(value))  # type: ignore[call-overload]
-    return _text_key(str(value), case_sensitive)
+    return text_key(str(value), case_sensitive)
 
 
-def _text_key(text: str, case_sensitive: bool) -> str | None:
-    if text.isascii() and text.isalnum():  # as most are; these need no other folding
+def text_key(text: str, case_sensitive: bool) -> str | None:
+    """`key` of a text."""
+    if text.isascii() and (text.isidentifier() or text.isalnum()):  # which need no other folding
         return text if case_sensitive else text.lower()
     text = fold(text, case_sensitive)
     whole = whole_number(text)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _TEXT_DTYPES = ("str", "string")  # an object column can mix 1, 1.0 and True, which pandas equates
+_MANY_COLUMNS = 30
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
@@ -26,13 +27,26 @@ def from_pandas(
     A categorical that is named in `labels` keeps the types of its values.
     """
     names = unique_names([str(name) for name in data.columns])
-    columns = []
+    columns = _plain_columns(data, names) if len(data) < len(names) > _MANY_COLUMNS else {}
+    others = [at for at in range(len(names)) if at not in columns]
     orders = {}
-    for name, (_, column) in zip(names, data.items(), strict=True):
-        columns.append(_column(column, keep_type=name in labels).alias(name))
+    rest = data.iloc[:, others] if columns else data
+    for at, (_, column) in zip(others, rest.items(), strict=True):
+        name = names[at]
+        columns[at] = _column(column, keep_type=name in labels).alias(name)
         if (order := declared_order(column)) is not None:
             orders[name] = order
-    return pl.DataFrame(columns), orders
+    return pl.DataFrame([columns[at] for at in range(len(names))]), orders
+
+
+def _plain_columns(data: "pd.DataFrame", names: list[str]) -> dict[int, pl.Series]:
+    """By position, copied a type at a time: pandas is slow to hand out each of many columns."""
+    columns: dict[int, pl.Series] = {}
+    for dtype in (np.float64, np.float32, np.int64):
+        places = np.flatnonzero(data.dtypes.to_numpy() == np.dtype(dtype)).tolist()
+        values = np.ascontiguousarray(data.iloc[:, places].to_numpy().T)
+        columns |= {at: pl.Series(names[at], row) for at, row in zip(places, values, strict=True)}
+    return columns
 
 
 def from_objects(cells: Sequence[object]) -> pl.Series:

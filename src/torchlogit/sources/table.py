@@ -38,11 +38,16 @@ class Block:
 
     def cells(self, column: str) -> pl.Series:
         """Under a harmless name: polars would take one such as "^a$" for a pattern."""
-        return self.frame.get_column(column).alias("cells")
+        return self.stored[column].alias("cells")
+
+    @cached_property
+    def stored(self) -> dict[str, pl.Series]:
+        """The columns under their own names, which is quicker where no name is looked at."""
+        return dict(zip(self.frame.columns, self.frame.get_columns(), strict=True))
 
     def numbers_in(self, column: str) -> np.ndarray:
         """A column of floats, with NaN for missing."""
-        return self.frame.get_column(column).to_numpy()
+        return self.stored[column].to_numpy()
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -231,26 +236,35 @@ def unique_names(names: Sequence[str]) -> list[str]:
 
 
 def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
-    """A column's different values, None among them if any is missing, and each row's index."""
-    if cells.dtype == pl.String and len(cells) <= FEW_CELLS:
-        return _distinct_texts(cells.to_list())
+    """A column's different values in order, then None if any is missing, and each row's index."""
+    if isinstance(cells.dtype, pl.String):
+        return _few_texts(cells.to_list()) if len(cells) <= FEW_CELLS else _many_texts(cells)
     if cells.dtype.is_float():
         cells = cells.fill_nan(None)
-    present = cells.drop_nulls().unique().sort()
-    if cells.dtype == pl.String:
-        codes = cells.cast(pl.Enum(present)).to_physical().cast(pl.Int32)
-    else:
-        codes = cells.rank("dense").cast(pl.Int32) - 1
-    values = present.to_list()
-    if cells.has_nulls():
+    values = cells.drop_nulls().unique().sort().to_list()
+    codes = (cells.rank("dense").cast(pl.Int32) - 1).fill_null(len(values))
+    return [*values, None] if cells.has_nulls() else values, codes.to_numpy()
+
+
+def _few_texts(cells: list[str | None]) -> tuple[list[str | None], np.ndarray]:
+    different = set(cells)
+    values: list[str | None] = [*sorted(cell for cell in different if cell is not None)]
+    if None in different:
         values.append(None)
-    return values, codes.fill_null(len(present)).to_numpy()
+    places = dict(zip(values, range(len(values)), strict=True))
+    return values, np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
 
 
-def _distinct_texts(cells: list[str | None]) -> tuple[list[str | None], np.ndarray]:
-    values = sorted(set(cells), key=lambda cell: (cell is None, cell))
-    places = {value: place for place, value in enumerate(values)}
-    return values, np.array([places[cell] for cell in cells], np.int32)
+def _many_texts(cells: pl.Series) -> tuple[list[str | None], np.ndarray]:
+    categories = pl.Categories.random()  # of our own, so that none is added to the caller's
+    coded = cells.cast(pl.Categorical(categories))
+    texts = categories.to_series()
+    order = texts.arg_sort()
+    places = np.arange(len(texts) + 1, dtype=np.int32)
+    places[order.to_numpy()] = places[:-1].copy()
+    values = texts.gather(order).to_list()
+    codes = places[coded.to_physical().fill_null(len(texts)).to_numpy()]
+    return [*values, None] if cells.has_nulls() else values, codes
 
 
 def _place(source: str, row: str, column: str | None) -> str:

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from torchlogit.errors import DataError, quote
-from torchlogit.features.spelling.forms import Example, Forms, Span, Traits
+from torchlogit.features.spelling.forms import WHOLE_NUMBER, Example, Forms, Span, Traits
 from torchlogit.options.groups import ReadOptions
 
 
@@ -36,6 +36,8 @@ class Settled(NamedTuple):
 
 def settle_numbers(forms: Forms, read: ReadOptions, known: str | None) -> Settled:
     """`known` names the convention of the training data, or of the file's other columns."""
+    if forms.keys() == {WHOLE_NUMBER}:  # as in most columns of a very wide table
+        return Settled("point", None)
     allowed = [_MARKS[read.decimal]] if read.decimal else list(_MARKS.values())
     fitting = _fitting(forms, allowed, "number")
     _refuse_mixed_units(forms)

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
 from torchlogit.errors import quote
@@ -70,15 +68,19 @@ class Example(NamedTuple):
 
     block: int
     row: int
-    place: str
-    text: str
+    column: str
+    text: object
+    source: str
+    row_name: str
 
     @classmethod
     def at(cls, block: Block, column: str, row: int, text: object) -> "Example":
-        return cls(block.index, row, block.place(row, column), str(text))
+        return cls(
+            block.index, row, column, text, block.source, f"{block.unit} {block.numbers[row]}"
+        )
 
     def __str__(self) -> str:
-        return f"{self.place}: {quote(self.text)}"
+        return f"{self.source}, {self.row_name}, column {quote(self.column)}: {quote(self.text)}"
 
 
 class Span(NamedTuple):
@@ -89,8 +91,7 @@ class Span(NamedTuple):
         return Span(min(self.low, other.low), max(self.high, other.high))
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """The cells of a column that have the same traits."""
 
     rows: int
@@ -179,19 +180,6 @@ def forms_of(block: Block, names: Sequence[str], readings: pl.DataFrame) -> list
             *(Span() if None in group[order] else Span(*group[order]) for order in spans),
         )
     return forms
-
-
-def form_of_values(block: Block, column: str, values: np.ndarray, traits: Traits) -> Forms:
-    """Of a column that is already numbers, with NaN for missing."""
-    there = values == values
-    rows = int(np.count_nonzero(there))
-    if not rows:
-        return {}
-    row = int(there.argmax())
-    different = set(values[there][: 2 * FEW_VALUES].tolist())
-    if len(different) <= FEW_VALUES < rows:
-        different = set(pl.Series(values[there]).unique().head(FEW_VALUES + 1).to_list())
-    return {traits: Form(rows, Example.at(block, column, row, values[row]), frozenset(different))}
 
 
 def _traits(columns: list[str]) -> dict[str, pl.Expr]:

@@ -14,13 +14,16 @@ from torchlogit.features.spelling.stacking import as_text
 from torchlogit.options.groups import ReadOptions
 from torchlogit.sources.table import Block
 
+_FLOATS = (pl.Float64, pl.Float32)
 _PER_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def typed_numbers(cells: pl.Series) -> np.ndarray | None:
     """None unless the column's own type is one of numbers. Times and durations are seconds."""
     dtype = cells.dtype
-    if isinstance(dtype, pl.Float64 | pl.Float32):
+    if isinstance(dtype, pl.String):
+        return None
+    if isinstance(dtype, _FLOATS):
         return cells.to_numpy()
     if isinstance(dtype, pl.Duration):
         return cells.to_physical().to_numpy() / _PER_SECOND[dtype.time_unit]
@@ -52,7 +55,7 @@ class Parser:
         self, block: Block, columns: Sequence[str], known: Sequence[str | None]
     ) -> list[np.ndarray]:
         """With NaN for missing. `known` names each column's convention in the training data."""
-        found = {column: typed_numbers(block.cells(column)) for column in columns}
+        found = {column: typed_numbers(block.stored[column]) for column in columns}
         written = [column for column, values in found.items() if values is None]
         for column, plain in zip(written, plain_numbers(block, written), strict=True):
             if plain is not None and not (plain.has_point and self.read.decimal == ","):
@@ -94,6 +97,6 @@ class Parser:
 
 def _require_finite(block: Block, column: str, values: np.ndarray) -> None:
     infinite = np.isinf(values)
-    if infinite.any():
+    if np.count_nonzero(infinite):
         place = block.place(int(infinite.argmax()), column)
         raise DataError(f"{place} is infinite. Correct it, or add it to read.missing.")

@@ -14,7 +14,11 @@ _NOT_TEXT = (pl.List, pl.Array, pl.Struct, pl.Object, pl.Binary, pl.Duration)
 
 
 def as_text(block: Block, column: str) -> pl.Series:
-    cells = block.cells(column)
+    return _text(block, column).alias("cells")
+
+
+def _text(block: Block, column: str) -> pl.Series:
+    cells = block.stored[column]
     dtype = cells.dtype
     if isinstance(dtype, pl.String):
         return cells
@@ -33,13 +37,18 @@ def present(cells: pl.Series) -> pl.Series:
     return cells.to_frame("cells").select(kept).to_series()
 
 
+def groups(block: Block, columns: Sequence[str]) -> Iterator[Sequence[str]]:
+    """As many of the columns at a time as are worth stacking."""
+    step = max(1, _STACKED_CELLS // max(1, block.frame.height))
+    return (columns[at : at + step] for at in range(0, len(columns), step))
+
+
 def stacks(block: Block, columns: Sequence[str]) -> Iterator[tuple[Sequence[str], pl.Series]]:
     """Some of the columns at a time, with their texts end to end."""
-    step = max(1, _STACKED_CELLS // max(1, block.frame.height))
-    for at in range(0, len(columns), step):
-        names = columns[at : at + step]
-        parts = [as_text(block, name) for name in names]
-        yield names, pl.concat(parts, rechunk=True) if len(parts) > 1 else parts[0]
+    for names in groups(block, columns):
+        parts = [_text(block, name) for name in names]
+        stack = pl.concat(parts, rechunk=True) if len(parts) > 1 else parts[0]
+        yield names, stack.alias("cells")
 
 
 def any_in_each(flags: pl.Series, columns: int) -> np.ndarray:

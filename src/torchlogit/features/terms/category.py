@@ -20,7 +20,15 @@ from torchlogit.features.terms.protocol import (
     Tally,
     merge_tallies,
 )
-from torchlogit.sources.cells import MISSING, commonest, find, is_missing_mark, key, whole_number
+from torchlogit.sources.cells import (
+    MISSING,
+    commonest,
+    find,
+    is_missing_mark,
+    key,
+    text_key,
+    whole_number,
+)
 from torchlogit.sources.table import Block, distinct
 
 # A cell's slot is the index of its feature, or one of these.
@@ -85,7 +93,9 @@ class Category:
             values, codes = block.derived(self.name, distinct)
             rows = np.bincount(codes[encoding.unseen])
             found[Oddity.UNSEEN] = len(encoding.unseen)
-            for at in np.argsort(-rows, kind="stable")[: _UNSEEN_SHOWN + 1]:
+            for at in np.argsort(-rows, kind="stable")[
+                : min(_UNSEEN_SHOWN + 1, np.count_nonzero(rows))
+            ]:
                 found[(values[at] or "").strip() or MISSING_LEVEL] += int(rows[at])
         return +found
 
@@ -93,7 +103,8 @@ class Category:
         if self.levels[-1] is None:
             yield from blank_notes(oddities, rows, self.shares[-1])
         if unseen := oddities[Oddity.UNSEEN]:
-            levels = [level for level, _ in oddities.most_common() if isinstance(level, str)]
+            levels = sorted(level for level in oddities if isinstance(level, str))
+            levels.sort(key=oddities.__getitem__, reverse=True)
             more = ", ..." if len(levels) > _UNSEEN_SHOWN else ""
             yield (
                 f"{count(unseen, 'row')} with a level unseen in training "
@@ -211,7 +222,7 @@ class CategoryLearner:
 
     def _levels(self, tally: Tally) -> tuple[list[str | None], list[str | None], list[float]]:
         """Each level's key, its commonest spelling and its weight."""
-        keys = [key(cell, self.case_sensitive) for cell in tally]
+        keys = [text_key(cell or "", self.case_sensitive) for cell in tally]
         if not self.has_nulls:
             keys = [None if is_missing_mark(each) else each for each in keys]
         if len(set(keys)) == len(keys):  # as is usual, so that a million levels stay quick
