@@ -69,7 +69,8 @@ def train(
         if ranks.rank == 0:
             _record_inputs(folder, run, ranks, resume=resume)
         data, test, scored_on = _datasets(run, ranks)
-        classifier = fit_labelled(data, run, partial(_train_in_view, folder.checkpoint))
+        in_view = partial(_train_in_view, folder.checkpoint)
+        classifier = fit_labelled(data, run, in_view, held_out=scored_on == "holdout")
         scored = classifier.scored(test)
         if ranks.rank != 0:
             return None

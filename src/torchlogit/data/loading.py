@@ -9,12 +9,15 @@ from torchlogit import examples
 from torchlogit.data import stray_labels, targets
 from torchlogit.data.columns import Columns, read_columns
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import ConfigError, LeakWarning, listing, warn
+from torchlogit.errors import ConfigError, LeakWarning, OptionWarning, listing, warn
 from torchlogit.features.protocol import Encoder
 from torchlogit.options.groups import DataOptions, FeatureOptions, Options
 from torchlogit.options.keywords import Label
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array
+from torchlogit.sources.formats import is_workbook
+from torchlogit.sources.opening import is_frame
 
 if TYPE_CHECKING:
     from torchlogit.sources.table import Table
@@ -26,7 +29,11 @@ def load_training(
     """Data whose classes and column types are still to be found."""
     if y is None and options.target is None and examples.is_example(data):
         options = replace(options, target=examples.target(str(data)))
+    if is_frame(data):
+        require_polars_threads()
     columns = read_columns(data, y, options, ranks)
+    if options.read.sheet is not None and not is_workbook(data):
+        warn(OptionWarning, f"read.sheet had no effect, as {columns.source.name} is no workbook.")
     active = targets.usable_rows(columns)
     if not isinstance(columns.source, Array) and not (options.classes or columns.order):
         stray_labels.check(columns, active)

@@ -33,7 +33,6 @@ class _Selection:
 
 def infer(table: Table, options: FeatureOptions, taken: Sequence[str]) -> list[Field]:
     """A field for each column that has no other role (`taken`)."""
-    require_polars_threads()
     selection = _select(table, options, taken)
     undecided = [name for name in selection.names if name not in selection.given]
     guessers = _guessers(table, undecided, selection.chosen)
@@ -75,6 +74,7 @@ def typed(table: Table, fields: Sequence[Field]) -> Table:
 
 
 def _as_lists(block: Block, column: str, items: type[pl.DataType]) -> pl.Series:
+    require_polars_threads()
     cells = block.cells(column)
     if cells.null_count() == len(cells):
         return pl.Series([None] * len(cells), dtype=pl.List(items))

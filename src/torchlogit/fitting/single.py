@@ -50,7 +50,10 @@ def fit_labelled(
     data: LabelledData,
     options: Options,
     train: Callable[[Job, TrainingOptions], Trained] = train,
+    *,
+    held_out: bool = False,
 ) -> Classifier:
+    """`held_out` says that the caller has already split some rows off."""
     device = placement.device_for(options, data.source.ranks, data.source.device)
     structure = structure_of(data, options)
     data_spec = DataSpec.of(data, options)
@@ -87,12 +90,9 @@ def fit_labelled(
             scores = out_of_fold(folds(), choice.strengths, options)
         rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
 
-    if options.folds is not None and not folds.cache_info().currsize:
-        warn(
-            OptionWarning,
-            "folds had no effect. It is for choosing a penalty or a threshold, where no "
-            "validation rows are given.",
-        )
+    cross_validated = folds.cache_info().currsize > 0
+    was_split = held_out or cross_validated or (held is not None and held.source is data.source)
+    _report_idle_options(options, cross_validated=cross_validated, was_split=was_split)
 
     problem = prepared.problem
     return Classifier(
@@ -115,6 +115,20 @@ def fit_labelled(
         float32=problem.suits_float32,
         intercept=options.intercept,
     )
+
+
+def _report_idle_options(options: Options, *, cross_validated: bool, was_split: bool) -> None:
+    if options.folds is not None and not cross_validated:
+        warn(
+            OptionWarning,
+            "folds had no effect. It is for choosing a penalty or a threshold, where no "
+            "validation rows are given.",
+        )
+    if options.groups is not None and not was_split:
+        warn(
+            OptionWarning,
+            "groups had no effect, as no rows were split off. For standard errors, use cluster.",
+        )
 
 
 def _split(

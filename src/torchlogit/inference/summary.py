@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.objective.coordinates import bias_first, feature_part
+from torchlogit.runtime.process import require_polars_threads
 
 
 def coefficient_table(
@@ -22,6 +23,7 @@ def coefficient_table(
     intercept: bool = True,
 ) -> pl.DataFrame:
     """Both tensors are in the shape of theta. With no errors, tests are null."""
+    require_polars_threads()
     shown = bias_first if intercept else feature_part
     coef = shown(coefficients).flatten()
     se = torch.full_like(coef, torch.nan) if errors is None else shown(errors).flatten()

@@ -1,5 +1,7 @@
 """Which format a file's name stands for, and what to call the formats that are not read."""
 
+from os import PathLike
+from pathlib import Path
 from typing import Literal
 
 from torchlogit.errors import DataError
@@ -79,6 +81,10 @@ def format_of(suffix: str, name: str) -> Format:
 
 def is_parquet(suffix: str) -> bool:
     return suffix.lower() in _SUFFIXES["parquet"]
+
+
+def is_workbook(data: object) -> bool:
+    return isinstance(data, str | PathLike) and Path(data).suffix.lower() in _SUFFIXES["workbook"]
 
 
 def require_delimited(start: bytes, name: str) -> None:

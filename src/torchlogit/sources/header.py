@@ -60,6 +60,12 @@ def numbered_names(width: int) -> list[str]:
     return [f"c{at}" for at in range(1, width + 1)]
 
 
+def name_lists(names: list[str], optional: Sequence[str]) -> list[list[str]]:
+    """What a file with no header may hold: every column, or all but the `optional` ones."""
+    dispensable = {fold(name) for name in optional}
+    return [names, [name for name in names if fold(name) not in dispensable]]
+
+
 def is_blank(cells: Iterable[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 

@@ -23,6 +23,7 @@ from torchlogit.sources.header import (
     Record,
     candidates,
     is_blank,
+    name_lists,
     numbered_names,
     refuse_rows_above,
 )
@@ -123,8 +124,7 @@ def find_layout(
         refuse_rows_above(best, split.candidates, file.name)
         return replace(split.layout, names=best.names(), skip=best.line)
 
-    dispensable = {fold(name) for name in optional}
-    for offered in (names, [name for name in names if fold(name) not in dispensable]):
+    for offered in name_lists(names, optional):
         votes = [sum(len(c.cells) == len(offered) for c in each.candidates) for each in splits]
         if any(votes):
             return replace(splits[votes.index(max(votes))].layout, names=unique_names(offered))

@@ -95,7 +95,7 @@ def _open_file(
         case "workbook":
             from torchlogit.sources.workbook import read_workbook
 
-            return read_workbook(file, read, wanted, ranks)
+            return read_workbook(file, read, wanted, optional, ranks)
         case "json lines":
             from torchlogit.sources.json_lines import read_json_lines
 

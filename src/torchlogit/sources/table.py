@@ -13,6 +13,7 @@ import torch
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, listing, quote, suggest, warn
 from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.cells import fold
 
@@ -237,8 +238,11 @@ def unique_names(names: Sequence[str]) -> list[str]:
 
 def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
     """A column's different values in order, then None if any is missing, and each row's index."""
+    if isinstance(cells.dtype, pl.String) and len(cells) <= FEW_CELLS:
+        return _few_texts(cells.to_list())
+    require_polars_threads()
     if isinstance(cells.dtype, pl.String):
-        return _few_texts(cells.to_list()) if len(cells) <= FEW_CELLS else _many_texts(cells)
+        return _many_texts(cells)
     if cells.dtype.is_float():
         cells = cells.fill_nan(None)
     values = cells.drop_nulls().unique().sort().to_list()

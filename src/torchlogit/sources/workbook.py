@@ -40,7 +40,10 @@ class _Sheet:
         return max(self.candidates, key=lambda each: (each.merit, -each.line))
 
 
-def read_workbook(file: DataFile, read: ReadOptions, wanted: Sequence[str], ranks: Ranks) -> Table:
+def read_workbook(
+    file: DataFile, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
+) -> Table:
+    """`wanted` names find the sheet and its header. With none, `optional` columns may be absent."""
     with _readable(file):
         _check_size(file)
         book = fastexcel.read_excel(file.path)
@@ -55,6 +58,9 @@ def read_workbook(file: DataFile, read: ReadOptions, wanted: Sequence[str], rank
     elif names is None:
         names = header.numbered_names(sheet.texts.width)
         read = replace(read, names=names)
+    else:
+        offered = header.name_lists(names, optional)
+        names = next((each for each in offered if len(each) == sheet.texts.width), names)
     if len(names) != sheet.texts.width:
         raise DataError(
             f"{file.name} has {sheet.texts.width:,} columns, but read.names has {len(names):,}."

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from torchlogit.errors import DataError, quote
+from torchlogit.runtime.process import require_polars_threads
 from torchlogit.sources.cells import MISSING_NUMBER
 from torchlogit.sources.table import Block
 
@@ -46,6 +47,7 @@ def groups(block: Block, columns: Sequence[str]) -> Iterator[Sequence[str]]:
 def stacks(block: Block, columns: Sequence[str]) -> Iterator[tuple[Sequence[str], pl.Series]]:
     """Some of the columns at a time, with their texts end to end."""
     for names in groups(block, columns):
+        require_polars_threads()
         parts = [_text(block, name) for name in names]
         stack = pl.concat(parts, rechunk=True) if len(parts) > 1 else parts[0]
         yield names, stack.alias("cells")
