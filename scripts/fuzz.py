@@ -30,6 +30,10 @@ TABLE = b"""n,c,d,m,y
 ,a,,8,no
 -4,,02/03/2024,9,yes
 """
+JSON_LINES = b"""{"n": 1.5, "c": "a", "d": "13/01/2024", "v": [1, 2], "t": ["p"], "y": "yes"}
+{"n": 2, "c": null, "d": "14/01/2024", "v": [3, 4], "t": [], "y": "no"}
+{"c": "b", "v": null, "t": ["p", "q"], "y": "no"}
+"""
 LIBSVM = b"+1 1:0.5 3:-1 # note\n-1 2:1e-3 qid:4\n+1\n-1 1:2 2:3 3:4\n"
 
 
@@ -44,7 +48,7 @@ def mutated(content: bytes, dice: random.Random) -> bytes:
 
 
 def train_and_score(file: Path, clean: Path) -> None:
-    options = Options(target="y" if file.suffix == ".csv" else None)
+    options = Options(target=None if file.suffix == ".libsvm" else "y")
     for data, new in ((clean, file), (file, file)):
         try:
             fitted = fit_labelled(load_training(data, None, options), options)
@@ -64,8 +68,13 @@ def load_model(file: Path, clean: Path) -> None:
 
 
 TARGETS: dict[str, tuple[str, list[bytes], Callable[[Path, Path], None]]] = {
-    "table": (".csv", [TABLE, TABLE.replace(b",", b";").replace(b".", b",")], train_and_score),
-    "libsvm": (".libsvm", [LIBSVM], train_and_score),
+    "table": (
+        ".csv",
+        [TABLE, TABLE.replace(b",", b";").replace(b".", b","), TABLE.replace(b",", b"  ")],
+        train_and_score,
+    ),
+    "jsonl": (".jsonl", [JSON_LINES], train_and_score),
+    "libsvm": (".libsvm", [LIBSVM, LIBSVM.replace(b"+1", b"1,2")], train_and_score),
     "config": (
         ".yaml",
         [f.read_bytes() for f in sorted(ROOT.glob("configs/*"))]

@@ -84,6 +84,9 @@ WRITERS = {
         TABLE.write_ndjson().replace('"age":null,', "").replace("\n", "\n\n", 3)
     ),
     "rows.feather": lambda path: TABLE.to_pandas().to_feather(path),
+    "python.jsonl": written(TABLE.write_ndjson().replace("null", "NaN")),
+    "ruled.csv": written("".join([LINES[0], "-,,---,\n", *LINES[1:]])),
+    "stops.csv": written(CSV.replace("Oslo", "Oslo.", 2)),
     "stream.arrow": TABLE.write_ipc_stream,
     "shuffled.parquet": lambda path: TABLE.to_pandas().set_axis(range(80, 0, -1)).to_parquet(path),
     "indexed.parquet": lambda path: TABLE.to_pandas().set_axis([5, 1] * 40).to_parquet(path),

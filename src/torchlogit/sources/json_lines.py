@@ -1,6 +1,7 @@
 """JSON Lines as a table: an object on each line, whose keys are the columns."""
 
 import json
+import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -13,6 +14,7 @@ from torchlogit.sources.table import STREAM_BYTES, Block, Table, check_width
 from torchlogit.sources.text_files import open_text
 
 _BLOCK_CHARACTERS = 2**22  # small, as a block has a cell for every key in every row
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|NaN')
 
 
 def read_json_lines(file: DataFile, read: ReadOptions, ranks: Ranks) -> Table:
@@ -51,8 +53,11 @@ def _blocks(file: DataFile, read: ReadOptions) -> Iterator[Block]:
 
 
 def _parse(lines: dict[int, str], source: str) -> pl.DataFrame:
+    text = "\n".join(lines.values())
+    if "NaN" in text:  # which is not JSON, but is how Python writes a missing number
+        text = _STRING_OR_NAN.sub(lambda match: match[1] or "null", text)
     try:
-        frame = pl.read_ndjson("\n".join(lines.values()).encode(), infer_schema_length=None)
+        frame = pl.read_ndjson(text.encode(), infer_schema_length=None)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0]
     else:
@@ -67,7 +72,8 @@ def _parse(lines: dict[int, str], source: str) -> pl.DataFrame:
 
 def _fault(line: str) -> str | None:
     def refuse(constant: str) -> None:
-        raise ValueError(f"JSON has no {constant}; write null")
+        if constant != "NaN":
+            raise ValueError(f"JSON has no {constant}")
 
     try:
         value = json.loads(line, parse_constant=refuse)

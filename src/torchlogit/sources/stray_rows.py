@@ -20,9 +20,10 @@ def without_stray_rows(block: Block, *, has_header: bool, whole: bool) -> Block:
     # In a lone column, a cell that equals the header may well be data.
     if has_header and block.frame.width > 1:
         block = _without(block, _rows_where(block, _heading), "repeated header")
+    if has_header and block.index == 0 and _starts_with_dashes(block):
+        block = _without(block, block.rows == 0, "row of dashes under the header")
     if whole and _ends_with_total(block):
-        is_last = np.arange(block.frame.height) == block.frame.height - 1
-        block = _without(block, is_last, "row of totals")
+        block = _without(block, block.rows == block.frame.height - 1, "row of totals")
     return block
 
 
@@ -39,6 +40,13 @@ def _rows_where(block: Block, expected: Callable[[str], str]) -> np.ndarray:
         if not rows.any():
             break
     return rows
+
+
+def _starts_with_dashes(block: Block) -> bool:
+    """As a rule under the header does, or a row of units where no column has one."""
+    if block.frame.height < 2 or block.frame.width < 2:
+        return False
+    return all(not str(cell or "").strip(" -=") and cell != 0 for cell in block.frame.row(0))
 
 
 def _ends_with_total(block: Block) -> bool:

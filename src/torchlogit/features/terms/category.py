@@ -159,14 +159,16 @@ class Category:
 
     @cached_property
     def _slots(self) -> dict[str | None, int]:
-        slots = {key(level, self.case_sensitive): at for level, at in self._spelt_slots.items()}
+        slots = {
+            _level_key(level, self.case_sensitive): at for level, at in self._spelt_slots.items()
+        }
         return _aliases(slots) | slots
 
     def _feature(self, place: int) -> str:
         return f"{self.name}={self.levels[place] or MISSING_LEVEL}"
 
     def _slot(self, cell: str | None) -> int:
-        found = key(cell, self.case_sensitive)
+        found = _level_key(cell, self.case_sensitive)
         if found not in self._slots and is_missing_mark(found):
             found = None
         return self._slots.get(found, _UNSEEN)
@@ -222,7 +224,7 @@ class CategoryLearner:
 
     def _levels(self, tally: Tally) -> tuple[list[str | None], list[str | None], list[float]]:
         """Each level's key, its commonest spelling and its weight."""
-        keys = [text_key(cell or "", self.case_sensitive) for cell in tally]
+        keys = [_level_key(cell, self.case_sensitive) for cell in tally]
         if not self.has_nulls:
             keys = [None if is_missing_mark(each) else each for each in keys]
         if len(set(keys)) == len(keys):  # as is usual, so that a million levels stay quick
@@ -241,7 +243,8 @@ class CategoryLearner:
 
     def _in_order(self, keys: list[str | None]) -> list[int]:
         """Declared levels, then numbers by size, then text, then missing."""
-        declared = {key(level, self.case_sensitive): at for at, level in enumerate(self.order)}
+        spelt = (key(level, self.case_sensitive) for level in self.order)
+        declared = {_level_key(level, self.case_sensitive): at for at, level in enumerate(spelt)}
         ranked: list[tuple[int, float, str, int]] = []
         texts, missing = [], []
         for at, each in enumerate(keys):
@@ -255,6 +258,12 @@ class CategoryLearner:
                 texts.append(at)
         texts.sort(key=cast("list[str]", keys).__getitem__)
         return [entry[-1] for entry in sorted(ranked)] + texts + missing
+
+
+def _level_key(cell: str | None, case_sensitive: bool) -> str | None:
+    """A full stop after a word makes no new level."""
+    found = text_key(cell or "", case_sensitive)
+    return found[:-1] if found and found[-1] == "." and found[-2:-1].isalpha() else found
 
 
 def _aliases(slots: dict[str | None, int]) -> dict[str | None, int]:
