@@ -9,6 +9,7 @@ import pytest
 import statsmodels.api as sm
 import torch
 from pytest import approx
+from scipy import stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 from support import mixed_table
 
@@ -69,6 +70,10 @@ def test_survey_weights_give_the_errors_of_rs_svyglm(options, errors):
     options = {"target": "y", "sample_weight": "w", "weight_decay": 0, **options}
     fitted = torchlogit.fit(SURVEY, **options)
     assert fitted.summary()["se"].to_list() == approx(errors, rel=1e-6)
+    freedom = (8 if "cluster" in options else 40) - 2
+    assert fitted.summary()["p"].to_list() == approx(
+        2 * stats.t.sf(abs(fitted.summary()["z"].to_numpy()), freedom)
+    )
     assert "lr_p" not in fitted.statistics
     with pytest.raises(ConfigError, match="survey=False"):
         fitted.summary("classical")
@@ -77,6 +82,17 @@ def test_survey_weights_give_the_errors_of_rs_svyglm(options, errors):
     declared = torchlogit.fit(whole, **options, survey=True)
     assert declared.summary()["se"].to_list() == approx(errors, rel=1e-6)
     assert torchlogit.fit(whole, **options).statistics["observations"] == whole["w"].sum()
+
+
+@pytest.mark.parametrize("options", [{}, {"firth": True}])
+def test_the_scale_of_survey_weights_changes_nothing(options):
+    tables = [SURVEY | {"w": SURVEY["w"] * scale} for scale in (2, 2000)]
+    fits = [
+        torchlogit.fit(t, target="y", sample_weight="w", survey=True, **options) for t in tables
+    ]
+    torch.testing.assert_close(fits[0].weight, fits[1].weight)
+    low, high = fits[1].evaluate(tables[1], intervals=True)["intervals"]["auroc"]
+    assert high - low > 0.2  # as for 40 rows
 
 
 @quietly
@@ -106,6 +122,15 @@ def test_a_stray_label_does_not_make_two_classes_three(label):
     assert (
         len(torchlogit.fit("rows.csv", target="bought", classes=["no", "yes", label]).classes) == 3
     )
+
+
+def test_a_total_is_no_class_whatever_its_weight_or_container():
+    labels = ["no", "yes"] * 50 + ["Total"] * 2
+    with pytest.raises(DataError, match='row 100.*"Total" has only 2 rows'):
+        torchlogit.fit(np.arange(102.0)[:, None], labels)
+    table = {"x": range(102), "n": [1] * 100 + [50, 50], "y": labels}
+    with pytest.raises(DataError, match='"Total"'):
+        torchlogit.fit(table, target="y", sample_weight="n")
 
 
 def test_a_rare_label_among_several_classes_is_named():
@@ -175,6 +200,19 @@ def test_a_nearly_perfect_column_is_a_possible_leak_and_a_strong_one_is_not(rows
         torchlogit.fit(table, left)
 
 
+def test_each_label_of_a_multi_label_target_can_leak():
+    table = TABLE.with_columns(old=pl.col("income") > 50_000)
+    with pytest.warns(LeakWarning, match='"income" alone'):
+        torchlogit.fit(table, target=["bought", "old"])
+
+
+def test_a_column_that_reaches_zero_is_seen_to_shrink():
+    ages = np.random.default_rng(0).uniform(0, 80, 500)
+    fitted = torchlogit.fit({"age": ages}, [0, 1] * 250)
+    assert "far below the training mean" in notes(fitted.predict, {"age": ages[:50] / 100})
+    assert notes(fitted.predict, {"age": [1, 2, 0.5]}) == ""
+
+
 def customers(rows, seed):
     random = np.random.default_rng(seed)
     return pl.DataFrame(
@@ -204,6 +242,8 @@ def test_scoring_is_quiet_on_ordinary_new_rows(watching, rows):
         (pl.col("charge") * 100, '"charge": 50 rows far outside the training range, 20'),
         (pl.col("charge") / 100, "Has its unit changed?"),
         (pl.col("charge").shift(fill_value=99_999), '"charge": 1 row far outside'),
+        (-pl.col("charge"), '"charge": 50 rows far outside'),
+        (pl.col("charge").shift(fill_value=999), '"charge": 1 row far outside'),
         (pl.col("joined").dt.offset_by("100y"), "range, 2024-01-01 to 2024-02-29."),
         (pl.lit(None).alias("spend"), '"spend": blank in 50 of 50 rows'),
         (pl.lit(None).alias("plan"), '"plan": blank in 50 of 50 rows'),
@@ -227,6 +267,7 @@ def test_scoring_names_a_column_that_has_changed(watching, change, message):
         {"text": {"city": {"words": [2, 1]}}},
         {"text": {"city": "words"}},
         {"survey": True},
+        {"max_epochs": 30, "trainer": {"max_epochs": 60}},
     ],
 )
 def test_a_value_that_cannot_be_used_is_refused(options):

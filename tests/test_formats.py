@@ -8,6 +8,7 @@ import lzma
 import pickle
 import sys
 import zipfile
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,16 @@ def halves(first, second):
         (pd.PeriodIndex(halves("2024-01", "2024-03"), freq="M"), 60),
         (pd.PeriodIndex(halves("2023Q4", "2024Q1"), freq="Q"), 92),
         (pd.PeriodIndex(halves("2024-01-03", "2024-01-10"), freq="W"), 7),
+        (pd.PeriodIndex(halves("2024Q1", "2024Q2"), freq="Q-MAR"), 91),
+        (pd.PeriodIndex(halves("2023", "2024"), freq="Y-JUN"), 365),
+        (pd.PeriodIndex(halves("2024-01-03", "2024-01-10"), freq="W-FRI"), 7),
+        (halves(Decimal("1.200"), Decimal("3.000")), 1.8),
+        (
+            pd.array(
+                halves(datetime.date(2024, 1, 1), datetime.date(2024, 1, 3)), "date32[pyarrow]"
+            ),
+            2,
+        ),
         (pd.array(halves(3, 5), "UInt8"), 2),
     ],
 )
@@ -241,6 +252,60 @@ def test_declared_orders_survive_every_container():
     for data in (frame, "rows.parquet", "rows.feather", pa.table(frame)):
         fitted = exact(data)
         assert (fitted.positive, fitted.feature_names) == ("case", ["dose=high"])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Categorical([1, 2, 3, None] * 2),
+        pd.Categorical(["a", "b", None, "a"] * 2),
+        pd.cut([1, 2, 3, 4] * 2, [0, 2, 4]),
+    ],
+    ids=["numbers", "texts", "intervals"],
+)
+def test_a_pandas_categorical_stays_one_in_arrow(column):
+    frame = pd.DataFrame({"v": column, "y": Y})
+    frame.to_feather("rows.feather", chunksize=3)
+    expected = torchlogit.fit(frame, target="y")
+    files = [] if column.categories.dtype.name.startswith("interval") else ["rows.feather"]
+    for data in (*files, pa.table(frame), {"v": column, "y": Y}):
+        fitted = torchlogit.fit(data, target="y")
+        assert fitted.feature_names == expected.feature_names
+        torch.testing.assert_close(fitted.logits(data), expected.logits(frame))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        halves(datetime.time(1), datetime.time(2, 30)),
+        pd.to_timedelta(halves(1, 30), "h"),
+        pd.PeriodIndex(halves("2023-11", "2024-03"), freq="M"),
+        pd.PeriodIndex(halves("2023Q4", "2024Q2"), freq="Q"),
+    ],
+    ids=["times", "durations", "months", "quarters"],
+)
+def test_a_model_scores_its_own_frame_saved_as_text(column):
+    frame = pd.DataFrame({"v": column, "y": Y})
+    frame.to_csv("rows.csv", index=False)
+    fitted = exact(frame)
+    torch.testing.assert_close(fitted.encode("rows.csv"), fitted.encode(frame))
+
+
+def test_a_workbooks_times_are_seconds_and_a_codebook_is_passed_over():
+    times = halves(datetime.time(1), datetime.timedelta(hours=30))
+    codebook = [["name", "meaning"], ["v", "time"], ["y", "outcome"]]
+    workbook("rows.xlsx", codebook=codebook, rows=[["v", "y"], *zip(times, Y, strict=True)])
+    fitted = exact("rows.xlsx")
+    assert fitted.encode("rows.xlsx")[[0, -1], 0].tolist() == [3600, 108_000]
+    assert [type(label) for label in fitted.classes] == [int, int]
+
+
+def test_a_folders_files_are_found_by_content_and_read_by_number():
+    Path("rows").mkdir()
+    for at in range(11):
+        pl.DataFrame({"x": [at / 2], "y": [at % 2]}).write_parquet(f"rows/part.{at}")
+    fitted = torchlogit.fit("rows", target="y")
+    assert fitted.encode("rows")[:, 0].tolist() == [at / 2 for at in range(11)]
 
 
 def test_na_is_a_level_where_the_source_has_nulls_of_its_own():
@@ -271,6 +336,7 @@ def test_a_column_of_vectors_is_the_matrix_of_them():
         fitted = torchlogit.fit(data, target="y")
         torch.testing.assert_close(fitted.weight, expected.weight, atol=1e-6, rtol=0)
     assert fitted.explain(frames[1]).columns == ["baseline", "e"]
+    torch.testing.assert_close(fitted.logits({"e": vectors[0]}), fitted.logits(frames[0][:1]))
     with pytest.raises(DataError, match='row 1, column "e" has 2 numbers, but other rows have 70'):
         fitted.predict([{"e": vectors[0]}, {"e": [1, 2]}])
 

@@ -155,7 +155,7 @@ def test_the_general_objective_equals_autograd_of_torchs_losses(
 
 
 def test_the_firth_gradient_equals_autograd():
-    made, x, y, weights = build(STRUCTURES[0], np.asarray, firth=True)
+    made, x, y, weights = build(STRUCTURES[0], np.asarray, firth=True, survey=False)
     objective, theta = made.objective(Strengths(0.0)), torch.linspace(-1, 1, 5).double()[None]
     design = torch.cat(
         [(x - objective.coordinates.centre) * objective.coordinates.gain, torch.ones(len(x), 1)], 1

@@ -40,6 +40,8 @@ TRAIN = ["train", "--target", "bought", "--overwrite"]
         ["predict", "run", "~/rows.csv", "--out", "rows.csv"],
         ["predict", "run", "rows.csv", "--out", "~/run/../rows.csv"],
         ["predict", "run", "rows.csv", "--out", "hard.csv"],
+        ["predict", "run", "rows.csv", "--out", "absent/../rows.csv"],
+        [*TRAIN, "run/history.csv", "--out", "absent/../run"],
         ["evaluate", "run", "parts", "--report", "parts/0.parquet"],
         ["threshold", "run", "rows.csv", "--threshold", "f1", "--out", "run/model.safetensors"],
         ["export", "~/model.bin", "model.bin"],
@@ -67,8 +69,15 @@ def test_no_output_replaces_an_input(cli, monkeypatch, words):
     assert "is an input of this command" in errors
 
 
+def test_a_report_does_not_replace_its_data():
+    TABLE.write_csv("rows.csv")
+    with pytest.raises(torchlogit.ConfigError, match="is an input of this command"):
+        torchlogit.write_report(torchlogit.fit(TABLE, target="bought"), "rows.csv", path="rows.csv")
+
+
 def test_a_file_that_expands_enormously_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "ALWAYS_EXPANDED_BYTES", 2**20)
+    for limit in ("ALWAYS_EXPANDED_TEXT", "ALWAYS_EXPANDED_BINARY"):
+        monkeypatch.setattr(limits, limit, 2**20)
     Path("rows.csv.gz").write_bytes(gzip.compress(b"x,y\n" + b"1,0\n" * 2**21))
     Path("rows.libsvm.gz").write_bytes(gzip.compress(b"1 1:1\n" * 2**20))
     np.savez_compressed("rows.npz", x=np.zeros((2**20, 2)))
@@ -173,10 +182,29 @@ os.wait()
 """
 
 
+FORKING_AFTER_POLARS = """
+import os, signal, polars as pl, torchlogit
+table = pl.read_csv(b"a,y\\n1,0\\n2,1\\n3,0\\n").group_by("a").first()
+if not os.fork():
+    signal.alarm(40)
+    try:
+        torchlogit.fit(table, target="y")
+    except torchlogit.TorchlogitError as error:
+        print("spawn" in str(error), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
-def test_a_forked_child_works_or_fails_at_once():
-    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
-    assert done.stdout.split() == ["True", "300", "True"], done.stderr
+@pytest.mark.parametrize(
+    ("program", "printed"),
+    [(FORKING, "True 300 True"), (FORKING_AFTER_POLARS, "True")],
+    ids=["after a fit", "after the caller's own polars"],
+)
+def test_a_forked_child_works_or_fails_at_once(program, printed):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == printed.split(), done.stderr
 
 
 def test_fits_in_threads_leave_the_loggers_and_the_warning_filters_alone():

@@ -99,7 +99,10 @@ def test_whole_amounts_are_right_or_refused(wholes, grouping, unit):
         (["14-Mar-95", "14-Mar-05"], {}, days("1995-03-14", "2005-03-14")),
         (["95/01/31", "96/02/13"], {}, days("1995-01-31", "1996-02-13")),
         (["24/01/15", "24/02/03"], {"year_first": True}, days("2024-01-15", "2024-02-03")),
-        (["15/01/24", "03/02/24"], {}, days("2024-01-15", "2024-02-03")),
+        (["31/01/24", "01/02/24"], {}, days("2024-01-31", "2024-02-01")),
+        (["12,-", "1.200,- €", "15,50"], {}, [12, 1200, 15.5]),
+        (["01:00:00", "1 days 00:00:01.5"], {}, [3600, 86_401.5]),
+        (["20231231", "20240101"], {"name": "order_date"}, days("2023-12-31", "2024-01-01")),
         (["01JAN2020", "3rd of Sept 2021"], {}, days("2020-01-01", "2021-09-03")),
     ],
 )
@@ -117,6 +120,9 @@ def test_the_column_settles_its_spelling(cells, how, expected):
         (["$5", "€6"], {}, "not in the unit"),
         (["14-Mar-85", "14-Mar-55"], {}, 'line 3.*"14-Mar-55".*read.latest_year'),
         (["24/01/15", "24/02/03"], {}, "read.year_first"),
+        (["24-01-15", "23-01-16"], {}, "read.year_first"),
+        ([f"{year}-06-01" for year in range(13, 25)], {}, "read.year_first"),
+        (["$1.200", "$25.000"], {}, "read.decimal"),
         (["1", "2", "3", "(-4)"], {}, "is not a number"),
         (["1", "2", "3", "4$5"], {}, "is not a number"),
         (["1", "2", "3", "<80"], {}, '"<80" is not a number.*read.missing'),
@@ -166,6 +172,30 @@ def test_dates_are_right_or_refused_and_an_option_settles_them(dates, form):
     assert values_of(cells, day_first=form[1] == "d", latest_year=2026) == expected
 
 
+def test_read_missing_matches_a_value_in_any_spelling():
+    assert np.isnan(values_of(["1,5", "-999,0"], missing=[-999])[1])
+    frame = pl.DataFrame({"d": [datetime.datetime(year, 1, 1) for year in (1900, 2020, 2021)]})
+    fitted = torchlogit.fit(frame, [0, 1, 0], read={"missing": ["1900-01-01"]})
+    assert fitted.encode(frame)[:, 1].tolist() == [1, 0, 0]
+
+
+def test_a_typed_number_among_texts_keeps_its_point():
+    Path("train.csv").write_text("v;o;y\n1.200,5;0,5;0\n1,5;2,5;1\n;1,0;1\n")
+    fitted = torchlogit.fit("train.csv", target="y")
+    assert fitted.encode({"v": [1.125, "NA"], "o": [1, 1]})[0, 0].item() == 1.125
+    Path("new.jsonl").write_text('{"v": 1.125, "o": 1}\n{"v": "NA", "o": 1}\n')
+    Path("new.csv").write_text("v,o\n1.125,1.5\n")
+    for name in ("new.jsonl", "new.csv"):
+        with pytest.raises(DataError, match="read.decimal"):
+            fitted.encode(name)
+
+
+def test_a_file_to_score_must_keep_the_currency():
+    fitted = torchlogit.fit({"v": ["$5", "$15"]}, [0, 1])
+    with pytest.raises(DataError, match='"€7" is not in the unit of the training data'):
+        fitted.predict({"v": "€7"})
+
+
 def test_read_missing_lets_marks_through_in_any_kind_of_column():
     cells = ["1", "Unknown", "<80", "-999.0", "4"]
     found = values_of(cells, missing=["unknown", "<80", -999])
@@ -208,13 +238,12 @@ def test_a_columns_kind_depends_on_neither_row_order_nor_chunks(monkeypatch, col
         assert (field.kind, field.detail) == FIELDS[column]
 
 
-def test_a_file_to_score_cannot_change_its_order_of_dates_midway(monkeypatch):
+def test_a_file_to_score_is_settled_by_all_of_its_rows(monkeypatch):
     Path("train.csv").write_text("d,y\n13/01/2024,0\n14/02/2024,1\n")
     fitted = torchlogit.fit("train.csv", target="y")
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 100)
     Path("new.csv").write_text("d\n" + "01/02/2024\n" * 30 + "01/13/2024\n")
-    with pytest.raises(DataError, match="day first at first, but month first"):
-        fitted.predict("new.csv")
+    assert fitted.encode("new.csv")[0].tolist() == days("2024-01-02")
 
 
 random = np.random.default_rng(0)

@@ -19,6 +19,7 @@ from torchlogit.errors import (
     TorchlogitWarning,
     UnseenValueWarning,
 )
+from torchlogit.runtime import process as _process  # noqa: F401, which notes who imported us
 
 if TYPE_CHECKING:
     from torchlogit import metrics, plots

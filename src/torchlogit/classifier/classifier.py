@@ -246,7 +246,14 @@ class Classifier:
         names = self.feature_names
         level = checked("level", _LEVEL, level)
         return coefficient_table(
-            names, shown.references, outputs, coefficients, se, level, intercept=self.intercept
+            names,
+            shown.references,
+            outputs,
+            coefficients,
+            se,
+            level,
+            intercept=self.intercept,
+            freedom=self._design_freedom(errors),
         )
 
     def explain(
@@ -351,6 +358,14 @@ class Classifier:
             "Classical errors take weights as counts of rows, but these were survey weights. Use "
             "the robust ones, which are design-based, or fit with survey=False."
         )
+
+    def _design_freedom(self, kind: str | None) -> float | None:
+        """For survey weights: the independent units less the parameters, as in R's svyglm."""
+        if not self.standard_errors or "classical" in self.standard_errors:
+            return None
+        clustered = (kind or self.default_errors).lower() == "cluster"
+        units = self.statistics["clusters" if clustered else "observations"]
+        return units - self.statistics["parameters"]
 
     def _encoded(self, source: "Array | Table") -> Iterator[Encoded]:
         return scoring_rows(self.encoder, self.encoder.prepare(source), None)

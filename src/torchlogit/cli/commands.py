@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 
-from torchlogit.cli.outputs import refuse_overlap
 from torchlogit.errors import ConfigError, quote
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run
@@ -114,10 +113,13 @@ def export(args: Namespace, notes: list[Warning]) -> None:
 
 def _output(path: str, args: Namespace, *, model: bool = False) -> str:
     """`path`, unless writing there would destroy something. `model` says that it is to be one."""
-    target = files.expanded(path)
+    from torchlogit.classifier.model_file import file_of
+    from torchlogit.sources.overlap import refuse_overlap
+
+    target = files.resolved(path)
     if target.suffix == ".safetensors" and target.exists() and not model:
         raise ConfigError(f"{path} is a model. Write to another file.")
     labels = args.options.get("target")
     label_file = labels if str(labels).lower().endswith(".npy") else None
-    refuse_overlap([path], [args.model, vars(args).get("data"), label_file])
+    refuse_overlap([path], [file_of(args.model), vars(args).get("data"), label_file])
     return path

@@ -16,7 +16,6 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.evaluation import Scored, without_nan
 from torchlogit.classifier.model_file import FILE_NAME, file_of
 from torchlogit.cli import display
-from torchlogit.cli.outputs import refuse_overlap
 from torchlogit.cli.progress import Progress
 from torchlogit.cli.run_folder import Folder, claimed
 from torchlogit.data import splits
@@ -33,6 +32,7 @@ from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.data_file import STANDARD_INPUT, locate
+from torchlogit.sources.overlap import refuse_overlap
 from torchlogit.sources.partitions import parquet_files
 from torchlogit.training.entry import join_ranks
 from torchlogit.training.job import Job, Trained

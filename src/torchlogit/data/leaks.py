@@ -10,9 +10,11 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
+from torchlogit.data.labelled import LabelledData
 from torchlogit.features.field import Field
 from torchlogit.sources.table import Table, distinct
 
+_MOST_LABELS = 20  # of a multi-label target, as each costs a sample of its own
 _SAMPLE_CELLS = 2**17
 _FEWEST_ROWS, _MOST_ROWS = 200, 2000  # of the sample
 _NEARLY_PERFECT = 0.14  # of the changes of class that chance would give: about 3% of rows wrong
@@ -21,14 +23,22 @@ _LEAST_EXPECTED = 8  # changes; where chance gives fewer, it can give none
 _ROWS_PER_LEVEL = 5  # with about a level for each row, any column would predict the target
 
 
-def find_leaks(
+def find_leaks(table: Table, fields: list[Field], data: LabelledData) -> list[str]:
+    """`table` is the data's typed source. Each label of a multi-label target is looked at alone."""
+    if data.soft:
+        return []
+    outcomes = data.targets.T[:_MOST_LABELS] if data.multilabel else [data.targets]
+    leaks = {name for each in outcomes for name in _leaks(table, fields, each, data.active)}
+    return [field.name for field in fields if field.name in leaks]
+
+
+def _leaks(
     table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
-) -> list[str]:
-    """`table` is typed."""
+) -> set[str]:
     numbers = [field.name for field in fields if field.kind in ("number", "date")]
     categories = [field.name for field in fields if field.kind == "category"]
     if not numbers and not categories:
-        return []
+        return set()
     size = min(_MOST_ROWS, max(_FEWEST_ROWS, _SAMPLE_CELLS // len(numbers + categories)))
     ids, frame = _rows(table, _sample(targets, active, size, spread=not table.streamed))
     # Shuffled, because rows with equal values keep their order, which may be that of the classes.
@@ -48,7 +58,7 @@ def find_leaks(
     if categories:
         codes = np.stack([distinct(cells[name].alias("cells"))[1] for name in categories])[:, order]
         leaks.update(compress(categories, _levels_predict(codes, labels, chance)))
-    return [field.name for field in fields if field.name in leaks]
+    return leaks
 
 
 def _levels_predict(codes: np.ndarray, labels: np.ndarray, chance: float) -> np.ndarray:

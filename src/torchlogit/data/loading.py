@@ -35,13 +35,18 @@ def load_training(
     if options.read.sheet is not None and not is_workbook(data):
         warn(OptionWarning, f"read.sheet had no effect, as {columns.source.name} is no workbook.")
     active = targets.usable_rows(columns)
-    if not isinstance(columns.source, Array) and not (options.classes or columns.order):
+    if not (options.classes or columns.order):
         stray_labels.check(columns, active)
+    survey = _is_survey(columns, options)
+    if survey and options.firth:  # whose correction would turn on the weights' arbitrary scale
+        options = replace(options, survey=True)
     labelled = _labelled(columns, targets.find_classes(columns, active, options), active, options)
     declared = options.positive is not None or bool(options.classes or columns.order)
-    labelled = replace(labelled, order_declared=declared, survey=_is_survey(columns, options))
+    labelled = replace(labelled, order_declared=declared, survey=survey)
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)
+        if y is not None and options.target is not None:
+            warn(OptionWarning, "target had no effect, as the labels of a matrix were given as y.")
         return labelled
     return _with_fields(labelled, columns.source, columns.taken, options)
 
@@ -80,6 +85,8 @@ def _labelled(
 ) -> LabelledData:
     encoded = targets.encode(columns, classes, active, soft=options.soft)
     weights, trials = (columns.rows.numbers(role) for role in ("sample_weight", "trials"))
+    if options.survey and weights is not None:  # only their ratios mean anything
+        weights = weights / weights.mean(where=True if active is None else active)
     if trials is not None:
         trials = trials if active is None else np.where(active, trials, 0)
         weights = trials if weights is None else weights * trials
@@ -108,8 +115,8 @@ def _is_survey(columns: Columns, options: Options) -> bool:
     return bool((weights != weights.round()).any())
 
 
-def _refuse_column_options(source: Array, options: FeatureOptions) -> None:
-    if options.missing in ("mean", "drop"):
+def _refuse_column_options(source: Array, options: Options) -> None:
+    if options.missing in ("mean", "drop") or options.read.missing:
         raise ConfigError(f"missing is for tables, but {source.name} is a matrix. Pass a frame.")
     for option in fields(FeatureOptions):
         if option.name != "missing" and getattr(options, option.name):
@@ -126,12 +133,11 @@ def _with_fields(
     # A cluster or group such as a school can also be a feature, if the user says so.
     named = {*(options.features or ()), *(options.categorical or ())} - {*data.target}
     kinds = schema.infer(table, options, [name for name in taken if name not in named])
-    table = schema.typed(table, kinds)
+    table = schema.typed(table, kinds, settled=True)
     data = replace(data, source=table, fields=kinds)
     tested = options.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
     data = gaps.handled(data, table, options.missing or ("drop" if tested else "mean"))
-    one_class_each = not data.multilabel and not data.soft
-    if one_class_each and (found := leaks.find_leaks(table, kinds, data.targets, data.active)):
+    if found := leaks.find_leaks(table, kinds, data):
         warn(
             LeakWarning,
             f"{table.name}: {listing(found)} alone predicts the target perfectly, or nearly: a "

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
 from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
+from torchlogit.features.census import own_forms
+from torchlogit.features.field import Field
 from torchlogit.features.spelling.numbers import number_readings
 from torchlogit.features.spelling.parsing import Parser
 from torchlogit.features.spelling.stacking import as_text, present
@@ -28,7 +31,7 @@ def read_roles(
     table: Table, target: list[str], named: dict[str, str], rules: LabelRules
 ) -> tuple[dict[Label, LabelColumn], dict[str, Coded | np.ndarray]]:
     """In one pass: the labels by column, and the values for each role in `named`."""
-    parser = Parser(table.read)
+    parser = Parser(table, partial(own_forms, table, [*target, *named.values()]))
 
     def extract(block: Block) -> list[Any]:
         found: list[Any] = [_block_role(parser, block, *pair) for pair in named.items()]
@@ -139,7 +142,7 @@ def _coded(block: Block, column: str) -> Coded:
 
 def _numbers(parser: Parser, block: Block, column: str) -> np.ndarray:
     """With NaN for a missing cell."""
-    return parser.numbers(block, [column], [None])[0].astype(np.float64)
+    return parser.numbers(block, {column: Field(column, "number")})[column].astype(np.float64)
 
 
 def _holds_lists(block: Block, column: str) -> bool:

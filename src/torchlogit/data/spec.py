@@ -1,5 +1,6 @@
 """How the training data was read, kept so that new data is read the same way."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ class DataSpec:
     positive_named: bool = False
     soft: bool = False
     weight_column: str | None = None
+    survey: bool = False  # whether the weights were declared to be a survey's
     trials: str | float | None = None  # a column, or one number for every row
     offset: str | float | None = None  # likewise
     # True also where they were vectors, which scoring must be given again:
@@ -53,6 +55,7 @@ class DataSpec:
             positive_named=data.order_declared,
             soft=options.soft,
             weight_column=data.role_columns.get("sample_weight"),
+            survey=bool(options.survey),
             trials=kept("trials"),
             offset=kept("offset"),
             has_trials=data.trials is not None,
@@ -74,6 +77,8 @@ class DataSpec:
         self, data: object, encoder: Encoder, read: ReadKeywords | None
     ) -> "Array | Table":
         require_order(data, "their predictions")
+        if isinstance(data, Mapping) and any(_is_flat(data.get(c)) for c in encoder.list_columns()):
+            data = [data]  # one row, though each of its values may be a sequence
         unneeded = [
             *self.target,
             *(c for c in (self.weight_column, self.trials) if isinstance(c, str)),
@@ -104,6 +109,7 @@ class DataSpec:
             "target": self.target or None,
             "relabel": self.relabel,
             "soft": self.soft,
+            "survey": self.survey,
             "trials": self.trials,
         }
         given |= {key: value for key, value in changes.items() if value is not None}
@@ -144,6 +150,13 @@ class DataSpec:
                 "with a value for each row, or offset=0 for none."
             )
         return self.offset
+
+
+def _is_flat(cells: Any) -> bool:
+    """Whether this is one list of numbers or texts, not a column of such lists."""
+    return hasattr(cells, "__len__") and all(
+        cell is not None and not np.ndim(cell) for cell in cells
+    )
 
 
 def require_binary_offset(binary: bool) -> None:

@@ -53,6 +53,9 @@ class ArrayEncoder:
     def wanted(self) -> list[str]:
         return self.names if self.width <= limits.COLUMNS else []
 
+    def list_columns(self) -> list[str]:
+        return []
+
     def scaled(self) -> np.ndarray:
         return np.full(self.width, not self.sparse)
 

@@ -75,6 +75,11 @@ class Census(NamedTuple):
         """That are not missing."""
         return sum(form.rows for form in self.forms.values())
 
+    @property
+    def is_constant(self) -> bool:
+        values = {value for form in self.forms.values() for value in form.values}
+        return len(values) == 1 and not self.declared
+
     def joined(self, other: "Census") -> "Census":
         return Census(
             forms.joined(self.forms, other.forms),
@@ -86,6 +91,18 @@ class Census(NamedTuple):
 
 def take_census(table: Table, columns: Sequence[str], *, as_text: bool = False) -> list[Census]:
     """One pass. `as_text` takes no short cut for numbers, and so counts their values too."""
+    by_rank = table.ranks.gather(_own_census(table, columns, as_text=as_text))
+    return [reduce(Census.joined, parts) for parts in zip(*by_rank, strict=True)]
+
+
+def own_forms(table: Table, columns: Sequence[str]) -> dict[str, Forms]:
+    """Of this rank's rows. A text file's other columns are there too, to show its convention."""
+    columns = columns if table.typed else table.columns
+    found = _own_census(table, columns, as_text=False)
+    return {column: census.forms for column, census in zip(columns, found, strict=True)}
+
+
+def _own_census(table: Table, columns: Sequence[str], *, as_text: bool) -> list[Census]:
     own = [Census() for _ in columns]
     survey = _survey_texts if as_text else _survey
     for number, block in enumerate(table.blocks() if columns else ()):
@@ -94,7 +111,7 @@ def take_census(table: Table, columns: Sequence[str], *, as_text: bool = False) 
             earlier.joined(found[name]) if number else found[name]
             for earlier, name in zip(own, columns, strict=True)
         ]
-    return [reduce(Census.joined, parts) for parts in zip(*table.ranks.gather(own), strict=True)]
+    return own
 
 
 def _survey(

@@ -11,6 +11,7 @@ class Field:
     name: str
     kind: Kind
     detail: str | None = None  # how numbers or dates are spelt, or why the column is unused
+    unit: str = ""  # the currency or % that its numbers were written with
 
     @property
     def used(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchlogit.errors import DataError, quote
 from torchlogit.features.census import Census, Counts
 from torchlogit.features.field import Field
-from torchlogit.features.spelling.conventions import settle_dates, settle_numbers
+from torchlogit.features.spelling.conventions import Hints, settle_dates, settle_numbers, unit_of
 from torchlogit.features.spelling.forms import FEW_VALUES, Traits
 from torchlogit.options.groups import ReadOptions
 
@@ -32,15 +32,17 @@ _LEAST_ID_ROWS = 20  # fewer whole numbers can be distinct, or count upwards, by
 _ID_DISTINCT_SHARE = 0.95  # leaves room for a few repeated rows
 _ROWS_PER_ID = 30  # with so many, an id is a category like any other, such as a shop
 _ANSWERS = 2  # a column such as has_id has no more values than this
+_COMPACT_DATES = (1900_01_01, 2100_12_31)
+_DATE_NAME = re.compile(r"(?i)(^|[\s_.-])(date|day|dob|dt|datum|born)($|[\s_.-])|date$|ymd|yyyy")
 _OWNERS = (
     "account|acct|case|client|cust|customer|emp|employee|household|invoice|member|order|participant"
-    "|passenger|patient|person|policy|product|record|respondent|serial|session|store|student|subj"
-    "|subject|ticket|transaction|user"
+    "|passenger|patient|person|phone|policy|product|record|respondent|serial|session|store|student"
+    "|subj|study|subject|ticket|transaction|user"
 )
 # Under such a name, whole numbers are labels, however often they repeat.
 _CODE_NAME = re.compile(r"(?i)(^|[\s_.-])(code|zip|zipcode|post(al)?code|fips)$")
 _ID_NAME = re.compile(
-    r"(?i:(^|[\s_.-])(id|uuid|guid|phone)$|^id[\s_.-]|^(subject|patient|participant)$"
+    r"(?i:(^|[\s_.-])(id|uuid|guid|pid|uid|ssn|mrn|phone)\.?$|^id[\s_.-]|^(subject|patient|participant)$"
     rf"|^({_OWNERS})[\s_.-]?(id|no\.?|nr|nbr|number|key|#)$)|[a-z]I[dD]$"
 )
 # What pandas and R call the index that they write beside a table.
@@ -68,8 +70,7 @@ class Guesser:
         named = self._is_named_as_id() or self._is_named_as_index()
         return named or not (self._is_numbers() or self._is_dates())
 
-    def field(self, convention: str | None) -> Field:
-        """`convention` is that of the numbers in the file's other columns."""
+    def field(self, hints: Hints) -> Field:
         census = self.census
         if census.declared:
             return self._as_declared()
@@ -77,11 +78,13 @@ class Guesser:
             return Field(self.name, "unused", EMPTY)
         if self._is_named_as_index() and not _repeats(census.counts):
             return Field(self.name, "unused", IDENTIFIER)
+        if self._is_compact_dates():
+            return Field(self.name, "date")
         if self._is_numbers():
-            spelt = settle_numbers(census.forms, self.read, convention).name
-            return self._as_labels() or Field(self.name, "number", spelt)
+            spelt = settle_numbers(census.forms, self.read, hints).name
+            return self._as_labels() or Field(self.name, "number", spelt, unit_of(census.forms))
         if self._is_dates():
-            return Field(self.name, "date", settle_dates(census.forms, self.read, None).name)
+            return Field(self.name, "date", settle_dates(census.forms, self.read, hints).name)
         return self._as_words()
 
     def _as_declared(self) -> Field:
@@ -98,6 +101,12 @@ class Guesser:
         forms = self.census.forms
         coded = any(each.code for each in forms) and not any(each.is_marked for each in forms)
         return not coded and self._fits_but_for_typos(lambda traits: traits.is_number)
+
+    def _is_compact_dates(self) -> bool:
+        """Such as 20240131, which only the column's name tells from a number."""
+        wholes = self.census.wholes
+        in_range = wholes and _COMPACT_DATES[0] <= wholes.low <= wholes.high <= _COMPACT_DATES[1]
+        return bool(in_range and _DATE_NAME.search(self.name))
 
     def _is_dates(self) -> bool:
         return self._fits_but_for_typos(lambda traits: traits.is_date)
@@ -147,7 +156,9 @@ class Guesser:
         few_rows_each = different > max(FEW_VALUES, counts.total / _ROWS_PER_ID)
         if few_rows_each and words < _SENTENCE_WORDS and _ID_NAME.search(self.name):
             return Field(self.name, "unused", REPEATED_ID if repeats else IDENTIFIER)
-        if repeats or different <= FEW_VALUES:
+        never_repeats = different == counts.total > _COMMON_ROWS
+        is_no_level = never_repeats and (words >= _SENTENCE_WORDS or _ID_NAME.search(self.name))
+        if (repeats or different <= FEW_VALUES) and not is_no_level:
             return Field(self.name, "category")
         if words < _TITLE_WORDS and _has_common_values(counts):
             return Field(self.name, "category")

@@ -37,6 +37,9 @@ class Encoder(Protocol):
     def wanted(self) -> list[str]:
         """The table columns that this reads."""
 
+    def list_columns(self) -> list[str]:
+        """Those of them whose every cell is a list."""
+
     def scaled(self) -> np.ndarray:
         """Whether `standardize` applies to each feature."""
 

@@ -8,15 +8,15 @@ from functools import partial
 import polars as pl
 
 from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, warn
-from torchlogit.features.census import take_census
+from torchlogit.features.census import own_forms, take_census
 from torchlogit.features.field import Field, Kind
 from torchlogit.features.guessing import EMPTY, FREE_TEXT, Guesser
-from torchlogit.features.spelling.conventions import file_convention
+from torchlogit.features.spelling.conventions import Hints, file_convention
 from torchlogit.features.spelling.parsing import Parser
 from torchlogit.features.spelling.stacking import as_text
 from torchlogit.options.groups import FeatureOptions
 from torchlogit.runtime.process import require_polars_threads
-from torchlogit.sources.table import Block, Table
+from torchlogit.sources.table import ROW_NAMES, Block, Table
 
 _UNUSED_SHOWN = 20  # keeps the message short for a very wide table
 _INDEX = "a stored index"
@@ -36,38 +36,40 @@ def infer(table: Table, options: FeatureOptions, taken: Sequence[str]) -> list[F
     selection = _select(table, options, taken)
     undecided = [name for name in selection.names if name not in selection.given]
     guessers = _guessers(table, undecided, selection.chosen)
-    convention = file_convention(each.census.forms for each in guessers)
-    found = selection.given | {each.name: each.field(convention) for each in guessers}
+    hints = Hints(file=file_convention(each.census.forms for each in guessers), typed=table.typed)
+    found = selection.given | {each.name: each.field(hints) for each in guessers}
     fields = [found[name] for name in selection.names]
-    if not any(field.used for field in fields):  # then any sentences must be what is meant
+    censuses = {each.name: each.census for each in guessers}
+    used = (field.name for field in fields if field.used)
+    if all(name in censuses and censuses[name].is_constant for name in used):
+        # With nothing else to learn from, any sentences must be what is meant.
         fields = [Field(each.name, "text") if each.detail == FREE_TEXT else each for each in fields]
     _report_unused(fields, table.name)
     return fields
 
 
-def typed(table: Table, fields: Sequence[Field]) -> Table:
-    """The fields' columns under their own names: floats for numbers and dates, else text."""
+def typed(table: Table, fields: Sequence[Field], *, settled: bool = False) -> Table:
+    """The fields' columns under their own names: floats for numbers and dates, else text or lists.
+
+    `settled` says that the fields were inferred from this very table.
+    """
     used = [field for field in fields if field.used]
     names = [field.name for field in used]
-    columns = dict(zip(names, table.find(names, "the model needs it"), strict=True))
-    numbers = [field for field in used if field.kind == "number"]
-    parser = Parser(table.read)
+    columns = dict(zip(table.find(names, "the model needs it"), used, strict=True))
+    numbers = {column: field for column, field in columns.items() if field.kind == "number"}
+    dates = {column: field for column, field in columns.items() if field.kind == "date"}
+    parser = Parser(table, None if settled else partial(own_forms, table, [*numbers, *dates]))
 
     def parse(block: Block) -> pl.DataFrame:
-        values = parser.numbers(
-            block, [columns[each.name] for each in numbers], [each.detail for each in numbers]
-        )
-        parsed = dict(zip((each.name for each in numbers), values, strict=True))
+        floats = parser.numbers(block, numbers)
+        floats |= {column: parser.days(block, column, field) for column, field in dates.items()}
         cells = []
-        for field in used:
-            name, column = field.name, columns[field.name]
-            if field.kind == "date":
-                parsed[name] = parser.days(block, column, field.detail)
-            if name in parsed:
-                cells.append(pl.Series(name, parsed[name]))
+        for column, field in columns.items():
+            if column in floats:
+                cells.append(pl.Series(field.name, floats[column]))
             else:
                 read_as = _READERS.get(field.kind, as_text)
-                cells.append(read_as(block, column).alias(name))
+                cells.append(read_as(block, column).alias(field.name))
         return pl.DataFrame(cells)
 
     return table.mapped(names, parse)
@@ -113,7 +115,8 @@ def _select(table: Table, options: FeatureOptions, taken: Sequence[str]) -> _Sel
     offered = dict.fromkeys(named) if features else table.columns
     names = [name for name in offered if name not in excluded]
     table.refuse_twins(names)
-    given = {name: Field(name, "unused", _INDEX) for name in table.indexes - {*features}}
+    given = {name: Field(name, "category") for name in table.categorical}
+    given |= {name: Field(name, "unused", _INDEX) for name in table.indexes - {*features}}
     given |= {name: Field(name, "category") for name in categorical}
     given |= {name: Field(name, "text") for name in text}
     lone = [name for name in names if name not in table.indexes]
@@ -135,9 +138,8 @@ def _guessers(table: Table, names: list[str], chosen: set[str]) -> list[Guesser]
 
 
 def _report_unused(fields: list[Field], table: str) -> None:
-    """Warn of the columns left out, other than empty ones. It is an error if none is left."""
-    left_out = [field for field in fields if not field.used and field.detail != EMPTY]
-    left_out = [field for field in left_out if not field.name.startswith("__index_level_")]
+    """Warn of the columns left out, unless nobody named them. It is an error if none is left."""
+    left_out = [field for field in fields if not field.used and not _is_nameless(field)]
     reasons = ", ".join(f"{quote(each.name)} ({each.detail})" for each in left_out[:_UNUSED_SHOWN])
     advice = "To use one, name it in features, categorical or text."
     if not any(field.used for field in fields):
@@ -147,3 +149,9 @@ def _report_unused(fields: list[Field], table: str) -> None:
         raise DataError(message)
     if left_out:
         warn(DataWarning, f"{table}: left out {reasons}. {advice}")
+
+
+def _is_nameless(field: Field) -> bool:
+    """As an empty column after a trailing separator is, and a frame's plain index."""
+    trailing = field.detail == EMPTY and field.name.startswith(("(column ", "Unnamed: "))
+    return trailing or field.name.startswith(("__index_level_", ROW_NAMES))

@@ -94,6 +94,9 @@ class TableEncoder:
     def wanted(self) -> list[str]:
         return [field.name for field in self.fields if field.used]
 
+    def list_columns(self) -> list[str]:
+        return [field.name for field in self.fields if field.kind in ("vector", "tags")]
+
     def scaled(self) -> np.ndarray:
         scaled = np.zeros(self.width, bool)
         for term, features in zip(self.terms, self._slices, strict=True):

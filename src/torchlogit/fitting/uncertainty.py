@@ -48,6 +48,9 @@ def uncertainty_of(
     if data.survey:  # the weighted sum is no likelihood, so only its ratios mean anything
         ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}
         found = {"observations": observations, **ratios}
+        if data.clusters is not None:
+            rows = slice(None) if data.active is None else data.active
+            found["clusters"] = len(np.unique(data.clusters[rows]))
     elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
     return Uncertainty(errors, found)

@@ -21,18 +21,23 @@ def coefficient_table(
     level: float,
     *,
     intercept: bool = True,
+    freedom: float | None = None,
 ) -> pl.DataFrame:
-    """Both tensors are in the shape of theta. With no errors, tests are null."""
+    """Both tensors are in the shape of theta. With no errors, tests are null.
+
+    They use Student's t with `freedom` degrees if that is given, and else the normal distribution.
+    """
     require_polars_threads()
     shown = bias_first if intercept else feature_part
     coef = shown(coefficients).flatten()
     se = torch.full_like(coef, torch.nan) if errors is None else shown(errors).flatten()
-    reach = NormalDist().inv_cdf((1 + level) / 2) * se
+    p, critical = _tails(coef / se, level, freedom)
+    reach = critical * se
     columns = {
         "coef": coef,
         "se": se,
         "z": coef / se,
-        "p": torch.erfc((coef / se).abs() / math.sqrt(2)),
+        "p": p,
         "odds_ratio": coef.exp(),
         "low": coef - reach,
         "high": coef + reach,
@@ -51,3 +56,13 @@ def coefficient_table(
         against = [None, *references] if intercept else references
         table = table.with_columns(pl.Series("reference", against * len(coefficients), pl.String))
     return table.fill_nan(None) if errors is None else table
+
+
+def _tails(z: Tensor, level: float, freedom: float | None) -> tuple[Tensor, float]:
+    """The two-sided p-values, and how many standard errors an interval reaches."""
+    if freedom is None:
+        return torch.erfc(z.abs() / math.sqrt(2)), NormalDist().inv_cdf((1 + level) / 2)
+    from scipy import special
+
+    p = 2 * special.stdtr(freedom, -z.abs().numpy())
+    return torch.from_numpy(p), float(special.stdtrit(freedom, (1 + level) / 2))

@@ -107,6 +107,11 @@ class DataOptions(Settings):
     sample_weight: "PerRow | None" = option(
         None, c.column_or_vector, "column of row weights", verbatim=True
     )
+    survey: bool | None = option(
+        None,
+        c.boolean,
+        "sample_weight is survey weights, not counts (default: if any is a fraction)",
+    )
     offset: "PerRow | None" = option(
         None, c.per_row_number, "column added to a binary model's logit", verbatim=True
     )
@@ -164,11 +169,6 @@ class ModelOptions(Settings):
     )
     inference: bool | None = option(
         None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
-    )
-    survey: bool | None = option(
-        None,
-        c.boolean,
-        "sample_weight is survey weights, not counts (default: if any is a fraction)",
     )
 
     @property
@@ -260,6 +260,9 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
                 "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "
                 "with solver auto, no early stopping and no label_smoothing."
             )
+        in_trainer = (self.trainer or {}).get("max_epochs")
+        if self.max_epochs and in_trainer not in (None, self.max_epochs):
+            raise ConfigError("max_epochs and trainer.max_epochs differ. Give only one of them.")
         if self.survey and self.sample_weight is None:
             raise ConfigError("survey says what sample_weight holds, so give that too.")
 

@@ -24,6 +24,7 @@ from torchlogit.report import wording
 from torchlogit.report.alarms import alarms
 from torchlogit.runtime import files
 from torchlogit.runtime.process import ignoring
+from torchlogit.sources.overlap import refuse_overlap
 
 _MOST_ROWS = 200  # of any table, so that the page stays small
 _MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
@@ -52,6 +53,7 @@ def write_report(
 
     `threshold` and `how`, such as `sample_weight`, are those of `Classifier.evaluate`.
     """
+    refuse_overlap([path], [data, y])
     classifier = plots.at_threshold(classifier, threshold)
     data = classifier.labelled(data, y, **how)
     scored = classifier.scored(data)

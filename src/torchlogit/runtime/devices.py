@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from torchlogit.errors import ConfigError, OptionWarning, warn
-from torchlogit.runtime.process import TORCH_THREADS
+from torchlogit.runtime.process import is_forked
 
 CPU = torch.device("cpu")
 
@@ -42,7 +42,7 @@ def own_modes() -> Iterator[None]:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 modes.enter_context(torch.autocast(kind, enabled=False))
-        if TORCH_THREADS.is_lost() and (threads := torch.get_num_threads()) > 1:
+        if is_forked() and (threads := torch.get_num_threads()) > 1:
             modes.callback(torch.set_num_threads, threads)
             torch.set_num_threads(1)
         yield

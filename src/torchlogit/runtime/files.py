@@ -17,6 +17,10 @@ def expanded(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, which raises for an unknown ~name
 
 
+def resolved(path: PathLike) -> Path:
+    return Path(os.path.realpath(expanded(path)))
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Write to a temporary sibling that takes the name `path` once it is whole and on disk."""
@@ -26,7 +30,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             with path.open("wb") as file:
                 yield file
             return
-        target = Path(os.path.realpath(path))  # write through a symlink, not over it
+        target = resolved(path)  # write through a symlink, not over it
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("xb") as file:

@@ -6,9 +6,13 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
 from typing import cast
 
 from torchlogit.errors import TorchlogitError
+
+_IMPORTING_PROCESS = os.getpid()
+_PATIENCE_SECONDS = 2  # for work that takes milliseconds
 
 Context = Callable[[], AbstractContextManager[None]]
 
@@ -52,26 +56,32 @@ def ignoring(message: str = "", module: str = "") -> Iterator[None]:
             filters.remove(entry)
 
 
-class ThreadPool:
-    """A library's threads. A forked child has none of them, and would wait for them for ever."""
+def is_forked() -> bool:
+    """Whether this process was forked after torchlogit was imported.
 
-    def __init__(self) -> None:
-        self._owner: int | None = None
-
-    def is_lost(self) -> bool:
-        """Whether another process started them. Asking counts as starting them."""
-        self._owner = self._owner or os.getpid()
-        return self._owner != os.getpid()
-
-
-TORCH_THREADS = ThreadPool()
-_POLARS_THREADS = ThreadPool()
+    A library's threads are not copied into the child, where it would wait for them for ever.
+    """
+    return os.getpid() != _IMPORTING_PROCESS
 
 
 def require_polars_threads() -> None:
     """Call this before work that polars shares among its threads."""
-    if _POLARS_THREADS.is_lost():
+    if is_forked() and not _polars_answers(os.getpid()):
         raise TorchlogitError(
-            "This process was forked from one that had already read a table, and polars cannot "
-            'work after a fork. Start it with multiprocessing.get_context("spawn").'
+            "This process was forked from one that had already used polars, which cannot work "
+            'after a fork. Start it with multiprocessing.get_context("spawn").'
         )
+
+
+@cache
+def _polars_answers(process: int) -> bool:
+    """Only trying shows whether the parent had started its threads. One try serves a process."""
+    import polars as pl
+
+    def work() -> None:
+        pl.read_csv(b"a\n1\n1\n").lazy().group_by("a").len().sort("a").collect()
+
+    trial = threading.Thread(target=work, daemon=True)
+    trial.start()
+    trial.join(_PATIENCE_SECONDS)
+    return not trial.is_alive()

@@ -6,30 +6,61 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from torchlogit.errors import DataError, quote
+from torchlogit.sources.table import unique_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _PERIOD = "pandas.period"
+_BRACKETS = {"right": "(]", "left": "[)", "both": "[]", "neither": "()"}
 # For each pandas frequency, the NumPy unit that its periods are counted in, and how many make one.
 _PERIOD_UNITS = {
     **{name: (name, 1) for name in ("M", "D", "h", "s", "ms", "us")},
-    **dict.fromkeys(("Y-DEC", "A-DEC"), ("Y", 1)),
-    "Q-DEC": ("M", 3),
+    "Y": ("M", 12),
+    "A": ("M", 12),
+    "Q": ("M", 3),
+    "W": ("D", 7),
     "min": ("m", 1),
-    "W-SUN": ("D", 7),
 }
-_FIRST_WEEK = -10  # the day, counted from 1970, on which pandas starts week 0
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_DAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+# By what a period ends with, as in Q-MAR: where period 0 starts, in those units from 1970.
+_FIRST_PERIOD = {name: at - 11 for at, name in enumerate(_MONTHS)} | {
+    name: at - 10 for at, name in enumerate(_DAYS)
+}
+
+
+def as_frame(table: "pa.Table") -> pl.DataFrame:
+    names = unique_names(table.column_names)
+    return pl.DataFrame(
+        [as_series(column).alias(name) for name, column in zip(names, table.columns, strict=True)]
+    )
+
+
+def as_series(column: "pa.ChunkedArray") -> pl.Series:
+    """Dictionaries are looked up here, as polars refuses those in which pandas has left gaps."""
+    if not hasattr(column.type, "index_type"):
+        return pl.Series(column)
+    import pyarrow as pa
+
+    whole = column.unify_dictionaries().combine_chunks()
+    return pl.Series(pa.array(_levels(whole.dictionary)).take(whole.indices))
 
 
 def stored_indexes(schema: "pa.Schema") -> set[str]:
     """The columns in which pandas keeps a frame's index."""
-    try:
-        described = (schema.pandas_metadata or {}).get("index_columns", [])
-    except (ValueError, AttributeError):  # which says nothing against the data itself
-        return set()
+    described = _pandas_notes(schema).get("index_columns", [])
     return {name for name in described if isinstance(name, str)}  # a range is only described
+
+
+def categorical_columns(schema: "pa.Schema") -> set[str]:
+    """Parquet keeps a dictionary only of texts, but pandas notes the others."""
+    noted = {
+        column.get("field_name")
+        for column in _pandas_notes(schema).get("columns", [])
+        if column.get("pandas_type") == "categorical"
+    }
+    return {each.name for each in schema if each.name in noted or hasattr(each.type, "index_type")}
 
 
 def ordered_columns(schema: "pa.Schema") -> list[str]:
@@ -41,31 +72,44 @@ def declared_orders(table: "pa.Table | pa.RecordBatch") -> dict[str, list[Any]]:
     for name in ordered_columns(table.schema):
         column = table.column(name)
         parts = getattr(column, "chunks", [column])
-        levels = (level for part in parts for level in part.dictionary.to_pylist())
+        levels = (level for part in parts for level in _levels(part.dictionary))
         orders[name] = list(dict.fromkeys(levels))
     return orders
 
 
-def with_plain_types(frame: pl.DataFrame, source: str) -> pl.DataFrame:
+def with_plain_types(frame: pl.DataFrame) -> pl.DataFrame:
     """A period becomes the time at which it starts, and any other extension what it stores."""
     if not any(isinstance(dtype, pl.BaseExtension) for dtype in frame.dtypes):
         return frame
-    return pl.DataFrame([_plain(cells, source) for cells in frame])
+    return pl.DataFrame([_plain(cells) for cells in frame])
 
 
-def _plain(cells: pl.Series, source: str) -> pl.Series:
+def _plain(cells: pl.Series) -> pl.Series:
     dtype = cells.dtype
     if not isinstance(dtype, pl.BaseExtension):
         return cells
     stored = cells.alias("cells").ext.storage().alias(cells.name)
     if dtype.ext_name() != _PERIOD:
         return stored
-    frequency = json.loads(dtype.ext_metadata() or "{}").get("freq")
-    if frequency not in _PERIOD_UNITS:
-        raise DataError(
-            f"{source}, column {quote(cells.name)} holds periods of {quote(frequency)}. "
-            "Save them as dates, with .dt.to_timestamp()."
-        )
+    frequency, _, end = json.loads(dtype.ext_metadata() or "{}").get("freq", "").partition("-")
+    if frequency not in _PERIOD_UNITS:  # such as business days, whose count is a fair number
+        return stored
     unit, length = _PERIOD_UNITS[frequency]
-    counts = stored.to_numpy() * length + (_FIRST_WEEK if frequency == "W-SUN" else 0)
+    counts = stored.to_numpy() * length + _FIRST_PERIOD.get(end, 0)
     return pl.Series(cells.name, np.asarray(counts).astype(f"M8[{unit}]").astype("M8[us]"))
+
+
+def _levels(dictionary: "pa.Array") -> list[Any]:
+    """An interval from `pandas.cut` becomes the text that pandas shows."""
+    levels = dictionary.to_pylist()
+    if levels and isinstance(levels[0], dict) and levels[0].keys() == {"left", "right"}:
+        brackets = _BRACKETS[getattr(dictionary.type, "closed", "right")]
+        return [f"{brackets[0]}{each['left']}, {each['right']}{brackets[1]}" for each in levels]
+    return levels
+
+
+def _pandas_notes(schema: "pa.Schema") -> dict[str, Any]:
+    try:
+        return dict(schema.pandas_metadata or {})
+    except (ValueError, TypeError):  # which says nothing against the data itself
+        return {}

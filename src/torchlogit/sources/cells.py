@@ -15,6 +15,7 @@ MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."
 
 # At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
 _WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
+_THREE_DECIMALS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _TOTAL = re.compile(r"(?i)((grand |sub-? ?)?totals?|sum|summe|gesamt|totale|totaal|合计|合計):?")
 
 
@@ -63,6 +64,12 @@ def is_missing_mark(key: str | None) -> bool:
 
 def is_total(text: str) -> bool:
     return _TOTAL.fullmatch(text.strip()) is not None
+
+
+def unambiguous(number: float) -> str:
+    """A typed number that must become text, written so that its point cannot mark thousands."""
+    text = repr(number)
+    return text + "0" if _THREE_DECIMALS.fullmatch(text) else text
 
 
 def commonest(spellings: Counter[str]) -> str:

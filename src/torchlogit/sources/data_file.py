@@ -99,7 +99,8 @@ class DataFile:
 
     def check_expansion(self, size: int) -> None:
         """Refuse a small file that stands for an enormous one, of this many bytes."""
-        if size > max(limits.ALWAYS_EXPANDED_BYTES, limits.EXPANSION * self.path.stat().st_size):
+        always = limits.ALWAYS_EXPANDED_TEXT if self.compressed else limits.ALWAYS_EXPANDED_BINARY
+        if size > max(always, limits.EXPANSION * self.path.stat().st_size):
             raise DataError(
                 f"{self.name} holds over {limits.EXPANSION} times its own size, the limit for a "
                 "compressed file. If that is right, save the data without compression."

@@ -12,7 +12,7 @@ from torchlogit.sources.data_file import DataFile
 from torchlogit.sources.layout import Layout, find_layout, long_cells
 from torchlogit.sources.records import parse_records
 from torchlogit.sources.stray_rows import without_stray_rows
-from torchlogit.sources.table import STREAM_BYTES, STREAM_CELLS, Block, Table
+from torchlogit.sources.table import ROW_NAMES, STREAM_BYTES, STREAM_CELLS, Block, Table
 from torchlogit.sources.text_files import TextFile, open_text
 
 _BLOCK_CHARACTERS = 2**24  # enough to keep polars' threads busy, yet small beside memory
@@ -44,7 +44,8 @@ def read_delimited(
     found = replace(read, separator=layout.separator)
     if not read.header and read.names is None:
         found = replace(found, names=layout.names)
-    return Table(file.name, layout.names, load, found, streamed, ranks, typed=False)
+    indexes = {ROW_NAMES} & {*layout.names}
+    return Table(file.name, layout.names, load, found, streamed, ranks, False, indexes=indexes)
 
 
 def _bytes_per_cell(file: DataFile, read: ReadOptions, layout: Layout) -> float:

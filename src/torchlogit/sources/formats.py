@@ -91,5 +91,5 @@ def require_delimited(start: bytes, name: str) -> None:
     """Refuse a file that begins as some other format does."""
     for signature, (what, suffix) in _SIGNATURES.items():
         if start.startswith(signature):
-            remedy = f"Name the file so that it ends in {suffix}." if suffix else _CONVERT
+            remedy = f"Give it as a file whose name ends in {suffix}." if suffix else _CONVERT
             raise DataError(f"{name} is {what}, not delimited text. {remedy}")

@@ -13,7 +13,7 @@ from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources import arrow_types
-from torchlogit.sources.pandas_frames import from_objects, from_pandas
+from torchlogit.sources.pandas_frames import from_column, from_objects, from_pandas
 from torchlogit.sources.table import FEW_CELLS, Block, Table, unique_names
 
 _FRAME_NAME = "the data frame"
@@ -27,6 +27,7 @@ def read_frame(data: Any, read: ReadOptions, ranks: Ranks, labels: Sequence[str]
     pandas = sys.modules.get("pandas")  # which is loaded already, if `data` comes from it
     orders: dict[str, list[Any]] = {}
     indexes: set[str] = set()
+    categorical: set[str] = set()
     if pandas is not None and isinstance(data, pandas.DataFrame):
         frame, orders = from_pandas(data, labels)
     elif isinstance(data, pl.DataFrame):
@@ -39,17 +40,22 @@ def read_frame(data: Any, read: ReadOptions, ranks: Ranks, labels: Sequence[str]
         frame = _from_rows(data)
     else:
         require_polars_threads()
-        frame = data.collect() if isinstance(data, pl.LazyFrame) else pl.DataFrame(data)
-        if hasattr(data, "replace_schema_metadata"):  # pyarrow's
-            orders = arrow_types.declared_orders(data)
-            indexes = arrow_types.stored_indexes(data.schema)
+        if isinstance(data, pl.LazyFrame):
+            frame = data.collect()
+        else:
+            import pyarrow as pa
+
+            arrow = pa.table(data)
+            frame, orders = arrow_types.as_frame(arrow), arrow_types.declared_orders(arrow)
+            indexes = arrow_types.stored_indexes(arrow.schema)
+            categorical = arrow_types.categorical_columns(arrow.schema)
     if frame.height > FEW_CELLS:
         require_polars_threads()
 
-    frame = arrow_types.with_plain_types(frame, _FRAME_NAME)
+    frame = arrow_types.with_plain_types(frame)
     table = frame_table(Block(frame, 0, _FRAME_NAME, range(frame.height), "row"), read, ranks)
     table.orders = enum_orders(frame.schema) if isinstance(data, _POLARS_FRAMES) else orders
-    table.indexes = indexes
+    table.indexes, table.categorical = indexes, categorical
     return table
 
 
@@ -114,6 +120,9 @@ def _from_columns(columns: Mapping[Any, Any]) -> pl.DataFrame:
 def _series(cells: Any) -> pl.Series:
     if isinstance(cells, pl.Series):
         return cells
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(cells, (pandas.Series, pandas.Index, pandas.Categorical)):
+        return from_column(pandas.Series(cells), keep_type=False)
     if type(cells) is np.ndarray and cells.dtype.kind in "biuf" and cells.dtype.isnative:
         return pl.Series(cells)
     return from_objects(list(cells))

@@ -70,16 +70,19 @@ def is_blank(cells: Iterable[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
-def refuse_rows_above(header: Candidate, others: Iterable[Candidate], source: str) -> None:
+def row_above(header: Candidate, others: Iterable[Candidate]) -> Candidate | None:
     """Titles above a header are skipped, but a full row means that this is no header."""
     full = max(_LEAST_NAMES, header.filled)
-    for other in others:
-        if other.line < header.line and other.filled >= full:
-            raise DataError(
-                f"{source}: line {header.line} looks like the header, but line {other.line} above "
-                "it looks like a row. Remove what is above the header or, if there is none, give "
-                "read.names or set read.header to false."
-            )
+    return next((each for each in others if each.line < header.line and each.filled >= full), None)
+
+
+def refuse_rows_above(header: Candidate, others: Iterable[Candidate], source: str) -> None:
+    if other := row_above(header, others):
+        raise DataError(
+            f"{source}: line {header.line} looks like the header, but line {other.line} above it "
+            "looks like a row. Remove what is above the header or, if there is none, give "
+            "read.names or set read.header to false."
+        )
 
 
 def _have_row_names(rows: Sequence[list[str]], header: list[str]) -> bool:

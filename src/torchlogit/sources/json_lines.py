@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import polars as pl
 
 from torchlogit.errors import DataError
@@ -19,7 +20,8 @@ _STRING_OR_NAN = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|NaN')
 
 def read_json_lines(file: DataFile, read: ReadOptions, ranks: Ranks) -> Table:
     """A line that lacks a key has no value for it."""
-    streamed = file.size > STREAM_BYTES if read.stream is None else read.stream
+    large = file.size > STREAM_BYTES
+    streamed = large if read.stream is None else read.stream
     columns: dict[str, None] = {}
     kept = []
     for block in _blocks(file, read):  # any line may bring a new key
@@ -49,7 +51,7 @@ def _blocks(file: DataFile, read: ReadOptions) -> Iterator[Block]:
             }
             first_line += piece.count("\n")
             if lines:
-                yield Block(_parse(lines, file.name), index, file.name, list(lines))
+                yield Block(_parse(lines, file.name), index, file.name, np.array([*lines]))
 
 
 def _parse(lines: dict[int, str], source: str) -> pl.DataFrame:
@@ -67,7 +69,10 @@ def _parse(lines: dict[int, str], source: str) -> pl.DataFrame:
     for number, line in lines.items():  # polars does not say where
         if fault := _fault(line):
             raise DataError(f"{source}, line {number} is not a JSON object: {fault}.")
-    raise DataError(f"{source} cannot be read as JSON Lines, from line {min(lines)}: {cause}")
+    raise DataError(
+        f"{source} cannot be read as JSON Lines. A key may hold values of different types, such "
+        f"as true and 1, after line {min(lines)} ({cause})."
+    )
 
 
 def _fault(line: str) -> str | None:

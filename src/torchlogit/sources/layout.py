@@ -178,7 +178,7 @@ def _first_lines(file: DataFile, read: ReadOptions) -> list[str]:
 def _filled_records(layout: Layout, lines: list[str], source: str) -> list[Record]:
     """The records that are not blank, each with the line on which it ends."""
     reader = layout.reader(map(layout.tidied, lines), strict=False)
-    records = []
+    records: list[Record] = []
     with long_cells(), suppress(csv.Error):  # parsing the rows will name the fault
         for cells in reader:
             if len(cells) > limits.COLUMNS and not layout.aligned:
@@ -186,6 +186,8 @@ def _filled_records(layout: Layout, lines: list[str], source: str) -> list[Recor
                     f"{source}, line {reader.line_num} has {len(cells):,} columns; "
                     f"the limit is {limits.COLUMNS:,}."
                 )
+            if layout.aligned and cells[:1] == ["#"] and not records:  # as NumPy writes a header
+                cells = cells[1:]
             if not is_blank(cells):
                 records.append((reader.line_num, cells))
     return records

@@ -3,12 +3,15 @@
 import datetime
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
+from torchlogit.sources import arrow_types
 from torchlogit.sources.arrays import declared_order
+from torchlogit.sources.cells import unambiguous
 from torchlogit.sources.table import FEW_CELLS, unique_names
 
 if TYPE_CHECKING:
@@ -33,7 +36,7 @@ def from_pandas(
     rest = data.iloc[:, others] if columns else data
     for at, (_, column) in zip(others, rest.items(), strict=True):
         name = names[at]
-        columns[at] = _column(column, keep_type=name in labels).alias(name)
+        columns[at] = from_column(column, keep_type=name in labels).alias(name)
         if (order := declared_order(column)) is not None:
             orders[name] = order
     return pl.DataFrame([columns[at] for at in range(len(names))]), orders
@@ -62,13 +65,15 @@ def from_objects(cells: Sequence[object]) -> pl.Series:
         return pl.Series(cells, strict=False)
     if all(issubclass(each, _SEQUENCES) for each in types):
         return _from_sequences(cells)
-    return _as_text(cells)
+    return _as_text([unambiguous(cell) if isinstance(cell, float) else cell for cell in cells])
 
 
-def _column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
+def from_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
     dtype = column.dtype
     if dtype == np.float64 or dtype == np.int64:
         return pl.Series(column.to_numpy())
+    if dtype.name.endswith("[pyarrow]") and not dtype.name.startswith("string"):
+        return arrow_types.as_series(column.array.__arrow_array__())
     if dtype.name.startswith("period"):
         column = column.dt.to_timestamp()
     kind = getattr(column.dtype, "kind", "O")
@@ -108,6 +113,8 @@ def _plain(cell: object) -> object:
     if hasattr(cell, "detach"):
         return cell.tolist()  # type: ignore[attr-defined]
     cell = cell.item() if isinstance(cell, np.generic) else cell
+    if isinstance(cell, Decimal):
+        cell = int(cell) if cell.is_finite() and cell == cell.to_integral() else float(cell)
     for convert in ("to_pytimedelta", "to_timestamp"):
         cell = getattr(cell, convert)() if hasattr(cell, convert) else cell
     return None if isinstance(cell, float) and math.isnan(cell) else cell

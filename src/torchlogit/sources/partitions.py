@@ -1,5 +1,6 @@
 """A folder of Parquet files, and the columns that their paths hold."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,6 +11,7 @@ from torchlogit.errors import DataError
 from torchlogit.sources.cells import whole_number
 from torchlogit.sources.formats import is_parquet
 
+_MAGIC = b"PAR1"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # These formats keep deleted and replaced rows in the folder, and list the live files elsewhere.
 _VERSIONED = {
@@ -21,12 +23,12 @@ _VERSIONED = {
 
 def parquet_files(folder: Path) -> list[Path]:
     """Spark and its kin leave files that start with a dot or an underscore, and are not data."""
-    return sorted(
+    found = (
         file
         for file in folder.rglob("*")
-        if is_parquet(file.suffix) and file.is_file()
-        if not any(_is_hidden(part) for part in file.relative_to(folder).parts)
+        if file.is_file() and not any(_is_hidden(part) for part in file.relative_to(folder).parts)
     )
+    return sorted(filter(_holds_parquet, found), key=_as_numbered)
 
 
 def refuse_versioned(folder: Path) -> None:
@@ -47,6 +49,23 @@ def partition_columns(files: Sequence[Path], folder: Path) -> list[dict[str, pl.
             if name in own:
                 columns[at][name] = pl.lit(values[at], values.dtype)
     return columns
+
+
+def _holds_parquet(file: Path) -> bool:
+    """Hive's files have no suffix."""
+    if is_parquet(file.suffix):
+        return True
+    try:
+        with file.open("rb") as stream:
+            return stream.read(len(_MAGIC)) == _MAGIC
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _as_numbered(file: Path) -> list[list[str | int]]:
+    """So that part.2 comes before part.10."""
+    pieces = (enumerate(re.split("([0-9]+)", part)) for part in file.parts)
+    return [[int(piece) if at % 2 else piece for at, piece in each] for each in pieces]
 
 
 def _is_hidden(name: str) -> bool:

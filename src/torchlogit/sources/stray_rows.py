@@ -35,7 +35,10 @@ def _rows_where(block: Block, expected: Callable[[str], str]) -> np.ndarray:
     """The rows in which each column's trimmed cell is as `expected` for that column."""
     rows = np.ones(block.frame.height, bool)
     for column in block.frame.columns:
-        cells = block.cells(column).cast(pl.String).str.strip_chars(" \t\xa0\ufeff").fill_null("")
+        cells = block.cells(column)
+        if cells.dtype == pl.Duration:  # which has no text
+            cells = cells.to_physical()
+        cells = cells.cast(pl.String).str.strip_chars(" \t\xa0\ufeff").fill_null("")
         rows &= (cells == expected(column)).to_numpy()
         if not rows.any():
             break
@@ -46,7 +49,7 @@ def _starts_with_dashes(block: Block) -> bool:
     """As a rule under the header does, or a row of units where no column has one."""
     if block.frame.height < 2 or block.frame.width < 2:
         return False
-    return all(not str(cell or "").strip(" -=") and cell != 0 for cell in block.frame.row(0))
+    return all(cell is None or not str(cell).strip(" -=") for cell in block.frame.row(0))
 
 
 def _ends_with_total(block: Block) -> bool:

@@ -98,6 +98,7 @@ class Table:
     # For each column that declares an order, its categories in that order.
     orders: dict[str, list[Any]] = field(default_factory=dict)
     indexes: set[str] = field(default_factory=set)  # columns that store a frame's index
+    categorical: set[str] = field(default_factory=set)  # declared so, though stored as numbers
     rows: int = -1  # known after `collect`
     starts: dict[int, int] = field(default_factory=dict)  # each block's first row, likewise
     _kept: list[Block] | None = None

@@ -1,5 +1,6 @@
 """A sheet of a workbook as a table."""
 
+import datetime
 import re
 import zipfile
 import zlib
@@ -15,7 +16,7 @@ from torchlogit.errors import DataError, listing, quote, suggest
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources import header
-from torchlogit.sources.cells import fold
+from torchlogit.sources.cells import fold, unambiguous
 from torchlogit.sources.data_file import DataFile
 from torchlogit.sources.frames import frame_table
 from torchlogit.sources.stray_rows import without_stray_rows
@@ -24,6 +25,9 @@ from torchlogit.sources.table import Block, Table, unique_names
 _AS_NUMBERS_ARE_SHOWN = (
     r"^-?(0|[1-9][0-9]*)(\.[0-9]*[1-9])?$"  # so 007 and 1.200 were typed as text
 )
+# A workbook keeps a time of day or a duration as a date in its first weeks.
+_DAY_ZERO = datetime.datetime(1899, 12, 31)
+_DURATION = r"^(1899-12-31|1900-0[12]-[0-9]{2}) [0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?$"
 _EXTENT = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]{1,8})"')
 _EXTENT_BYTES = 4096  # it comes at the start of a sheet
 _LETTERS = 26
@@ -38,6 +42,11 @@ class _Sheet:
     @property
     def best(self) -> header.Candidate:
         return max(self.candidates, key=lambda each: (each.merit, -each.line))
+
+    @property
+    def merit(self) -> tuple[int, bool]:
+        """A codebook has the columns' names too, but under rows of its own."""
+        return self.best.wanted_names, header.row_above(self.best, self.candidates) is None
 
 
 def read_workbook(
@@ -88,8 +97,8 @@ def _chosen_sheet(
     sheets = [sheet for sheet in sheets if sheet.candidates]
     if not sheets:
         raise DataError(f"{source} is empty.")
-    most = max(sheet.best.wanted_names for sheet in sheets)
-    fitting = [sheet for sheet in sheets if sheet.best.wanted_names == most]
+    most = max(sheet.merit for sheet in sheets)
+    fitting = [sheet for sheet in sheets if sheet.merit == most]
     if len(fitting) > 1:
         raise DataError(
             f"{source} has the sheets {listing(sheet.name for sheet in fitting)}. "
@@ -117,9 +126,14 @@ def _cells(texts: pl.Series, numbers: pl.Series) -> pl.Series:
     """Numbers if all are, or else text. A number's text is rounded, so it is written anew."""
     are_numbers = texts.str.contains(_AS_NUMBERS_ARE_SHOWN) & numbers.is_not_null()
     if (are_numbers | texts.is_null()).all():
-        return numbers
-    rounded = are_numbers & (texts.cast(pl.Float64, strict=False) != numbers)
-    return numbers.cast(pl.String).zip_with(rounded.fill_null(False), texts)
+        wholes = numbers.cast(pl.Int64, strict=False)
+        return wholes if wholes.eq_missing(numbers).all() else numbers
+    if (texts.str.contains(_DURATION) | texts.is_null()).all():
+        return texts.str.to_datetime("%Y-%m-%d %H:%M:%S%.f") - _DAY_ZERO
+    rounded = texts.cast(pl.Float64, strict=False) != numbers
+    places = (are_numbers & (rounded | (numbers % 1 != 0))).arg_true()
+    written = [unambiguous(number) for number in numbers.gather(places)]
+    return texts.clone().scatter(places, written) if written else texts
 
 
 def _check_size(file: DataFile) -> None:

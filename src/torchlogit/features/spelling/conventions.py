@@ -27,6 +27,8 @@ CONVENTIONS = {
 }
 _NAMES = {convention: name for name, convention in CONVENTIONS.items()}
 _MARKS = {".": "point", ",": "comma"}
+_MONTH_AS_YEARS = 27 * 365  # days: the least that the days of a month span, if taken for years
+_CLEARLY_LONGER = 2
 
 
 class Settled(NamedTuple):
@@ -34,8 +36,33 @@ class Settled(NamedTuple):
     name: str | None  # of the convention; None if the cells would be the same under any other
 
 
-def settle_numbers(forms: Forms, read: ReadOptions, known: str | None) -> Settled:
-    """`known` names the convention of the training data, or of the file's other columns."""
+class Hints(NamedTuple):
+    """What may settle a column that its own cells do not. Each names a convention."""
+
+    trained: str | None = None  # of this column in the training data
+    file: str | None = None  # of the numbers in this file's other columns
+    typed: bool = False  # whether the source has numbers of its own, which may have become text
+
+
+def is_in_doubt(forms: Forms, kind: str) -> bool:
+    """Whether two readings fit every cell, and disagree on some."""
+
+    def both_fit(first: str, second: str) -> bool:
+        return all(getattr(traits, first) and getattr(traits, second) for traits in forms)
+
+    if kind == "number":
+        return both_fit("point", "comma") and any(traits.is_marked for traits in forms)
+    day_or_month = both_fit("day_first", "month_first") and any(each.day_or_month for each in forms)
+    day_or_year = both_fit("day_first", "year_first") and any(each.day_or_year for each in forms)
+    return day_or_month or day_or_year
+
+
+def unit_of(forms: Forms) -> str:
+    """Of a column that `settle_numbers` accepts."""
+    return max((traits.unit for traits in forms if not traits.zero), default="")
+
+
+def settle_numbers(forms: Forms, read: ReadOptions, hints: Hints) -> Settled:
     if forms.keys() == {WHOLE_NUMBER}:  # as in most columns of a very wide table
         return Settled("point", None)
     allowed = [_MARKS[read.decimal]] if read.decimal else list(_MARKS.values())
@@ -44,7 +71,7 @@ def settle_numbers(forms: Forms, read: ReadOptions, known: str | None) -> Settle
     marked = [traits for traits in forms if traits.is_marked]
     if not marked:
         return Settled(fitting[0], None)
-    reading = fitting[0] if len(fitting) == 1 else _likelier_mark(forms, read, known)
+    reading = fitting[0] if len(fitting) == 1 else _likelier_mark(forms, read, hints)
     if reading is None:
         raise DataError(
             f"{_first(forms, lambda traits: traits.is_marked)} may have a decimal or a thousands "
@@ -54,10 +81,10 @@ def settle_numbers(forms: Forms, read: ReadOptions, known: str | None) -> Settle
     return Settled(reading, _NAMES[Convention(reading, grouped)])
 
 
-def settle_dates(forms: Forms, read: ReadOptions, known: str | None) -> Settled:
+def settle_dates(forms: Forms, read: ReadOptions, hints: Hints) -> Settled:
     fitting = _fitting(forms, _allowed_orders(read), "date")
-    if known and CONVENTIONS[known].reading in fitting:
-        fitting = [CONVENTIONS[known].reading]
+    if hints.trained and CONVENTIONS[hints.trained].reading in fitting:
+        fitting = [CONVENTIONS[hints.trained].reading]
     if {"day_first", "month_first"} <= {*fitting} and any(each.day_or_month for each in forms):
         raise DataError(
             f"{_first(forms, lambda traits: traits.day_or_month)} could have the day or the month "
@@ -115,20 +142,33 @@ def _fitting(forms: Forms, readings: list[str], kind: str) -> list[str]:
     )
 
 
-def _likelier_mark(forms: Forms, read: ReadOptions, known: str | None) -> str | None:
+def _likelier_mark(forms: Forms, read: ReadOptions, hints: Hints) -> str | None:
     """For a column whose every mark is as in 1.234 or 1,234. None if nothing settles it."""
     marked = [traits for traits in forms if traits.is_marked]
     marks = {"point" if traits.has_point else "comma" for traits in marked}
-    if known and (CONVENTIONS[known].grouped or marks == {CONVENTIONS[known].reading}):
-        return CONVENTIONS[known].reading
-    if marks == {"comma"} and all(traits.leading_dollar for traits in marked):
-        return "point"
-    if marks != {"point"}:
+    conventions = [CONVENTIONS[name] for name in (hints.trained, hints.file) if name]
+    # One that was never seen to group digits says nothing about the other mark.
+    votes = {each.reading for each in conventions if each.grouped or marks == {each.reading}}
+    if not votes:
+        return _customary_mark(forms, marks, semicolons=read.separator == ";")
+    may_have_been_typed = hints.typed and any(each.has_point and not each.unit for each in marked)
+    if len(votes) > 1 or (votes == {"comma"} and may_have_been_typed):
         return None
-    # Three decimals are ordinary in measurements, so it takes some sign that these are not.
-    money = any(each.unit not in ("", "%") and not each.leading_dollar for each in marked)
-    uneven = any(each.ends_in_zero for each in marked) and len(marked) < len(forms)
-    return None if read.separator == ";" or money or uneven else "point"
+    return votes.pop()
+
+
+def _customary_mark(forms: Forms, marks: set[str], *, semicolons: bool) -> str | None:
+    marked = [traits for traits in forms if traits.is_marked]
+    if marks == {"comma"}:
+        return "point" if all(traits.leading_dollar for traits in marked) else None
+    if marks != {"point"} or semicolons:
+        return None
+    # Three decimals are ordinary in measurements and in petrol prices, but not in other money.
+    in_money = [traits for traits in marked if traits.unit not in ("", "%")]
+    if any(traits.ends_in_zero or not traits.leading_dollar for traits in in_money):
+        return None
+    uneven = any(traits.ends_in_zero for traits in marked) and len(marked) < len(forms)
+    return None if uneven else "point"
 
 
 def _refuse_mixed_units(forms: Forms) -> None:
@@ -148,10 +188,11 @@ def _refuse_mixed_units(forms: Forms) -> None:
 
 
 def _require_years_last(forms: Forms) -> None:
-    """Days taken for years would spread the dates over decades, so that reading is the longer."""
+    """Days taken for years spread the dates over three decades. Nothing less settles it."""
     day_first = reduce(Span.joined, (form.day_first for form in forms.values()))
     year_first = reduce(Span.joined, (form.year_first for form in forms.values()))
-    if day_first.high - day_first.low >= year_first.high - year_first.low:
+    as_days, as_years = day_first.high - day_first.low, year_first.high - year_first.low
+    if as_years < _MONTH_AS_YEARS or as_years < _CLEARLY_LONGER * as_days:
         raise DataError(
             f"{_first(forms, lambda traits: traits.day_or_year)} could have the day or the year "
             "first. Set read.year_first to true or false."

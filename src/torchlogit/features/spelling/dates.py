@@ -34,6 +34,9 @@ _IN_NUMBERS = (
     r"|[0-9]{4}\. ?[0-9]+\. ?[0-9]+|[0-9]+\. ?[0-9]+\. ?[0-9]{4})$"
 )
 _WITH_A_NAME = r"[0-9][a-z ]*[-/.,\s]*[a-z]{3}|[a-z]{3}[^0-9]*[0-9]+[^0-9]+[0-9]"
+_COMPACT = r"^\s*([0-9]{4})([0-9]{2})([0-9]{2})(?:\.0)?\s*$"
+_MONTH_ALONE = r"^([0-9]{4}-[0-9]{2})$"
+_QUARTERS = 4
 _YEAR_DIGITS, _SHORT_YEAR_DIGITS, _CENTURY = 4, 2, 100
 
 
@@ -73,6 +76,16 @@ def date_readings(values: pl.Series, latest_year: int | None) -> pl.DataFrame:
         century_last=short_first & _has_two_centuries(c, latest_year),
         century_first=_has_two_centuries(pl.when(named).then(c).otherwise(a), latest_year),
     )
+
+
+def written_out(cells: pl.Series) -> pl.Series:
+    """In a column that is known to hold dates, 20240131, 2024-01 and 2024Q1 are dates too."""
+    text = (
+        pl.col("cells").str.replace(_COMPACT, "${1}-${2}-${3}").str.replace(_MONTH_ALONE, "$1-01")
+    )
+    for quarter in range(_QUARTERS):
+        text = text.str.replace(rf"^(\d{{4}})Q{quarter + 1}$", f"${{1}}-{3 * quarter + 1}-01")
+    return cells.to_frame("cells").select(text).to_series()
 
 
 def _days(year: pl.Expr, month: pl.Expr, day: pl.Expr, latest_year: int | None) -> pl.Expr:

@@ -18,7 +18,7 @@ FEW_VALUES = 20  # a form remembers one more different text than this
 NUMBER_READINGS = ("point", "comma")
 DATE_READINGS = ("day_first", "month_first", "year_first")
 
-_MAY_BE_A_NUMBER = r"^[^0-9]{0,8}[0-9][^A-DF-Za-df-z]*[^0-9]{0,8}$|\p{Sc}|(?i:^[+-]?inf)"
+_MAY_BE_A_NUMBER = r"^[^0-9]{0,8}[0-9][^A-DF-Za-df-z]*[^0-9]{0,8}$|\p{Sc}|(?i:^[+-]?inf)|^-?\d+ day"
 _LONGEST = 60  # bytes of a number or date; longer texts are not examined
 
 

@@ -1,18 +1,28 @@
 """A table's columns of numbers or dates as floats, block by block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import polars as pl
 
-from torchlogit.errors import DataError, quote
+from torchlogit.errors import DataError
+from torchlogit.features.field import Field
 from torchlogit.features.spelling import forms
-from torchlogit.features.spelling.conventions import CONVENTIONS, settle_dates, settle_numbers
-from torchlogit.features.spelling.dates import SECONDS_PER_DAY
+from torchlogit.features.spelling.conventions import (
+    Hints,
+    file_convention,
+    is_in_doubt,
+    settle_dates,
+    settle_numbers,
+    unit_of,
+)
+from torchlogit.features.spelling.dates import SECONDS_PER_DAY, date_readings, written_out
+from torchlogit.features.spelling.forms import Forms
 from torchlogit.features.spelling.plain import plain_numbers
 from torchlogit.features.spelling.stacking import as_text
-from torchlogit.options.groups import ReadOptions
-from torchlogit.sources.table import Block
+from torchlogit.runtime.process import require_polars_threads
+from torchlogit.sources.table import Block, Table
 
 _FLOATS = (pl.Float64, pl.Float32)
 _PER_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -45,54 +55,72 @@ def typed_days(cells: pl.Series) -> np.ndarray | None:
 
 
 class Parser:
-    """Reads one table. It remembers each column's convention, so that no two blocks differ."""
+    """Reads one table's columns, a block at a time."""
 
-    def __init__(self, read: ReadOptions) -> None:
-        self.read = read
-        self._used: dict[str, str] = {}
+    def __init__(self, table: Table, survey: Callable[[], dict[str, Forms]] | None) -> None:
+        """`survey` reads the whole table, and is called only if a block leaves a column in doubt.
 
-    def numbers(
-        self, block: Block, columns: Sequence[str], known: Sequence[str | None]
-    ) -> list[np.ndarray]:
-        """With NaN for missing. `known` names each column's convention in the training data."""
-        found = {column: typed_numbers(block.stored[column]) for column in columns}
+        It is None for the training data, whose fields were settled on every row.
+        """
+        self.read, self.typed = table.read, table.typed
+        self._survey = survey and cache(survey)
+        marks = pl.Series(self.read.missing or [], dtype=pl.String)
+        self._missing = {"number": np.zeros(0), "date": np.zeros(0)}
+        if len(marks):
+            self._missing["number"] = marks.cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+            self._missing["date"] = date_readings(marks, None)["year_first"].drop_nulls().to_numpy()
+
+    def numbers(self, block: Block, fields: Mapping[str, Field]) -> dict[str, np.ndarray]:
+        """By column, with NaN for missing."""
+        found = {column: typed_numbers(block.stored[column]) for column in fields}
         written = [column for column, values in found.items() if values is None]
         for column, plain in zip(written, plain_numbers(block, written), strict=True):
             if plain is not None and not (plain.has_point and self.read.decimal == ","):
                 found[column] = plain.values
-        parsed = []
-        for column, convention in zip(columns, known, strict=True):
-            values = found[column]
+        parsed = {}
+        for column, values in found.items():
             if values is None:
-                values = self._written(block, column, "number", convention)
+                values = self._written(block, column, as_text(block, column), fields[column])
             _require_finite(block, column, values)
-            parsed.append(values)
+            parsed[column] = self._without_marks(values, "number")
         return parsed
 
-    def days(self, block: Block, column: str, known: str | None) -> np.ndarray:
+    def days(self, block: Block, column: str, field: Field) -> np.ndarray:
         days = typed_days(block.cells(column))
-        return self._written(block, column, "date", known) if days is None else days
+        if days is None:
+            require_polars_threads()
+            days = self._written(block, column, written_out(as_text(block, column)), field)
+        return self._without_marks(days, "date")
 
-    def _written(self, block: Block, column: str, kind: str, known: str | None) -> np.ndarray:
-        cells = as_text(block, column)
+    def _written(self, block: Block, column: str, cells: pl.Series, field: Field) -> np.ndarray:
         readings = forms.with_readings(forms.distinct_cells(cells, 1), self.read)
         if not readings.height:
             return np.full(len(cells), np.nan)
         (found,) = forms.forms_of(block, [column], readings)
-        settle = settle_dates if kind == "date" else settle_numbers
-        used = self._used.get(column)
-        reading, name = settle(found, self.read, used or known)
-        if name and used and CONVENTIONS[used].reading != reading:
-            raise DataError(
-                f"{block.source}, column {quote(column)} is written {used} at first, but {name} "
-                f"from about {block.unit} {block.numbers[0]}. Set read.day_first or read.decimal."
-            )
-        if name and not used:
-            self._used[column] = known if known and CONVENTIONS[known].reading == reading else name
+        hints = Hints(field.detail)
+        if self._survey and is_in_doubt(found, field.kind):
+            whole = self._survey()
+            found = whole[column] if field.kind == "number" else found | _dates(whole[column])
+            hints = Hints(field.detail, file_convention(whole.values()), self.typed)
+        settle = settle_dates if field.kind == "date" else settle_numbers
+        reading = settle(found, self.read, hints).reading
+        if field.unit and unit_of(found) not in ("", field.unit):
+            example = min(form.first for traits, form in found.items() if traits.unit)
+            raise DataError(f"{example} is not in the unit of the training data, {field.unit}.")
         values = cells.replace_strict(
             readings["cell"], readings[reading], default=None, return_dtype=pl.Float64
         )
         return values.to_numpy()
+
+    def _without_marks(self, values: np.ndarray, kind: str) -> np.ndarray:
+        """`read.missing` holds for a value however it was spelt or stored."""
+        marks = self._missing[kind]
+        return np.where(np.isin(values, marks), np.nan, values) if len(marks) else values
+
+
+def _dates(found: Forms) -> Forms:
+    """A cell that is no date is left for its own block to name."""
+    return {traits: form for traits, form in found.items() if traits.is_date}
 
 
 def _require_finite(block: Block, column: str, values: np.ndarray) -> None:

@@ -39,6 +39,7 @@ _LEVELS_SHOWN = 3  # so that a description fits on a line
 _UNSEEN_SHOWN = 5
 # The ways of writing each answer of a flag, which one program may save and another read back.
 _FLAGS = (("true", "1", "yes", "t", "y"), ("false", "0", "no", "f", "n"))
+_AS_BOOLEANS = {"true": "true", "1": "true", "false": "false", "0": "false", None: None}
 _STARTS_A_NUMBER = frozenset("+-.0123456789")
 
 
@@ -227,7 +228,11 @@ class CategoryLearner:
         keys = [_level_key(cell, self.case_sensitive) for cell in tally]
         if not self.has_nulls:
             keys = [None if is_missing_mark(each) else each for each in keys]
-        if len(set(keys)) == len(keys):  # as is usual, so that a million levels stay quick
+        different = set(keys)
+        if different <= _AS_BOOLEANS.keys() and different & {"true", "false"}:  # files may differ
+            keys = [_AS_BOOLEANS[each] for each in keys]
+            different = set(keys)
+        if len(different) == len(keys):  # as is usual, so that a million levels stay quick
             levels = [each and cell.strip() for each, cell in zip(keys, tally, strict=True)]
             return keys, levels, list(tally.values())
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchlogit.errors import count
 from torchlogit.features.graph import Graph
-from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
+from torchlogit.features.terms.oddities import SURPRISE, Oddities, Oddity, blank_notes
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries
 from torchlogit.sources.table import Block
 
@@ -17,10 +17,11 @@ _VALUE = 0  # the feature that holds the number
 _INDICATOR = 1  # the feature that says it was missing
 
 # New rows do go beyond a long-tailed column's range, but seldom in numbers, or by very much.
-_OUTSIDE_SHARE = 0.05  # of the rows, beyond the range by its own width
-_FAR_WIDTHS = 20  # beyond it, for a single row
+# Each has a distance in widths of the range, and the share of the rows that may lie so far out.
+_OUTSIDE = {Oddity.OUTSIDE: (1, 0.05), Oddity.WELL_OUTSIDE: (5, 0.005), Oddity.FAR_OUTSIDE: (20, 0)}
 _LEAST_DAYS = 365  # in a range of dates, as new rows are nearly always later
 _SHRUNK, _SHRUNK_SHARE = 3, 0.5  # times smaller than any in training, in this share of the rows
+_SMALL = 0.2  # of the mean; rows that are all below this are suspect, if there are enough
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,22 @@ class Number:
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         missing = encoding.entries[_INDICATOR].rows if self.indicator else encoding.unseen
         found: Oddities = Counter({Oddity.BLANK: len(missing)} if len(missing) else None)
-        values, low, high = np.asarray(encoding.entries[_VALUE].values), self.low, self.high
+        values, low, high = block.numbers_in(self.name), self.low, self.high
         # A constant column has no weight, so its new values change nothing.
-        if (
-            low is None
-            or high is None
-            or low == high
-            or low <= values.min() <= values.max() <= high
-        ):
+        if low is None or high is None or low == high or len(missing) == len(values):
+            return found
+        least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+        is_size = low >= 0 and not self.is_date
+        if is_size and 0 < most < _SMALL * self.mean:
+            found[Oddity.SMALL] = len(values) - len(missing)
+        if low <= least and most <= high:
             return found
         width = max(high - low, _LEAST_DAYS if self.is_date else 0)
         widths = np.maximum(low - values, values - high) / width
-        found[Oddity.OUTSIDE] = int(np.count_nonzero(widths > 1))
-        found[Oddity.FAR_OUTSIDE] = int(np.count_nonzero(widths > _FAR_WIDTHS))
-        if low > 0 and not self.is_date:
-            found[Oddity.SHRUNK] = int(np.count_nonzero((values > 0) & (_SHRUNK * values < low)))
+        for oddity, (distance, _) in _OUTSIDE.items():
+            found[oddity] = int(np.count_nonzero(widths > distance))
+        if is_size:
+            found[Oddity.SHRUNK] = int(np.count_nonzero((values != 0) & (_SHRUNK * values < low)))
         return found
 
     def notes(self, oddities: Oddities, rows: int) -> Iterator[str]:
@@ -96,13 +98,15 @@ class Number:
                 "training average."
             )
         outside, shrunk = oddities[Oddity.OUTSIDE], oddities[Oddity.SHRUNK]
-        many = outside >= _OUTSIDE_SHARE * rows or shrunk >= _SHRUNK_SHARE * rows
-        if many or oddities[Oddity.FAR_OUTSIDE]:
-            question = "" if self.is_date else " Has its unit changed?"
+        many = any(oddities[oddity] > share * rows for oddity, (_, share) in _OUTSIDE.items())
+        question = "" if self.is_date else " Has its unit changed?"
+        if many or shrunk >= _SHRUNK_SHARE * rows:
             yield (
                 f"{count(max(outside, shrunk), 'row')} far outside the training range, "
                 f"{self._shown(self.low)} to {self._shown(self.high)}.{question}"
             )
+        elif self._are_all_small(oddities[Oddity.SMALL], rows - oddities[Oddity.BLANK]):
+            yield f"every value is far below the training mean, {self.mean:.6g}.{question}"
 
     def describe(self) -> str:
         if self.indicator:
@@ -119,6 +123,13 @@ class Number:
         if self.indicator:
             if_missing = if_missing + weight[_INDICATOR]
         return graph.node("Where", missing, if_missing, graph.node("Mul", cells, weight[_VALUE]))
+
+    def _are_all_small(self, small: int, rows: int) -> bool:
+        """By Markov's inequality, at least `larger` of the training rows were not small."""
+        if small < rows or not self.high:
+            return False
+        larger = (1 - _SMALL) * self.mean / self.high
+        return small * larger > SURPRISE
 
     def _shown(self, value: float | None) -> str:
         if self.is_date and value is not None:

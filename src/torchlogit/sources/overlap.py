@@ -12,7 +12,7 @@ from torchlogit.runtime import files
 
 
 def refuse_overlap(outputs: Iterable[files.PathLike], inputs: Iterable[object]) -> None:
-    """An input is a file, a run folder, or a folder of Parquet files. Other values are skipped."""
+    """An input is a file, or a folder of Parquet files. Other values are skipped."""
     existing = {identity: each for each in outputs if (identity := _identity(each))}
     if not existing:
         return
@@ -20,15 +20,16 @@ def refuse_overlap(outputs: Iterable[files.PathLike], inputs: Iterable[object]) 
         for file in _files_read(given):
             if (identity := _identity(file)) in existing:
                 raise ConfigError(
-                    f"{existing[identity]} is an input of this command, and would be replaced. "
-                    "Write somewhere else."
+                    f"{existing[identity]} is an input of this command or call, and would be "
+                    "replaced. Write somewhere else."
                 )
 
 
 def _identity(path: files.PathLike | int) -> tuple[int, int] | None:
     """The same for every name of a file, links included. None unless it is an ordinary file."""
     with suppress(OSError, ValueError):
-        status = os.stat(path if isinstance(path, int) else files.expanded(path))  # noqa: PTH116
+        # Resolved first, as writing does: absent/../rows.csv has no status, but is rows.csv.
+        status = os.fstat(path) if isinstance(path, int) else files.resolved(path).stat()
         if stat.S_ISREG(status.st_mode):
             return status.st_dev, status.st_ino
     return None
@@ -36,17 +37,17 @@ def _identity(path: files.PathLike | int) -> tuple[int, int] | None:
 
 def _files_read(given: object) -> Iterator[Path | int]:
     """Paths, or the descriptor of standard input, which the shell may have opened on a file."""
-    from torchlogit.classifier.model_file import file_of
     from torchlogit.sources.data_file import STANDARD_INPUT
     from torchlogit.sources.partitions import parquet_files
 
-    if not isinstance(given, str):
+    if not isinstance(given, str | os.PathLike):
         return
+    given = os.fspath(given)
     if given in STANDARD_INPUT:
         yield 0
     elif examples.is_example(given):
         yield examples.path(given)
     else:
-        yield file_of(given)
+        yield files.expanded(given)
         if files.expanded(given).is_dir():
             yield from parquet_files(files.expanded(given))
