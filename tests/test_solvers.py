@@ -160,7 +160,10 @@ def test_elastic_net_equals_saga(classes):
     x, y = problem(300, 20, classes)
     peer = LogisticRegression(
         C=1 / (300 * 0.04), l1_ratio=0.5, solver="saga", tol=1e-10, max_iter=10**4, random_state=0
-    ).fit(x, y)
+    )
+    if getattr(peer, "penalty", None) == "l2":  # before scikit-learn 1.8, which ignored l1_ratio
+        peer.set_params(penalty="elasticnet")
+    peer.fit(x, y)
     ours = plain_fit(x, y, l1=0.02, weight_decay=0.02)
     assert ours.weight.numpy() == approx(peer.coef_, abs=1e-6)
     assert np.array_equal(ours.weight == 0, peer.coef_ == 0) and (peer.coef_ == 0).any()
@@ -168,7 +171,7 @@ def test_elastic_net_equals_saga(classes):
 
 def test_l1_on_thousands_of_sparse_columns_checks_them_all():
     random = np.random.default_rng(0)
-    x = sparse.random_array((20_000, 6000), density=0.005, rng=random, format="csr")
+    x = sparse.random_array((20_000, 6000), density=0.005, random_state=random, format="csr")
     y = (x @ random.standard_normal(6000) + random.logistic(size=20_000) > 0).astype(int)
     fitted = torchlogit.fit(x, y, l1=6e-5)
     weight, gradient = (
