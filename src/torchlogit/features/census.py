@@ -170,14 +170,14 @@ def _survey_values(
             yield name, Census()
 
 
-def _some_different(values: np.ndarray) -> frozenset[object]:
+def _some_different(values: np.ndarray) -> tuple[object, ...]:
     """As `Form.values` has them."""
     different = {value for value in values[:_FIRST_CELLS].tolist() if value == value}
     if len(different) <= forms.FEW_VALUES and len(values) > _FIRST_CELLS:
         everything = np.unique(values) if len(values) <= FEW_CELLS else pl.Series(values).unique()
         some = np.asarray(everything[:_FIRST_CELLS]).tolist()
         different = {value for value in some if value == value}
-    return frozenset(list(different)[: forms.FEW_VALUES + 1])
+    return tuple(different)[: forms.FEW_VALUES + 1]
 
 
 def _wholes(stack: np.ndarray) -> list[Wholes | None]:

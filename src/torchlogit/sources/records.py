@@ -46,11 +46,19 @@ def _parse_regular(text: str, layout: Layout) -> pl.DataFrame | None:
         return None
     if frame.width != len(layout.names) or frame.height != text.count("\n"):
         return None
-    longest = frame.select(pl.max_horizontal(pl.all().str.len_bytes().max())).item() or 0
-    if longest > limits.CELL_CHARACTERS or _has_short_rows(frame, text, layout.separator):
+    if _has_long_cell(frame, text) or _has_short_rows(frame, text, layout.separator):
         return None
     frame.columns = layout.names
     return frame
+
+
+def _has_long_cell(frame: pl.DataFrame, text: str) -> bool:
+    """A line over the limit covers one of these windows, so most texts need no closer look."""
+    window = limits.CELL_CHARACTERS // 2
+    if all(text.find("\n", at, at + window) >= 0 for at in range(0, len(text), window)):
+        return False
+    longest = frame.select(pl.max_horizontal(pl.all().str.len_bytes().max())).item() or 0
+    return longest > limits.CELL_CHARACTERS
 
 
 def _has_short_rows(frame: pl.DataFrame, text: str, separator: str) -> bool:

@@ -96,7 +96,7 @@ class Form(NamedTuple):
 
     rows: int
     first: Example
-    values: frozenset[object]  # different ones, up to one more than `FEW_VALUES`
+    values: tuple[object, ...]  # different ones, up to one more than `FEW_VALUES`
     day_first: Span = Span()  # of the dates under that reading
     year_first: Span = Span()
 
@@ -104,7 +104,7 @@ class Form(NamedTuple):
         return Form(
             self.rows + other.rows,
             min(self.first, other.first),
-            frozenset(list(self.values | other.values)[: FEW_VALUES + 1]),
+            tuple({*self.values, *other.values})[: FEW_VALUES + 1],
             self.day_first.joined(other.day_first),
             self.year_first.joined(other.year_first),
         )
@@ -176,7 +176,7 @@ def forms_of(block: Block, names: Sequence[str], readings: pl.DataFrame) -> list
         forms[at][Traits(**{name: group[f"is {name}"] for name in traits})] = Form(
             group["rows"],
             Example.at(block, names[at], group["first"], group["example"]),
-            frozenset(group["values"]),
+            tuple(set(group["values"])),
             *(Span() if None in group[order] else Span(*group[order]) for order in spans),
         )
     return forms

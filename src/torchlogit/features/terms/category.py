@@ -78,9 +78,7 @@ class Category:
 
     def encode(self, block: Block) -> Encoding:
         values, codes = block.derived(self.name, distinct)
-        spelt = self._spelt_slots
-        found = [spelt[value] if value in spelt else self._slot(value) for value in values]
-        slots = np.array(found, np.int32)[codes]
+        slots = self._slots_of(values)[codes]
         rows = (slots >= 0).nonzero()[0]
         unseen = (slots == _UNSEEN).nonzero()[0]
         return Encoding([Entries(rows, slots[rows], 1.0)], unseen)
@@ -167,6 +165,13 @@ class Category:
 
     def _feature(self, place: int) -> str:
         return f"{self.name}={self.levels[place] or MISSING_LEVEL}"
+
+    def _slots_of(self, values: list[str | None]) -> np.ndarray:
+        if self.reference is None and values == self.levels:  # as in the training rows
+            return np.arange(len(values), dtype=np.int32)
+        spelt = self._spelt_slots
+        found = [spelt[value] if value in spelt else self._slot(value) for value in values]
+        return np.array(found, np.int32)
 
     def _slot(self, cell: str | None) -> int:
         found = _level_key(cell, self.case_sensitive)
