@@ -1,50 +1,289 @@
-"""Needs no test dependency but pytest: `pytest --noconftest tests/test_gpu.py` runs anywhere."""
+"""Each test runs on a simulated GPU, and on a real one where there is one.
+
+They need no test dependency but pytest: `pytest --noconftest tests/test_gpu.py` runs anywhere.
+"""
+
+import warnings
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from pytest import approx
 from scipy import sparse
+from simulated_gpu import SimulatedGpu
 
 import torchlogit
+from torchlogit.runtime.ranks import Ranks
+
+MIB = 2**20
+WORKSPACE = 128 * MIB  # as docs/scale.md states it
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
+@pytest.fixture(params=["simulated", pytest.param("real", marks=[pytest.mark.gpu, NO_GPU])])
+def gpu(request):
+    if request.param == "real":
+        yield
+    else:
+        with SimulatedGpu():
+            yield
+
+
+@cache
 def problem(rows, width, classes=2):
+    """Neighbouring columns are correlated, so that a fit takes some work."""
     random = np.random.default_rng(0)
-    x = random.standard_normal((rows, width))
-    return x, (x[:, :classes] + random.gumbel(size=(rows, classes))).argmax(1)
+    x = random.standard_normal((rows, width), dtype=np.float32)
+    x += np.roll(x, 1, 1) / 2
+    logits = x @ random.standard_normal((width, classes)) * 2 / width**0.5
+    return x, (logits + random.gumbel(size=logits.shape)).argmax(1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{}, {"l1": 1e-3}, {"weight_decay": "auto"}, {"solver": "adam", "max_epochs": 5}]
-)
-@pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix])
-def test_a_gpu_gives_the_cpus_model(options, store):
-    x, y = problem(60_000, 30, 3)
-    x = store(x.astype(np.float32))
-    cpu, gpu = (torchlogit.fit(x, y, device=device, **options) for device in ("cpu", "cuda"))
-    torch.testing.assert_close(gpu.predict_proba(x), cpu.predict_proba(x), atol=5e-3, rtol=0)
+def thinned(x):
+    return sparse.csr_array(x * (x > 1))
 
 
-@pytest.mark.gpu
-def test_rows_that_do_not_fit_on_the_gpu_are_streamed_to_it(monkeypatch):
-    x, y = problem(300_000, 30)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
-    cpu, gpu = (torchlogit.fit(x, y, device=device) for device in ("cpu", "cuda"))
-    torch.testing.assert_close(gpu.weight, cpu.weight, atol=1e-4, rtol=0)
-
-
-@pytest.mark.gpu
-def test_data_on_the_gpu_is_scored_there_and_tf32_costs_no_accuracy(monkeypatch):
-    x, y = (torch.tensor(each, device="cuda") for each in problem(100_000, 64, 4))
-    expected = torchlogit.fit(x.float(), y)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    fitted = torchlogit.fit(x.float(), y)
-    assert fitted.history[-1]["train_loss"] == pytest.approx(
-        expected.history[-1]["train_loss"], rel=1e-5
+def objective(fitted, x, y):
+    """From NumPy alone, for a fit with `standardize=False`."""
+    weight = fitted.weight.numpy()
+    logits = x @ weight.T + fitted.bias.numpy()
+    logits = np.pad(logits, ((0, 0), (int(len(weight) == 1), 0)))
+    losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(y)), y]
+    return (
+        losses.mean() + fitted.weight_decay / 2 * (weight**2).sum() + fitted.l1 * abs(weight).sum()
     )
-    logits = fitted.logits(x)
+
+
+def fit(x, y, device="cuda", **options):
+    with warnings.catch_warnings(action="ignore", category=torchlogit.TorchlogitWarning):
+        return torchlogit.fit(x, y, device=device, **{"standardize": False, **options})
+
+
+def assert_the_cpus_answer(fitted, x, y, **options):
+    expected = objective(fit(x, y, "cpu", **options), x, y)
+    assert objective(fitted, x, y) == approx(expected, rel=1e-6)
+
+
+ROWS = np.arange(6000)
+OPTIONS = {
+    "plain": {},
+    "lasso": {"l1": 1e-3},
+    "search": {"weight_decay": "auto"},
+    "lasso search": {"l1": [1e-2, 1e-3], "validation": 0.2},
+    "ovr": {"multiclass": "ovr", "sample_weight": ROWS % 3},
+    "no penalty": {"weight_decay": 0, "cluster": ROWS % 50},
+    "early stopping": {"early_stopping": 2},
+    "adam": {"solver": "adam", "max_epochs": 2},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("store", [np.asarray, thinned])
+def test_a_gpu_gives_the_cpus_model(gpu, name, store):
+    x, y = problem(6000, 12, 3)
+    x = store(x)
+    ours, expected = (fit(x, y, device, **OPTIONS[name]) for device in ("cuda", "cpu"))
+    allowed = 1e-2 if name == "early stopping" else 2e-3  # a GPU takes slightly other steps
+    torch.testing.assert_close(ours.weight, expected.weight, atol=allowed, rtol=0)
+    torch.testing.assert_close(ours.standard_errors, expected.standard_errors, equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 1e-3}, {"threshold": "f1"}, {"weight_decay": 0}])
+def test_rows_that_do_not_fit_are_streamed(gpu, monkeypatch, options):
+    x, y = problem(30_000, 30)
+    monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda device: 0)
+    assert_the_cpus_answer(fit(x, y, **options), x, y, **options)
+
+
+def test_data_on_the_gpu_is_fitted_and_scored_there(gpu):
+    x, y = problem(20_000, 30, 4)
+    there = [torch.from_numpy(each).to("cuda") for each in (x, y)]
+    fitted = fit(*there, "auto")
+    assert_the_cpus_answer(fitted, x, y)
+    logits = fitted.logits(there[0])
     assert logits.is_cuda
-    assert torchlogit.metrics.auroc(logits, y) == pytest.approx(
-        torchlogit.metrics.auroc(logits.cpu(), y.cpu())
-    )
+    on_cpu = torchlogit.metrics.auroc(logits.cpu(), y)
+    assert torchlogit.metrics.auroc(logits, there[1]) == approx(on_cpu)
+
+
+def precisions():
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+
+@contextmanager
+def tf32(spelling):
+    before = precisions()
+    if spelling == "allow_tf32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    elif spelling == "fp32_precision":
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    else:
+        torch.set_float32_matmul_precision(spelling)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = before[0]
+        torch.backends.mkldnn.matmul.fp32_precision = before[1]
+
+
+@pytest.mark.parametrize("spelling", ["allow_tf32", "fp32_precision", "high", "medium"])
+def test_tf32_costs_no_accuracy_and_stays_on(gpu, spelling):
+    x, y = problem(20_000, 30, 4)
+    with tf32(spelling):
+        before = precisions()
+        fitted = fit(x, y)
+        assert precisions() == before
+        if spelling in ("high", "medium"):
+            assert torch.get_float32_matmul_precision() == spelling
+    assert_the_cpus_answer(fitted, x, y)
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.MetricWarning")
+def test_deterministic_mode_refuses_nothing(gpu, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    x, y = problem(6000, 12, 3)
+    x = np.where(ROWS[:, None] == 5, 1e7, x)  # outliers take a way of their own
+    weights = 1.5 + ROWS % 2
+    torch.use_deterministic_algorithms(True)
+    try:
+        fitted = fit(x, y, l1="auto", sample_weight=weights, folds=2)
+        p, labels, w = (
+            torch.as_tensor(each).to("cuda") for each in (fitted.predict_proba(x), y, weights)
+        )
+        error = torchlogit.metrics.calibration_error(p, labels, sample_weight=w)
+        accuracy = torchlogit.metrics.accuracy(p.argmax(1), labels, sample_weight=w)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    expected = fitted.evaluate(x, y, sample_weight=weights)
+    assert (error, accuracy) == approx((expected["calibration_error"], expected["accuracy"]))
+
+
+def test_a_differentiable_fit_stays_on_the_gpu(gpu):
+    x, y = problem(60, 5, 3)
+    expected = torchlogit.differentiable_fit(torch.from_numpy(x), y)[0]
+    weight = torchlogit.differentiable_fit(torch.from_numpy(x).to("cuda"), y)[0]
+    assert weight.is_cuda
+    torch.testing.assert_close(weight.cpu(), expected)
+
+
+# The rest count what only the simulated device can.
+
+
+def test_the_simulated_device_refuses_what_cuda_does_and_counts_what_it_does():
+    with SimulatedGpu(capacity=MIB) as gpu:
+        there = torch.ones(1000).to("cuda")
+        with pytest.raises(RuntimeError, match="same device"):
+            there + torch.ones(1000)
+        with pytest.raises(TypeError, match="numpy"):
+            there.numpy()
+        with pytest.raises(torch.OutOfMemoryError):
+            there.repeat(1000)
+        gpu.reset()
+        with torch.inference_mode():
+            assert (there * 2).sum().item() == 2000
+        assert (gpu.waits.total(), gpu.kernels, gpu.peak >= 8000) == (1, 2, True)
+        with tf32("allow_tf32"):
+            assert (torch.full((1, 1), 1 + 2**-16, device="cuda") @ there[None, :1]).item() == 1
+
+
+@pytest.mark.parametrize("free", [24, 50, 62, 80, 120, 4000])
+def test_any_amount_of_free_memory_gives_the_cpus_answer(free):
+    x, y = problem(125_000, 100)  # 48 MiB
+    with SimulatedGpu(free * MIB) as gpu:
+        fitted = fit(x, y)
+    assert_the_cpus_answer(fitted, x, y)
+    if free > 60:
+        assert gpu.uploaded < 1.05 * x.nbytes and not gpu.pinned
+    else:
+        assert x.nbytes <= gpu.pinned < 1.05 * x.nbytes  # once, however many passes there are
+
+
+def test_the_allocators_idle_blocks_count_as_free():
+    x, y = problem(125_000, 100)
+    with SimulatedGpu(200 * MIB, cached=190 * MIB) as gpu:
+        fit(x, y)
+    assert gpu.uploaded < 1.05 * x.nbytes
+
+
+def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypatch):
+    x, y = problem(30_000, 100)
+    monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda device: 2**40)
+    with SimulatedGpu(10 * MIB):
+        fitted = fit(x, y)
+    assert_the_cpus_answer(fitted, x, y)
+    with SimulatedGpu(MIB // 4), pytest.raises(torchlogit.TorchlogitError, match="too little free"):
+        fit(x, y)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((400_000, 100), torch.float32, {}),
+        ((400_000, 100), torch.float16, {}),
+        ((60_000, 8, 300), torch.float32, {"weight_decay": 0.1}),
+        ((125_000, 100), torch.float32, {"weight_decay": 0, "inference": True}),
+        ((125_000, 100), torch.float32, {"weight_decay": [1e-2, 1e-3]}),
+    ],
+    ids=["tall", "half precision", "many classes", "standard errors", "folds"],
+)
+def test_data_is_uploaded_once_and_takes_little_memory_beside_itself(shape, dtype, options):
+    x, y = problem(*shape)
+    x = torch.from_numpy(x).to(dtype)
+    with SimulatedGpu() as gpu:
+        fit(x, y, **options)
+    assert gpu.uploaded < 1.1 * x.nbytes
+    assert gpu.peak < 1.3 * x.nbytes + WORKSPACE
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "most"),
+    [((125_000, 100), {}, 60), ((20_000, 60, 10), {}, 60), ((20_000, 300), {"l1": 2e-3}, 150)],
+    ids=["binary", "softmax", "lasso"],
+)
+@pytest.mark.parametrize("chunks", [1, 16])
+def test_the_host_seldom_waits_however_many_chunks_there_are(
+    monkeypatch, shape, options, most, chunks
+):
+    x, y = problem(*shape)
+    monkeypatch.setattr("torchlogit.matrix.placement._chunk_rows", lambda *_: len(y) // chunks)
+    with SimulatedGpu() as gpu:
+        fitted = fit(x, y, **options)
+    assert gpu.waits.total() <= most, gpu.waits.most_common()
+    assert_the_cpus_answer(fitted, x, y, **options)
+
+
+def test_a_sparse_lasso_keeps_its_rows_on_the_gpu():
+    x, y = problem(20_000, 300)
+    x = thinned(x)
+    with SimulatedGpu() as gpu:
+        fit(x, y, l1=1e-3)
+    assert gpu.downloaded < x.data.nbytes / 4
+
+
+def test_tf32_moves_no_product_to_float64():
+    x, y = problem(20_000, 60, 10)
+    with tf32("allow_tf32"), SimulatedGpu() as gpu:
+        fit(x, y)
+    assert gpu.flops[torch.float64] < gpu.flops[torch.float32] / 100
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "adam", "max_epochs": 1}, {"trainer": {}}])
+def test_the_callers_current_device_and_cache_are_left_alone(options):
+    with SimulatedGpu() as gpu:
+        fit(*problem(6000, 12, 3), "cuda:1", **options)
+    assert (gpu.current, gpu.emptied_caches) == (0, 0) and gpu.kernels
+
+
+def test_a_cpu_fits_sums_go_by_way_of_the_gpu_under_nccl():
+    def all_reduce(tensor):
+        assert tensor.is_cuda
+        tensor *= 2
+
+    nccl = {"get_backend": lambda: "nccl", "all_reduce": all_reduce}
+    with SimulatedGpu(), mock.patch.multiple(torch.distributed, **nccl):
+        (total,) = Ranks(0, 2).sum(torch.ones(3))
+        assert total.is_cpu and total.tolist() == [2, 2, 2]

@@ -80,7 +80,7 @@ def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) ->
         start = int(places.searchsorted(int(ids[0])))
         logits[start : start + len(chunk)] = chunk
     ranks = data.source.ranks
-    (logits,) = ranks.sum(logits.to(ranks.device))  # each row is zero on the other ranks
+    (logits,) = ranks.sum(logits)  # each row is zero on the other ranks
     rows = slice(None) if data.active is None else data.active
     weights = None if data.weights is None else torch.from_numpy(data.weights[rows])
     return Scores(logits.cpu(), torch.from_numpy(data.targets[rows]), weights)

@@ -50,6 +50,8 @@ class LabelledData:
     active: np.ndarray | None = None  # None is every row
     fields: "list[Field]" = field(default_factory=list)
     copy_subsets: bool = False  # masked rows may hold anything, so they must not be multiplied
+    resident: Rows | None = None  # on a GPU; a subset gives the others a weight of zero
+    frugal: bool = False  # whether a GPU has run out of memory on these rows once already
 
     @property
     def name(self) -> str:
@@ -117,8 +119,16 @@ class LabelledData:
             self.source, self.fields, self.active, self.weights, scale, options
         )
 
+    def resident_on(self, device: torch.device) -> "LabelledData":
+        """With an array's rows moved to a GPU once, for all the subsets that are made of them."""
+        if device.type == "cpu" or not isinstance(self.source, Array):
+            return self
+        return replace(self, resident=self.rows(self.blank_encoder(), device))
+
     def rows(self, encoder: Encoder, device: torch.device, *, scoring: bool = False) -> Rows:
         """This rank's rows, encoded, and moved to `device` if they fit there."""
+        if self.resident is not None:
+            return self._masked(self.resident)
         most = 2 * self.size >= len(self.targets)
         masked = isinstance(self.source, Array) and most and not (scoring or self.copy_subsets)
         active = None if masked else self.active
@@ -129,14 +139,25 @@ class LabelledData:
         mask = self.active if masked else None
         chunks = (chunk for piece in pieces for chunk in self._chunks(piece, mask, device))
         views = isinstance(self.source, Array) and (masked or self.active is None)
-        kept = spooled(chunks) if self.source.streamed and not views else list(chunks)
-        return Rows(
-            placed(kept, device),
-            encoder.width,
-            device,
-            self.source.ranks,
-            streamed=self.source.streamed,
-        )
+        streamed, ranks = self.source.streamed, self.source.ranks
+        kept = spooled(chunks) if streamed and not views else list(chunks)
+        outputs = 1 if len(self.classes) == 2 and not self.multilabel else len(self.classes)
+        kept, room = placed(kept, device, outputs, mapped=streamed, frugal=self.frugal)
+        room = room if device.type == "cpu" else min(ranks.gather(room))  # as all must plan alike
+        return Rows(kept, encoder.width, device, ranks, streamed=streamed, room=room)
+
+    def _masked(self, rows: Rows) -> Rows:
+        """`rows`, with no weight for those that are not active here."""
+        if self.active is None or not rows.chunks:
+            return rows
+        active = share_memory(self.active).to(rows.chunks[0].targets.device, non_blocking=True)
+        chunks = []
+        for chunk in rows.chunks:
+            mask = active[chunk.row_ids()]
+            chunks.append(
+                replace(chunk, weights=mask if chunk.weights is None else chunk.weights * mask)
+            )
+        return rows.with_chunks(chunks)
 
     def _summed_shares(self, active: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
         weights = np.ones(len(self.targets)) if weights is None else weights
@@ -155,14 +176,16 @@ class LabelledData:
         if mask is not None:
             weights = mask[index] if weights is None else weights * mask[index]
 
-        targets = share_memory(self.targets[index]).to(home)
+        targets = share_memory(self.targets[index]).to(home, non_blocking=True)
         offsets = None if self.offsets is None else self.offsets[index]
-        weight, offset = (v if v is None else share_memory(v).to(home) for v in (weights, offsets))
+        weight, offset = (
+            v if v is None else share_memory(v).to(home, non_blocking=True)
+            for v in (weights, offsets)
+        )
         whole = Chunk(piece.x, targets, weight, ids, offset)
         # Many outputs make logits larger than the rows, and they too should stay in cache.
-        step = max(256, _CHUNK_LOGITS // len(self.classes)) * (1 if device.type == "cpu" else 64)
-        step = max(step, piece.x.chunk_rows(0))
-        if len(whole) <= step:
+        step = max(256, _CHUNK_LOGITS // len(self.classes), piece.x.chunk_rows(0))
+        if len(whole) <= step or device.type != "cpu":  # where `placed` cuts them
             yield whole
         else:
             yield from (whole.take(slice(at, at + step)) for at in range(0, len(whole), step))

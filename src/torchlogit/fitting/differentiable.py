@@ -15,7 +15,7 @@ from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options import checks
 from torchlogit.options.groups import Options, checked
-from torchlogit.runtime.devices import own_modes, resolve_device
+from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
 from torchlogit.solvers.base import EXACT
 from torchlogit.solvers.linear_algebra import solve
 from torchlogit.solvers.newton import Newton
@@ -31,12 +31,21 @@ def differentiable_fit(
     """
     if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
         raise DataError("x must be a dense floating-point tensor.")
-    decay = torch.as_tensor(weight_decay, dtype=torch.float64, device=x.device).reshape(())
+    like = x
+    x = x.cpu() if x.is_mps else x  # which has no float64
+    decay = _wide(weight_decay, x.device).reshape(())
     checked("weight_decay", checks.number(0, strict=True), decay.item())
     weights = x.new_ones(x.shape[:1]) if sample_weight is None else sample_weight
-    weights = torch.as_tensor(weights, dtype=torch.float64, device=x.device)
+    weights = _wide(weights, x.device)
     weight, bias = _Optimum.apply(x.double(), weights, decay, y)
-    return weight.to(x.dtype), bias.to(x.dtype)
+    return weight.to(like.dtype).to(like.device), bias.to(like.dtype).to(like.device)
+
+
+def _wide(values: Tensor | float, device: torch.device) -> Tensor:
+    """Moved before it is widened, as it may come from a device with no float64."""
+    if isinstance(values, Tensor):
+        return values.to(device).double()
+    return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
 class _Optimum(torch.autograd.Function):
@@ -45,7 +54,7 @@ class _Optimum(torch.autograd.Function):
         ctx: Any, x: Tensor, weights: Tensor, decay: Tensor, y: object
     ) -> tuple[Tensor, Tensor]:
         options = Options(sample_weight=weights, standardize=False)
-        with own_modes():
+        with own_modes(), exact_products(x.device):
             data = load_training(x, y, options)
             device = resolve_device(str(x.device))
             problem = prepare(data, structure_of(data, options), options, device).problem

@@ -66,14 +66,14 @@ def prepare(
     if not (moments.mean + moments.deviation).isfinite().all():
         _refuse_values(data, encoder, occupied.spread(moments.mean + moments.deviation), device)
 
-    scaled = torch.from_numpy(encoder.scaled()).to(device)
+    scaled = torch.from_numpy(encoder.scaled()).to(device, non_blocking=True)
     problem = Problem.of(
         rows,
         moments,
         likelihood_of(structure, device, options.label_smoothing),
         precision,
         occupied=occupied,
-        class_totals=torch.from_numpy(data.class_totals()).to(device),
+        class_totals=torch.from_numpy(data.class_totals()).to(device, non_blocking=True),
         standardised=occupied.select(scaled) & options.standardize,
         intercept=options.intercept,
         firth=options.firth,

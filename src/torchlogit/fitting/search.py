@@ -148,7 +148,7 @@ class Search:
         """
         if not len(self._spreads):
             return False
-        narrow = float(self._spreads.kthvalue(1 + len(self._spreads) // _NARROW_SHARE).values)
+        narrow = float(self._spreads.sort().values[len(self._spreads) // _NARROW_SHARE])
         in_play = value <= _IN_PLAY * (narrow if self.name == "l1" else narrow**2)
         # Sparse columns are narrow because they are rare, and rare ones seldom repay the walk.
         dense = self.folds[0].prepared.problem.rows.dense

@@ -1,11 +1,14 @@
 """`fit`: read, split, encode, choose the penalty, train, choose the threshold."""
 
+import gc
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Unpack, cast
 
+import torch
 from torch import Tensor
 
 from torchlogit.classifier import thresholds
@@ -15,7 +18,7 @@ from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
-from torchlogit.errors import ConfigError, ConvergenceWarning, OptionWarning, warn
+from torchlogit.errors import ConfigError, ConvergenceWarning, OptionWarning, TorchlogitError, warn
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.fitting.search import Choice, choose_penalty
@@ -24,7 +27,7 @@ from torchlogit.fitting.unpenalised import Unpenalised
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords, LabelKeywords
-from torchlogit.runtime.devices import own_modes
+from torchlogit.runtime.devices import exact_products, own_modes
 from torchlogit.training import placement
 from torchlogit.training.entry import join_ranks, train
 from torchlogit.training.job import Job, Prepared, Trained
@@ -55,9 +58,34 @@ def fit_labelled(
 ) -> Classifier:
     """`held_out` says that the caller has already split some rows off."""
     device = placement.device_for(options, data.source.ranks, data.source.device)
+    attempt = partial(_fit_on, device, options=options, train=train, held_out=held_out)
+    with exact_products(device):
+        # What is free was only a forecast: other programs take memory, and what is left has gaps.
+        with suppress(torch.OutOfMemoryError):
+            return attempt(data)
+        gc.collect()  # a Trainer holds the first attempt's rows in a cycle
+        try:
+            return attempt(replace(data, frugal=True))
+        except torch.OutOfMemoryError as error:
+            raise TorchlogitError(
+                f"{device} has too little free memory for this fit, even with its rows streamed. "
+                'Free some, or set device to "cpu".'
+            ) from error
+
+
+def _fit_on(
+    device: torch.device,
+    data: LabelledData,
+    *,
+    options: Options,
+    train: Callable[[Job, TrainingOptions], Trained],
+    held_out: bool,
+) -> Classifier:
     structure = structure_of(data, options)
     data_spec = DataSpec.of(data, options)
 
+    if not options.needs_trainer:  # whose callbacks should see no rows but a batch's own
+        data = data.resident_on(device)
     data, held = _split(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)
     prepared = prepare(data, structure, options, device)

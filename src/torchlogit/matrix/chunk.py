@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -70,21 +71,10 @@ class Chunk:
         """
         return self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
 
-    def sample(self, chances: Tensor, salt: int) -> tuple["Chunk", Tensor]:
-        """Keep each row with its chance, reweighted so that sums stay unbiased."""
-        kept = (self.draws(salt) < chances).nonzero()[:, 0]
+    def reweighted(self, kept: Tensor, chances: Tensor) -> "Chunk":
+        """The rows that were drawn with these chances, weighted so that sums stay unbiased."""
         chunk = self.take(kept)
-        return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1))), kept
-
-    def important(self, losses: Tensor, rate: float) -> tuple["Chunk", Tensor | slice]:
-        """A sample in which each row has the chance rate x weight x loss.
-
-        A row's curvature is at most about its loss, so this keeps rare classes and the few rows
-        near the boundary that hold all the curvature of a nearly separable problem.
-        """
-        if rate == torch.inf:
-            return self, slice(None)
-        return self.sample(self.weighted(losses) * rate, salt=0)
+        return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1)))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":
         weights = None if self.weights is None else move(self.weights)
@@ -101,6 +91,14 @@ def join(chunks: list[Chunk]) -> Chunk:
         chunks[0].x.joined([chunk.x for chunk in chunks[1:]]),
         torch.cat([chunk.targets for chunk in chunks]),
         torch.cat(weights) if weights else None,
-        torch.cat([chunk.row_ids() for chunk in chunks]),
+        _joined_ids(chunks),
         torch.cat(offsets) if offsets else None,
     )
+
+
+def _joined_ids(chunks: list[Chunk]) -> range | Tensor:
+    """Neighbouring ranges make a range, which takes no memory."""
+    spans = [chunk.ids for chunk in chunks if isinstance(chunk.ids, range)]
+    if len(spans) == len(chunks) and all(a.stop == b.start for a, b in pairwise(spans)):
+        return range(spans[0].start, spans[-1].stop)
+    return torch.cat([chunk.row_ids() for chunk in chunks])

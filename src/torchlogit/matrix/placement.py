@@ -1,27 +1,86 @@
-"""Putting chunks on the device that a fit computes on."""
+"""Putting chunks on the device that a fit computes on, and planning a GPU's memory.
+
+Beside its rows a fit needs a few *rooms* of working memory: one for a chunk's temporaries, one for
+the logits that it keeps between passes, one for copies and samples, and about two for Hessians. A
+room grows with the data, so that large data gets large chunks, and shrinks if little is free.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk, join
+from torchlogit.matrix.sparse import Sparse
+from torchlogit.runtime.devices import free_bytes
 
-_DENSE_ROOM = 1.25  # times the data: the solver needs room to work
-_SPARSE_ROOM = 5  # times the values: sparse rows also need their indices and a transpose
-_GPU_CHUNK_BYTES = 2**28  # a GPU wants far larger chunks than a CPU's cache does
+_USUAL_ROOM, _ROOM_SHARE = 2**25, 0.06  # bytes, or this share of the data if that is more
+_LARGEST_ROOM = 2**30  # larger chunks would be no faster
+_SMALLEST_ROOM = 2**21  # with less to spare beside the rows, they are streamed instead
+_ROOMS = 6  # five, and one for the allocator's rounding and the libraries' own workspaces
+_BYTES_PER_ENTRY = 16  # of a chunk's temporaries: a float64 copy, and its square
+_BYTES_PER_LOGIT = 64  # eight arrays in float64
+_BYTES_PER_PARAMETER = 160  # a solver holds about twenty vectors like theta
+_SPARSE_COPIES = 2.6  # sparse rows also need their transpose, and the squares of that
+_MOST_PINNED = 2**32  # bytes of the host's memory; it is a second copy, which cannot be swapped out
 
 
-def placed(chunks: list[Chunk], device: torch.device) -> list[Chunk]:
-    """On `device` if they fit there, and otherwise on the CPU."""
-    if all(chunk.targets.device == device for chunk in chunks):
-        return chunks
+class Placed(NamedTuple):
+    chunks: list[Chunk]
+    room: float = math.inf  # bytes; the CPU's memory is not planned
+
+
+def placed(
+    chunks: list[Chunk], device: torch.device, outputs: int, *, mapped: bool, frugal: bool
+) -> Placed:
+    """On `device` if they fit there. Otherwise they stay on the CPU, and `Rows` streams them.
+
+    `mapped` rows are read from a disk. `frugal` asks for as little of a GPU's memory as will do.
+    """
     if device.type == "cpu":
-        return [chunk.moved(Tensor.cpu) for chunk in chunks]
-    size = sum(chunk.x.values.numel() * chunk.x.values.element_size() for chunk in chunks)
-    sparse = chunks[0].x.values.ndim == 1
-    if size * (_SPARSE_ROOM if sparse else _DENSE_ROOM) > torch.cuda.mem_get_info(device)[0]:
-        return [chunk.moved(Tensor.cpu) for chunk in chunks]  # `Rows` streams them to the device
-    step = max(1, len(chunks) * _GPU_CHUNK_BYTES // max(1, size))
-    groups = (chunks[at : at + step] for at in range(0, len(chunks), step))
-    return [
-        (join(group) if group[1:] else group[0]).moved(lambda t: t.to(device)) for group in groups
-    ]
+        return Placed([each if each.targets.is_cpu else each.moved(Tensor.cpu) for each in chunks])
+    if not chunks:
+        return Placed(chunks)
+    size = sum(map(_bytes, chunks))
+    is_there = chunks[0].x.values.device == device
+    free = free_bytes(device) - _BYTES_PER_PARAMETER * outputs * chunks[0].x.shape[1]
+    fits = is_there or (not frugal and size + _ROOMS * _SMALLEST_ROOM <= free)
+    spare = free - size if fits and not is_there else free
+    wanted = min(_LARGEST_ROOM, max(_USUAL_ROOM, _ROOM_SHARE * size))
+    room = _SMALLEST_ROOM if frugal else max(_SMALLEST_ROOM, min(wanted, spare / _ROOMS))
+
+    cut = _recut(chunks, _chunk_rows(chunks, outputs, room), copy=not (is_there or mapped))
+    if fits:
+        return Placed([each.moved(lambda t: t.to(device, non_blocking=True)) for each in cut], room)
+    if mapped or size > _MOST_PINNED:
+        return Placed([each.moved(Tensor.cpu) for each in cut], room)
+    return Placed([each.moved(lambda t: t.cpu().pin_memory()) for each in cut], room)
+
+
+def _bytes(chunk: Chunk) -> float:
+    size: float = chunk.x.values.nbytes
+    if isinstance(chunk.x, Sparse):
+        size = _SPARSE_COPIES * (size + chunk.x.indices.nbytes + chunk.x.starts.nbytes)
+    beside = (chunk.targets, chunk.weights, chunk.offset, chunk.ids)
+    return size + sum(each.nbytes for each in beside if isinstance(each, Tensor))
+
+
+def _chunk_rows(chunks: list[Chunk], outputs: int, room: float) -> int:
+    entries = sum(chunk.x.values.numel() for chunk in chunks) / sum(map(len, chunks))
+    return max(1, int(room / (_BYTES_PER_ENTRY * entries + _BYTES_PER_LOGIT * outputs)))
+
+
+def _recut(chunks: list[Chunk], rows: int, *, copy: bool) -> Iterator[Chunk]:
+    """Into chunks of at most `rows`. Short ones are joined only if they may be copied."""
+    waiting: list[Chunk] = []
+    for chunk in chunks:
+        step = math.ceil(len(chunk) / math.ceil(len(chunk) / rows))  # so that no part is a sliver
+        for start in range(0, len(chunk), step):
+            part = chunk if len(chunk) <= rows else chunk.take(slice(start, start + step))
+            if waiting and (not copy or sum(map(len, waiting)) + len(part) > rows):
+                yield join(waiting) if waiting[1:] else waiting[0]
+                waiting = []
+            waiting.append(part)
+    yield join(waiting) if waiting[1:] else waiting[0]

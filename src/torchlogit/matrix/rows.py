@@ -3,6 +3,7 @@
 Everything a solver needs is a sum over chunks, then over ranks, divided once at the end.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +15,8 @@ from torchlogit.matrix.chunk import Chunk
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 
 _SETTLED_ENTRIES = 2**25  # a copy of this many, at most 256 MB, is cheaper than converting again
+_BYTES_PER_SETTLED = 8
+_BYTES_PER_GATHERED = 32  # a few float64 copies
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Rows:
     columns: Tensor | None = None  # of the stored chunks, when only some are in use
     shift: Tensor | None = None  # subtracted from every row
     streamed: bool = False  # whether the data is too large to keep much for each row
+    room: float = math.inf  # bytes for each kind of working memory; see placement.py
     unsettled: "Rows | None" = None  # the rows that these were converted from, with all digits
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -49,18 +53,25 @@ class Rows:
         """The chunks as stored, without a cast."""
         if all(chunk.targets.device == self.device for chunk in self.chunks):
             return iter(self.chunks)
-        return _prefetched(self.chunks, self.device)
+        # On the stream that computes, where the allocator reuses each chunk's memory for the next.
+        return (chunk.moved(self._sent) for chunk in self.chunks)
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def entries_at_once(self, most: int) -> int:
+        """How many numbers a step may gather and work on, where it would like `most`."""
+        return int(min(most, self.room / _BYTES_PER_GATHERED))
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self.device)
 
     @cached_property
     def _sizes(self) -> list[float]:
-        sizes = [0.0, 0.0, 0.0]
-        for chunk in self.chunks:
-            total = len(chunk) if chunk.weights is None else chunk.weights.double().sum().item()
-            added = (len(chunk), chunk.x.values.numel(), total)
-            sizes = [old + new for old, new in zip(sizes, added, strict=True)]
+        sums = [c.weights.sum(dtype=torch.float64) for c in self.chunks if c.weights is not None]
+        unweighted = sum(len(chunk) for chunk in self.chunks if chunk.weights is None)
+        total = unweighted + (sum(torch.stack(sums).tolist()) if sums else 0.0)
+        sizes = [sum(map(len, self.chunks)), sum(c.x.values.numel() for c in self.chunks), total]
         return [sum(each) for each in zip(*self.ranks.gather(sizes), strict=True)]
 
     @property
@@ -87,7 +98,8 @@ class Rows:
 
         `share` of the stored columns are in use. All ranks decide alike.
         """
-        if self.entries * share > _SETTLED_ENTRIES * self.ranks.size or self._ready:
+        most = min(_SETTLED_ENTRIES, self.room / _BYTES_PER_SETTLED)
+        if self.entries * share > most * self.ranks.size or self._ready:
             return self
         unsettled = self.unsettled or self
         return replace(self, chunks=list(self), columns=None, shift=None, unsettled=unsettled)
@@ -107,23 +119,3 @@ class Rows:
         shift = None if self.shift is None else self.shift[columns]
         unsettled = self.unsettled and self.unsettled.with_columns(columns)
         return replace(self, columns=stored, width=len(columns), shift=shift, unsettled=unsettled)
-
-
-def _prefetched(chunks: list[Chunk], device: torch.device) -> Iterator[Chunk]:
-    """Copy each chunk from pinned memory on a side stream, while the one before is computed."""
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-
-    def send(tensor: Tensor) -> Tensor:
-        with torch.cuda.stream(copying):
-            sent = tensor.pin_memory().to(device, non_blocking=True)
-        sent.record_stream(computing)
-        return sent
-
-    computed: list[torch.cuda.Event] = []
-    for chunk in chunks:
-        if len(computed) == 2:  # or the host would run ahead and fill the device
-            computed.pop(0).synchronize()
-        sent = chunk.moved(send)
-        computing.wait_stream(copying)
-        yield sent
-        computed.append(computing.record_event())

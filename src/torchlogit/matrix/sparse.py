@@ -40,7 +40,18 @@ class Sparse:
     @cached_property
     def transpose(self) -> "Sparse":
         """A second CSR: torch multiplies by a transposed view some thirty times slower."""
-        return self.known_transpose or self._from_scipy(self.scipy().T.tocsr())
+        if self.known_transpose:
+            return self.known_transpose
+        if self.values.is_cpu:
+            return self._from_scipy(self.scipy().T.tocsr())
+        columns, order = self.indices.sort(stable=True)
+        edges = torch.arange(self.width + 1, dtype=columns.dtype, device=columns.device)
+        starts = torch.searchsorted(columns, edges).to(self.starts.dtype)
+        return Sparse(starts, self._rows()[order], self.values[order], self.shape[0])
+
+    def _rows(self) -> Tensor:
+        """Of each entry."""
+        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.values))
 
     def times(self, weight: Tensor) -> Tensor:
         if len(weight) == 1:
@@ -84,15 +95,17 @@ class Sparse:
         return zeros.scatter_reduce_(0, self.indices.long(), self.values.abs(), "amax")
 
     def grouped(self, weight: Tensor, owners: Tensor, groups: int) -> Tensor:
-        places = (torch.repeat_interleave(self.starts.diff()).long(), owners[self.indices])
+        places = (self._rows().long(), owners[self.indices])
         products = self.values * weight[self.indices]
         return weight.new_zeros(self.shape[0], groups).index_put_(places, products, accumulate=True)
 
     def take(self, rows: Tensor | slice) -> "Sparse":
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(self.shape[0])
+            if stop - start == self.shape[0]:
+                return self
             starts = self.starts[start : stop + 1]
-            span = slice(int(starts[0]), int(starts[-1]))
+            span = slice(*torch.stack([starts[0], starts[-1]]).tolist())
             return Sparse(starts - starts[0], self.indices[span], self.values[span], self.width)
         lengths = self.starts[rows + 1] - self.starts[rows]
         starts = _offsets(lengths)
@@ -105,9 +118,9 @@ class Sparse:
         if len(index) == self.width:
             return self
         flipped = self._transpose_if_made()
-        if flipped is None:
+        if flipped is None and self.values.is_cpu:
             return self._from_scipy(self.scipy()[:, index.cpu().numpy()])
-        flipped = flipped.take(index)  # which reads only these columns
+        flipped = (flipped or self.transpose).take(index)  # which reads only these columns
         return replace(flipped.transpose, known_transpose=flipped)
 
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Sparse":
@@ -125,8 +138,8 @@ class Sparse:
         return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
 
     def dense(self) -> Tensor:
-        rows = torch.repeat_interleave(self.starts.diff())
-        return self.values.new_zeros(self.shape).index_put_((rows, self.indices), self.values)
+        places = (self._rows(), self.indices)
+        return self.values.new_zeros(self.shape).index_put_(places, self.values)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Sparse":
         def one(matrix: Sparse, flipped: Sparse | None) -> Sparse:

@@ -26,7 +26,7 @@ from torchlogit.metrics.inputs import (
     check_indices,
     is_whole,
 )
-from torchlogit.metrics.outcomes import Outcomes
+from torchlogit.metrics.outcomes import Outcomes, weighted_counts
 
 Classes = int | Sequence[object] | None
 
@@ -216,7 +216,7 @@ def counts_of(predicted: Tensor, outcomes: Outcomes) -> Tensor:
     size = outcomes.classes or 2
     if outcomes.hard:
         pairs = outcomes.actual.long() * size + predicted
-        return torch.bincount(pairs, outcomes.weights, size * size).view(size, size)
+        return weighted_counts(pairs, outcomes.weights, size * size).view(size, size)
     amounts = outcomes.class_amounts()
     by_predicted = amounts.new_zeros(size, size).index_add_(0, predicted.long(), amounts)
     return by_predicted.T.contiguous()

@@ -182,3 +182,10 @@ def _share_of_weight(shares: Tensor, weights: Tensor) -> Tensor:
     amounts = shares * weights
     whole = amounts.round()
     return whole.where((amounts - whole).abs() <= _ROUNDING * weights, amounts)
+
+
+def weighted_counts(places: Tensor, weights: Tensor | None, size: int) -> Tensor:
+    """`bincount`, whose weighted form CUDA refuses when it must be deterministic."""
+    if weights is None or places.is_cpu:
+        return torch.bincount(places, weights, size)
+    return weights.new_zeros(size).index_add_(0, places.long(), weights)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.metrics.inputs import Values, as_binary, scored
-from torchlogit.metrics.outcomes import Outcomes, in_slices, totals_of
+from torchlogit.metrics.outcomes import Outcomes, in_slices, totals_of, weighted_counts
 
 BINS = 10
 _MOST_BINS = 10**6  # every slice of rows makes a table of this size
@@ -170,7 +170,7 @@ def _bucket_sums(p: Tensor, outcomes: Outcomes, bins: int) -> Tensor:
         weights = no + yes
     buckets = (p * bins).long().clamp_(max=bins - 1)
     summed = (p * weights, yes, weights)
-    return torch.stack([torch.bincount(buckets, values, bins) for values in summed])
+    return torch.stack([weighted_counts(buckets, values, bins) for values in summed])
 
 
 def _inputs(

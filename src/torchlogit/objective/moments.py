@@ -10,6 +10,7 @@ from torch import Tensor
 from torchlogit.matrix.rows import Rows
 
 _LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
+_DENSE_ENTRIES = 2**21  # of sparse rows that are made dense at once
 _SUSPECTS = 1024  # the widest columns, which alone are searched for outliers
 _SAMPLE_ROWS, _SAMPLE_CHUNKS = 256, 8  # enough for a median
 _INFLATION, _REACH = 10, 1000  # a column's deviation and range, in its ordinary rows' distances
@@ -64,9 +65,10 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
     parts = []
     for chunk in chunks:
         size = min(len(chunk), _SAMPLE_ROWS // len(chunks))
-        places = torch.linspace(0, len(chunk) - 1, size, device="cpu").long()
-        some = rows.with_chunks([chunk.take(places.to(chunk.targets.device))])
-        parts += [each.x.dense().double().cpu() for each in some.with_columns(columns)]
+        places = torch.linspace(0, len(chunk) - 1, size, device=chunk.targets.device).long()
+        some = rows.with_chunks([chunk.take(places)])
+        parts += [each.x.dense().double() for each in some.with_columns(columns)]
+    parts = [torch.cat(parts).cpu()] if parts else []
     x = torch.cat([part for rank in rows.ranks.gather(parts) for part in rank])
     in_order = np.sort(x.T.contiguous().numpy())  # ten times as quick as torch's median
     by_column = torch.from_numpy(in_order).to(rows.device)
@@ -79,7 +81,7 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
     if not len(columns):
         return columns, medians
     # Many rows a little way out do no harm; it takes some a long way out.
-    ordinary = distances.where(distances > 0, torch.nan).nanmedian(1).values
+    ordinary = distances.where(distances > 0, torch.nan).cpu().nanmedian(1).values.to(rows.device)
     low, high = _extremes(replace(rows.with_columns(columns), dtype=torch.float64))
     found = high - low > _REACH * ordinary
     return columns[found], medians[found]
@@ -99,9 +101,12 @@ def _extremes(rows: Rows) -> tuple[Tensor, Tensor]:
     """A computed deviation can be rounding noise; only low == high proves a column constant."""
     low, high = rows.zeros(rows.width) + torch.inf, rows.zeros(rows.width) - torch.inf
     for chunk in rows:
-        for present in (chunk.row_weights() > 0).nonzero()[:, 0].split(1 + 2**21 // rows.width):
-            if len(present):
-                x = chunk.x.take(present).dense()
-                low, high = low.minimum(x.amin(0)), high.maximum(x.amax(0))
+        absent = chunk.row_weights()[:, None] == 0
+        step = 1 + rows.entries_at_once(_DENSE_ENTRIES) // rows.width
+        for start in range(0, len(chunk), step):
+            part = slice(start, start + step)
+            x = chunk.x.take(part).dense()
+            low = low.minimum(x.masked_fill(absent[part], torch.inf).amin(0))
+            high = high.maximum(x.masked_fill(absent[part], -torch.inf).amax(0))
     gathered = torch.stack(rows.ranks.gather(torch.stack([low, high]).cpu())).to(rows.device)
     return gathered[:, 0].amin(0), gathered[:, 1].amax(0)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk, join, logits_of
 from torchlogit.matrix.rows import Rows
+from torchlogit.matrix.selection import picked
 from torchlogit.model.likelihood import Likelihood
 from torchlogit.objective.coordinates import Coordinates
 from torchlogit.objective.hessian import hessian_blocks
@@ -17,6 +18,7 @@ from torchlogit.objective.penalty import Penalty
 
 _KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
 _KEPT_WHEN_STREAMED = 2**21
+_KEPT_ARRAYS = 5  # logits and curvature at two points, and their change along a step
 _SALTS = 97
 _BLOCK_ENTRIES = 2**22  # of rows that are made dense at once: 32 MB in float64
 _FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
@@ -53,7 +55,8 @@ class Objective:
     @property
     def keeps_logits(self) -> bool:
         """Whether a few numbers for each row and output may stay in memory between passes."""
-        most = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
+        most: float = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
+        most = min(most, self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize))
         return self.rows.count * self.likelihood.outputs <= most * self.rows.ranks.size
 
     def evaluate(self, theta: Tensor) -> Point:
@@ -105,19 +108,35 @@ class Objective:
     def hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
         """Second derivative of the mean loss, as blocks: one, or one for each independent output.
 
-        A finite `rate` estimates it from a sample, as in `Chunk.important`.
+        A finite `rate` estimates it from a sample, in which each row has the chance
+        rate x weight x loss. A row's curvature is at most about its loss, so this keeps rare
+        classes, and the few rows near the boundary of a nearly separable problem.
         """
         outputs, width = self.shape
         blocks = 1 if self.likelihood.coupled else outputs
         size = outputs * width // blocks
         total = self.rows.zeros(blocks, size, size)
-        for chunk, logits in self.logits(theta):
-            losses, _, curvature = self.likelihood.derivatives(logits, chunk.targets)
-            chunk, kept = chunk.important(losses, rate)
-            curvature, weights = curvature[kept], chunk.row_weights()
+        for chunk, curvature in self._important(theta, rate):
+            weights = chunk.row_weights()
             for rows, x in self.standardised_blocks(chunk, size):
                 total += hessian_blocks(self.likelihood, x, curvature[rows], weights[rows])
         return self.rows.ranks.sum(total)[0].div_(self.rows.total)
+
+    def _important(self, theta: Tensor, rate: float) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each chunk's sample, with its rows' curvature."""
+
+        def masks() -> Iterator[tuple[tuple[Chunk, Tensor, Tensor], Tensor]]:
+            for chunk, logits in self.logits(theta):
+                losses, _, curvature = self.likelihood.derivatives(logits, chunk.targets)
+                chances = chunk.weighted(losses) * rate
+                yield (chunk, curvature, chances), (chunk.draws() < chances)[None]
+
+        if rate == torch.inf:
+            for chunk, logits in self.logits(theta):
+                yield chunk, self.likelihood.derivatives(logits, chunk.targets).curvature
+            return
+        for (chunk, curvature, chances), _, kept, _ in picked(masks, self.rows.device):
+            yield chunk.reweighted(kept, chances), curvature[kept]
 
     def penalised_hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
         blocks = self.hessian(theta, rate)
@@ -127,7 +146,7 @@ class Objective:
 
     def standardised_blocks(self, chunk: Chunk, size: int) -> Iterator[tuple[slice, Tensor]]:
         """A chunk's rows as theta multiplies them, few enough at a time to spread `size` wide."""
-        step = max(_FEWEST_BLOCK_ROWS, _BLOCK_ENTRIES // size)
+        step = max(_FEWEST_BLOCK_ROWS, self.rows.entries_at_once(_BLOCK_ENTRIES) // size)
         for start in range(0, len(chunk), step):
             rows = slice(start, start + step)
             yield rows, self.coordinates.standardised(chunk.x.take(rows).dense())
@@ -140,10 +159,16 @@ class Objective:
             chunk.weighted(self.likelihood.loss(logits.expand(len(chunk), -1), chunk.targets))
             for chunk in rows.on_device()
         ]
-        rate = size / sum(rows.ranks.gather(sum(float(each.sum()) for each in losses)))
+        (total,) = rows.ranks.sum(sum((each.sum() for each in losses), rows.zeros()))
         salt = 1 + rows.count % _SALTS  # a sample of a sample must not repeat the draws
-        pairs = zip(rows.on_device(), losses, strict=True)
-        parts = (chunk.sample(loss.mul_(rate), salt)[0] for chunk, loss in pairs)
+        chances = [each.mul_(size / total) for each in losses]
+
+        def masks() -> Iterator[tuple[tuple[Chunk, Tensor], Tensor]]:
+            for chunk, own in zip(rows.on_device(), chances, strict=True):
+                yield (chunk, own), (chunk.draws(salt) < own)[None]
+
+        drawn = picked(masks, rows.device)
+        parts = (chunk.reweighted(kept, own) for (chunk, own), _, kept, _ in drawn)
         groups = iter(lambda: list(islice(parts, max(1, rows.count // size))), [])
         sample = rows.with_chunks([join(group) for group in groups])
         return replace(self, rows=replace(sample, dtype=self.rows.dtype, streamed=False).settled())

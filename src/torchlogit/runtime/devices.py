@@ -1,12 +1,12 @@
 """The device to compute on, and the torch modes to compute under."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 
 from torchlogit.errors import ConfigError, OptionWarning, warn
-from torchlogit.runtime.process import is_forked
+from torchlogit.runtime.process import is_forked, shared
 
 CPU = torch.device("cpu")
 
@@ -33,6 +33,35 @@ def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
             'Use "cpu" or "auto".'
         )
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU. The blocks that torch's allocator holds idle are free to us too."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def exact_products(device: torch.device) -> AbstractContextManager[None]:
+    """On a GPU, switch TF32 off for a while: its three digits cannot show where an optimum is."""
+    return _without_tf32() if device.type == "cuda" else nullcontext()
+
+
+@shared
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has an older and a newer setting, and refuses to read either once they disagree."""
+    on_gpu, on_cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if on_gpu.fp32_precision != "tf32":
+        yield
+        return
+    with ExitStack() as undo:
+        for backend in (on_gpu, on_cpu):
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):  # as it is for a caller who uses only the newer one
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        on_gpu.fp32_precision = "ieee"
+        yield
 
 
 @contextmanager

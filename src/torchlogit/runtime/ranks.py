@@ -30,8 +30,11 @@ class Ranks:
         if self.size == 1:
             return tensors
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        # NCCL sums only on a GPU, even for a fit on the CPU. Gloo sums anywhere.
+        summed = flat.to(self.device) if flat.is_cpu else flat
         with peers_alive():
-            distributed.all_reduce(flat)
+            distributed.all_reduce(summed)
+        flat = summed.to(flat.device)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return tuple(part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True))
 

@@ -6,11 +6,12 @@ from torch import Tensor
 from torchlogit.objective.coordinates import bias_part, feature_part
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.preconditioners import Preconditioner
+from torchlogit.solvers.scalars import Scalar, scalar
 
 _BIAS_MARGIN = 10  # the bias's curvature is known only from the last preconditioner
 
 
-def duality_gap(objective: Objective, gradient: Tensor, preconditioner: Preconditioner) -> float:
+def duality_gap(objective: Objective, gradient: Tensor, preconditioner: Preconditioner) -> Scalar:
     """An upper bound on the distance, which is infinite without a penalty.
 
     The residuals are a point of the dual problem once they sum to zero, as they do at the best
@@ -23,7 +24,7 @@ def duality_gap(objective: Objective, gradient: Tensor, preconditioner: Precondi
         feature_part(squares).sum(0) / feature_part(objective.penalty.l2_like(gradient))
     ).sum()
     by_biases = (bias_part(squares) * bias_part(preconditioner.inverse)).sum()
-    return torch.add(by_weights, by_biases, alpha=_BIAS_MARGIN).nan_to_num(torch.inf).item() / 2
+    return scalar(torch.add(by_weights, by_biases, alpha=_BIAS_MARGIN).nan_to_num(torch.inf)) / 2
 
 
 def collapse(objective: Objective, before: Point, after: Point) -> float:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.base import NOISE, SUFFICIENT
-from torchlogit.solvers.linear_algebra import dot
+from torchlogit.solvers.scalars import Scalar, inner, read, scalar
 
 _STRETCH = 1.5
+_LENGTHS_AT_ONCE = 4
 _BETTER_THAN_PROMISED = 1.1  # which shows that the curvature is falling along the step
 _ENOUGH = 0.7  # of the promised gain, for each unit of length
 _SHORTEST, _LONGEST = 1e-4, 30  # times the Newton step
@@ -17,16 +18,16 @@ _FLATTER = 0.9  # of the first slope: Wolfe's constant
 
 
 def search(
-    objective: Objective, point: Point, step: Tensor, tries: int, gain: float | None
+    objective: Objective, point: Point, step: Tensor, gain: float, tries: int, *, stretch: bool
 ) -> Point | None:
-    """A better point along `step`. Given the `gain` that it promises, longer steps are tried."""
+    """A better point along a `step` that promises `gain`. With `stretch`, longer ones are tried."""
     step = step.double()
-    slope = dot(point.gradient, step)
+    slope = -2 * gain  # as at the lowest point of any quadratic
     if not slope < 0:
         return None
     noise = NOISE[objective.rows.dtype] * point.loss
     length = 1.0
-    if gain is not None and point.kept is not None and objective.sums_over_rows:
+    if stretch and point.kept is not None and objective.sums_over_rows:
         length = _best_length(_Line(objective, point, step), point.value, gain)
     for _ in range(tries):
         trial = objective.evaluate(point.theta.add(step, alpha=length))
@@ -34,10 +35,11 @@ def search(
         if change <= SUFFICIENT * length * slope and change < -noise:
             return trial
         # Rounding hides so small a change, but not that the slope has levelled out.
-        if change <= noise and abs(dot(trial.gradient, step)) <= -_FLATTER * slope:
-            return trial
-        if change <= 0 and dot(trial.gradient, step) <= 0:  # still downhill, so a gain by convexity
-            return trial
+        if change <= noise:
+            (slope_there,) = read(inner(trial.gradient, step))
+            still_downhill = change <= 0 and slope_there <= 0  # so a gain, by convexity
+            if abs(slope_there) <= -_FLATTER * slope or still_downhill:
+                return trial
         length *= _shrinkage(change, length * slope)
     return None
 
@@ -54,9 +56,23 @@ class _Line:
             for (chunk, change), local in zip(objective.changes(step), point.kept, strict=True)
         ]
         pulled = objective.penalty.l2 * step
-        self.penalty = (point.value - point.loss, dot(pulled, point.theta), dot(pulled, step) / 2)
+        self.penalty = (
+            point.value - point.loss,
+            inner(pulled, point.theta),
+            inner(pulled, step) / 2,
+        )
+        self.known: dict[float, float] = {}
 
     def value(self, length: float) -> float:
+        if length not in self.known:
+            # A GPU also works out the longer steps that may be asked for next, to wait only once.
+            lengths = [length]
+            while self.objective.rows.device.type != "cpu" and len(lengths) < _LENGTHS_AT_ONCE:
+                lengths.append(_STRETCH * lengths[-1])
+            self.known |= zip(lengths, read(*map(self._value, lengths)), strict=True)
+        return self.known[length]
+
+    def _value(self, length: float) -> Scalar:
         rows, total = self.objective.rows, self.objective.rows.zeros()
         for targets, weights, logits, change in self.parts:
             losses = self.objective.likelihood.loss(
@@ -65,7 +81,7 @@ class _Line:
             total += (losses if weights is None else losses * weights).sum()
         constant, linear, square = self.penalty
         penalty = constant + length * (linear + length * square)
-        return rows.ranks.sum(total)[0].item() / rows.total + penalty
+        return scalar(rows.ranks.sum(total)[0]) / rows.total + penalty
 
 
 def _best_length(line: _Line, value: float, gain: float) -> float:

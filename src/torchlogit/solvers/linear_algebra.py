@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlogit.solvers.scalars import Scalar, add_scaled, inner, ratio, read, scalar
+
 Operator = Callable[[Tensor], Tensor]
 
 #: Shares of the diagonal to add until a factor exists. The first is about the dtype's rounding.
 _RIDGES = {torch.float32: (1e-6, 1e-4, 1e-2), torch.float64: (1e-14, 1e-12, 1e-9, 1e-6, 1e-2)}
 _POWER_ROUNDS = 8
+_LEAST_BURST = 3  # products on a GPU between looks at the residual; later, half as many as so far
 
 
 class Remainder(NamedTuple):
@@ -28,12 +31,6 @@ class Solved(NamedTuple):
     products: int
 
 
-def dot(a: Tensor, b: Tensor) -> float:
-    if not a.is_contiguous():  # then it is stored by columns, and needs no copy this way
-        a, b = a.T, b.T
-    return torch.dot(a.reshape(-1), b.reshape(-1)).item()
-
-
 def conjugate_gradients(
     times: Operator,
     precondition: Operator,
@@ -43,25 +40,27 @@ def conjugate_gradients(
 ) -> Solved:
     """Solve times(v) = target (Hestenes and Stiefel, 1952). `first` is `precondition(target)`."""
     solution, residual = torch.zeros_like(target), target.clone()
-    direction = precondition(residual) if first is None else first
-    size = initial = dot(residual, direction)
-    gain, products = 0.0, 0
-    while size > 0:
-        bent = times(direction)
-        products += 1
-        curvature = dot(direction, bent)
-        if not curvature > 0:  # flat, as far as rounding can tell
-            return Solved(solution if gain else direction, gain or size / 2, products)
-        length = size / curvature
-        solution.add_(direction, alpha=length)
-        residual.sub_(bent, alpha=length)
-        gain += length * size / 2
-        ahead = precondition(residual)
-        size, previous = dot(residual, ahead), size
-        if not gain > 0 or enough(Remainder(residual, size / initial, gain, products)):
-            break
-        direction = ahead.add_(direction, alpha=size / previous)
-    return Solved(solution, gain, products)
+    direction = first = precondition(residual) if first is None else first
+    size = initial = inner(residual, direction)
+    gain: Scalar = 0.0
+    products = 0
+    while True:
+        for _ in range(1 if target.is_cpu else max(_LEAST_BURST, products // 2)):
+            bent = times(direction)
+            products += 1
+            length = ratio(size, inner(direction, bent))  # zero if flat, as far as rounding tells
+            add_scaled(solution, direction, length)
+            add_scaled(residual, bent, -length)
+            gain += length * size / 2
+            ahead = precondition(residual)
+            size, previous = inner(residual, ahead), size
+            direction = add_scaled(ahead, direction, ratio(size, previous))
+        moved, left, start, gained = read(length, size, initial, gain)
+        if not gained > 0:
+            return Solved(first, start / 2, products)
+        finished = not (moved > 0 and left > 0)
+        if finished or enough(Remainder(residual, left / start, gained, products)):
+            return Solved(solution, gained, products)
 
 
 def solve(
@@ -75,13 +74,13 @@ def solve(
     return conjugate_gradients(times, precondition, target, enough).solution
 
 
-def largest_eigenvalue(times: Operator, like: Tensor, rounds: int = _POWER_ROUNDS) -> float:
+def largest_eigenvalue(times: Operator, like: Tensor, rounds: int = _POWER_ROUNDS) -> Scalar:
     """A power iteration from a fixed start, so that results repeat."""
     vector = torch.arange(like.numel(), device=like.device).to(like).square().sin().add(0.3)
     vector = vector.view_as(like)
     for _ in range(rounds):
         vector = times(vector / vector.norm().clamp(min=1e-30))
-    return float(vector.norm())
+    return scalar(vector.norm())
 
 
 def cholesky(matrices: Tensor, summed_in: torch.dtype) -> tuple[Tensor, float]:
@@ -97,9 +96,10 @@ def cholesky(matrices: Tensor, summed_in: torch.dtype) -> tuple[Tensor, float]:
     for ridge in _RIDGES[summed_in]:
         diagonal.copy_(scale * (1 + ridge))
         factors, failed = torch.linalg.cholesky_ex(matrices)
-        if not failed.any():
-            pivots = factors.diagonal(dim1=-2, dim2=-1).square() / scale
-            return factors, float(pivots.min()) if ridge == _RIDGES[summed_in][0] else 0.0
+        pivots = factors.diagonal(dim1=-2, dim2=-1).square() / scale
+        failure, pivot = read(scalar(failed.max()), scalar(pivots.min()))
+        if not failure:
+            return factors, pivot if ridge == _RIDGES[summed_in][0] else 0.0
     return torch.diag_embed(scale.sqrt()), 0.0
 
 

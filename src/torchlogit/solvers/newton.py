@@ -23,9 +23,10 @@ from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers import distance, line_search, starts
 from torchlogit.solvers.base import ROUGH, ROUNDING, Accuracy, Solver, stalled
-from torchlogit.solvers.linear_algebra import Remainder, conjugate_gradients, dot
+from torchlogit.solvers.linear_algebra import Remainder, conjugate_gradients
 from torchlogit.solvers.preconditioners import Preconditioner
 from torchlogit.solvers.preconditioning import FAITHFUL_MARGIN, FAST, Preconditioning
+from torchlogit.solvers.scalars import Scalar, inner, read
 
 # Conjugate gradients leave a share of the squared residual that shrinks with the distance, which
 # keeps Newton's fast convergence (Eisenstat and Walker, 1996).
@@ -87,9 +88,7 @@ class Newton(Solver):
             step, gain = self._direction(point)
             far = self.shortcuts and gain > _FAR * point.loss
             tries = _FRESH_TRIES if fresh else _STALE_TRIES
-            if trial := line_search.search(
-                self.objective, point, step, tries, gain if far else None
-            ):
+            if trial := line_search.search(self.objective, point, step, gain, tries, stretch=far):
                 self._arrive(point, trial)
                 return self._finished(trial)
             point = self._recover(point, fresh)
@@ -210,8 +209,10 @@ class Newton(Solver):
             return decrement <= _OVERSHOOT * self.accuracy.polish and left.share <= _LOOSEST
         if decrement > gap or left.share > _LOOSEST:
             return False
-        proof = distance.duality_gap(self.objective, left.residual, self.preconditioner)
-        return min(proof / _scale(point), decrement * self._margin()) <= gap
+        if decrement * self._margin() <= gap:
+            return True
+        (proof,) = read(distance.duality_gap(self.objective, left.residual, self.preconditioner))
+        return proof / _scale(point) <= gap
 
     def _arrive(self, before: Point, point: Point) -> None:
         record, progress = self.preconditioning.record, self.progress
@@ -283,11 +284,15 @@ class Newton(Solver):
         gradient = point.gradient.to(self.objective.rows.dtype)
         self.descent = self.preconditioner.solve(gradient).neg_()
         progress = self.progress
-        progress.decrement = abs(dot(gradient, self.descent)) / 2 / _scale(point)
-        progress.proof = math.inf
-        if progress.decrement <= _NEAR:
+        decrement = inner(gradient, self.descent) / -2 / _scale(point)
+        proof: Scalar = math.inf
+        if isinstance(decrement, Tensor) or decrement <= _NEAR:  # a GPU cannot tell without a wait
             gap = distance.duality_gap(self.objective, point.gradient, self.preconditioner)
-            progress.proof = gap / _scale(point)
+            proof = gap / _scale(point)
+        decrement, progress.proof = read(decrement, proof)
+        progress.decrement = abs(decrement)  # rounding can give it either sign near zero
+        if not progress.decrement <= _NEAR:
+            progress.proof = math.inf
 
     def _judge(self, point: Point) -> None:
         progress, polish = self.progress, self.accuracy.polish

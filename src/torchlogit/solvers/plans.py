@@ -21,6 +21,7 @@ _ELEMENTWISE = 2e-9  # a few simple operations on one number
 
 _LARGEST_FACTORS = 2**27  # entries of all the blocks together: 512 MB in float32
 _LARGEST_BLOCK = 6_100  # its side: an unpenalised fit's Hessian must fit
+_HESSIAN_COPIES, _HESSIAN_ROOMS = 3, 2
 _ROWS_PER_FEATURE = (3, 12, 50, 200)  # the sizes of sample to estimate a block from
 _FAITHFUL_ROWS = 50  # for each feature, beyond which a sample is nearly the Hessian itself
 _SAMPLE_OVERHEAD = 2  # a sample of more than half the rows saves nothing
@@ -50,20 +51,26 @@ def gram_cost(objective: Objective, rows: int, width: int) -> float:
     return _CALLS + _slowness(objective) * (flops * _FLOP + elements)
 
 
+def hessian_fits(objective: Objective, entries: int) -> bool:
+    """Whether a GPU's plan has memory for blocks of this many entries, while they are factored."""
+    rows = objective.rows
+    return _HESSIAN_COPIES * entries * rows.dtype.itemsize <= _HESSIAN_ROOMS * rows.room
+
+
 def ladder(objective: Objective) -> list[Plan]:
     """From the cheapest to the best."""
     outputs, width = objective.shape
     plans = [Plan("diagonal", 0, 2 * product_cost(objective))]
-    if width > _LARGEST_BLOCK:
+    if width > _LARGEST_BLOCK or not hessian_fits(objective, width**2):
         return plans
-    if outputs * width**2 > _LARGEST_FACTORS:
+    if outputs * width**2 > _LARGEST_FACTORS or not hessian_fits(objective, outputs * width**2):
         return [*plans, _sized(objective, "shared", 1, width)[0]]
     blocks = _sized(objective, "blocks", outputs, width)
     if not objective.likelihood.coupled:
         return plans + blocks
     # Blocks leave out how the classes pull on each other, which more rows would not mend.
     plans += [plan._replace(faithful=False) for plan in blocks[:2]]
-    if outputs * width <= _LARGEST_BLOCK:
+    if outputs * width <= _LARGEST_BLOCK and hessian_fits(objective, (outputs * width) ** 2):
         whole = _sized(objective, "whole", 1, outputs * width)
         plans = [plan for plan in plans if plan.cost < whole[0].cost] + whole
     return plans

@@ -6,8 +6,9 @@ diagonal, or as a block for each output. In real data a class's curvature lies i
 its own boundary, so its block is estimated from rows drawn in proportion to that curvature.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from torchlogit.matrix import kernels
 from torchlogit.matrix.chunk import Chunk
+from torchlogit.matrix.selection import picked
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve
@@ -119,13 +121,13 @@ def _curvatures(objective: Objective, point: Point, shared: bool) -> Iterator[tu
 def _blocks(objective: Objective, point: Point, found: Survey, plan: Plan) -> Tensor:
     """Each output's centred Hessian of the weights, with the penalty. (outputs, width, width)"""
     rows = objective.rows
-    grams = _Grams(found.mean.to(rows.dtype))
-    rates = (plan.rows / rows.total / found.total).to(rows.dtype)
-    for chunk, curvature in _curvatures(objective, point, plan.kind == "shared"):
-        if plan.rows >= rows.count:
+    grams = _Grams(found.mean.to(rows.dtype), rows.entries_at_once(_GATHERED_ENTRIES))
+    curvatures = partial(_curvatures, objective, point, plan.kind == "shared")
+    if plan.rows >= rows.count:
+        for chunk, curvature in curvatures():
             grams.add_all(chunk, curvature)
-        else:
-            grams.add_sample(chunk, curvature, rates)
+    else:
+        grams.add_sample(curvatures, (plan.rows / rows.total / found.total).to(rows.dtype))
     (blocks,) = rows.ranks.sum(grams.finish())
     blocks.div_(rows.total)
     diagonal = blocks.diagonal(dim1=1, dim2=2)
@@ -146,7 +148,8 @@ def _mend(sampled: Tensor, exact: Tensor) -> None:
 class _Grams:
     """Sums of weighted outer products of centred rows, for each output."""
 
-    def __init__(self, means: Tensor) -> None:
+    def __init__(self, means: Tensor, at_once: int) -> None:
+        self.at_once = at_once  # entries of rows to gather
         outputs, self.width = means.shape
         self.means = means
         self.sums = means.new_zeros(outputs, self.width, self.width)
@@ -155,7 +158,7 @@ class _Grams:
         self.waiting_rows = 0
 
     def add_all(self, chunk: Chunk, curvature: Tensor) -> None:
-        step = max(self.width, _GATHERED_ENTRIES // self.width)
+        step = max(self.width, self.at_once // self.width)
         roots = curvature.sqrt()
         for start in range(0, len(chunk), step):
             x = chunk.x.take(slice(start, start + step)).dense()
@@ -163,17 +166,31 @@ class _Grams:
                 weighted = (x - mean).mul_(roots[start : start + step, output, None])
                 self.sums[output] += kernels.gram(weighted)
 
-    def add_sample(self, chunk: Chunk, curvature: Tensor, rates: Tensor) -> None:
+    def add_sample(
+        self, curvatures: Callable[[], Iterator[tuple[Chunk, Tensor]]], rates: Tensor
+    ) -> None:
         """Keep each row with the chance rate x curvature, and weigh it so the sum is unbiased."""
-        chances = curvature * rates
-        outputs, kept = (chances > chunk.draws().to(chances.dtype)[:, None]).T.nonzero().T
-        roots = curvature[kept, outputs].maximum(1 / rates[outputs]).sqrt_()[:, None]
-        sizes = outputs.bincount(minlength=len(rates)).tolist()
-        x = chunk.x.take(kept).dense()
-        for queue, *rows in zip(self.waiting, x.split(sizes), roots.split(sizes), strict=True):
-            queue.append((rows[0], rows[1]))
-        self.waiting_rows += len(kept)
-        if self.waiting_rows * self.width > max(_GATHERED_ENTRIES, self.sums.numel()):
+
+        def masks() -> Iterator[tuple[tuple[Chunk, Tensor], Tensor]]:
+            for chunk, curvature in curvatures():
+                draws = chunk.draws().to(curvature.dtype)[:, None]
+                yield (chunk, curvature), (curvature * rates > draws).T
+
+        for (chunk, curvature), outputs, kept, sizes in picked(masks, rates.device):
+            roots = curvature[kept, outputs].maximum(1 / rates[outputs]).sqrt_()[:, None]
+            self._gather(chunk, kept, roots, sizes)
+
+    def _gather(self, chunk: Chunk, kept: Tensor, roots: Tensor, sizes: list[int]) -> None:
+        """`kept` has `sizes` rows for each output in turn. A row may be there for many outputs."""
+        most = max(self.at_once, self.sums.numel())
+        together = len(kept) * self.width <= most
+        parts = chunk.x.take(kept).dense().split(sizes) if together else kept.split(sizes)
+        for queue, part, root in zip(self.waiting, parts, roots.split(sizes), strict=True):
+            queue.append((part if together else chunk.x.take(part).dense(), root))
+            self.waiting_rows += len(root)
+            if not together and self.waiting_rows * self.width > most:
+                self.finish()
+        if self.waiting_rows * self.width > most:
             self.finish()
 
     def finish(self) -> Tensor:

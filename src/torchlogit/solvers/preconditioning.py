@@ -56,7 +56,8 @@ class Preconditioning:
     def build(self, objective: Objective, point: Point, level: int) -> Preconditioner:
         plan, record = self.ladder[level], self.record
         record.value = point.value
-        if plan.kind == "blocks" and len(point.theta) > 1 and not feature_part(point.theta).any():
+        several_blocks = plan.kind == "blocks" and len(point.theta) > 1
+        if several_blocks and not record.total_work and not feature_part(point.theta).any():
             # With no weights yet, the outputs' curvatures differ only in scale.
             plan, record.value = plan._replace(kind="shared", faithful=False), math.inf
         self.current = None  # free its memory first

@@ -12,9 +12,9 @@ from torch import Tensor
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.base import NOISE, ROUNDING, SUFFICIENT, Accuracy, Solver, stalled
-from torchlogit.solvers.linear_algebra import dot
-from torchlogit.solvers.plans import gram_cost, product_cost
+from torchlogit.solvers.plans import gram_cost, hessian_fits, product_cost
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Lasso, Model
+from torchlogit.solvers.scalars import inner, read, scalar
 
 _POLISHED = 1e-10  # a breach of the optimality conditions, as a share of l1, not worth a step
 _LARGEST_EXPLICIT = 2500  # coefficients; factoring a larger Hessian costs more than its products
@@ -41,7 +41,7 @@ class ProximalNewton(Solver):
         point = self.point or self.objective.evaluate(self.theta.clone())
         target = self._newton_point(point)
         l1 = (self.objective.penalty.l1 * (target.abs() - point.theta.abs())).sum()
-        promised = dot(point.gradient, target - point.theta) + l1.item()
+        (promised,) = read(inner(point.gradient, target - point.theta) + scalar(l1))
         trial = self._search(point, target, promised)
         previous, self.decrement = self.decrement, abs(promised) / point.value
         self.point = trial or point
@@ -101,7 +101,9 @@ class ProximalNewton(Solver):
         size = outputs * width if objective.likelihood.coupled else width
         cost = outputs * width // size * gram_cost(objective, rows.count, size)
         least = _DAMPING[rows.dtype]
-        if size <= _LARGEST_EXPLICIT and cost <= _EXPLICIT_PRODUCTS * product_cost(objective):
+        entries = outputs * width * size * torch.float64.itemsize // rows.dtype.itemsize
+        fits = size <= _LARGEST_EXPLICIT and hessian_fits(objective, entries)
+        if fits and cost <= _EXPLICIT_PRODUCTS * product_cost(objective):
             return ExplicitModel(objective, theta, least)
         return ImplicitModel(objective, theta, max(least, min(_MOST_DAMPING, self.decrement / 100)))
 

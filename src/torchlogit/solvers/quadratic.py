@@ -9,8 +9,9 @@ from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.solvers import sparse_hessian
-from torchlogit.solvers.linear_algebra import cholesky, dot, largest_eigenvalue, solve
+from torchlogit.solvers.linear_algebra import cholesky, largest_eigenvalue, solve
 from torchlogit.solvers.preconditioners import survey
+from torchlogit.solvers.scalars import inner, scalar
 
 _TINY = 1e-30  # keeps the diagonal of an empty column positive
 _FACE_TOLERANCE, _FACE_PRODUCTS = 0.05, 60  # conjugate gradients on the nonzeros end at either
@@ -166,7 +167,7 @@ class Lasso:
         step = theta - self.theta
         bent = self.model.times(step)
         l1 = (self.penalty.l1 * (theta.abs() - self.theta.abs())).sum()
-        if lower := bool(dot(step, self.gradient + bent / 2) + l1 <= 0):
+        if lower := bool(inner(step, self.gradient + bent / 2) + scalar(l1) <= 0):
             self.theta, self.gradient = theta, self.gradient + bent
         return lower
 

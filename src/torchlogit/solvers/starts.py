@@ -13,10 +13,11 @@ from torchlogit.objective.coordinates import Coordinates, bias_part, feature_par
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
 from torchlogit.solvers.linear_algebra import cholesky
-from torchlogit.solvers.plans import gram_cost, product_cost
+from torchlogit.solvers.plans import gram_cost, hessian_fits, product_cost
 
 _SAMPLE_SHARE = 10  # a sample has at most one row in this many
 _SAMPLE_ENTRIES = 10**7  # and at most this many entries, as it is a copy
+_SAMPLE_GATHERS = 4  # it is one copy, so it may be this many times what a step gathers
 _FEWEST_SAMPLE_ROWS = 5000
 _SAMPLE_ROWS_PER_PARAMETER = 30  # with fewer, its optimum is not near that of all the rows
 _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without it takes
@@ -25,7 +26,8 @@ _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without
 def sample_size(objective: Objective) -> int | None:
     """How many rows to solve first, if there are enough for that to pay."""
     rows, (outputs, width) = objective.rows, objective.shape
-    size = min(rows.count // _SAMPLE_SHARE, _SAMPLE_ENTRIES * rows.count // max(1, rows.entries))
+    entries = _SAMPLE_GATHERS * rows.entries_at_once(_SAMPLE_ENTRIES // _SAMPLE_GATHERS)
+    size = min(rows.count // _SAMPLE_SHARE, entries * rows.count // max(1, rows.entries))
     enough = max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
     return size if size >= enough else None
 
@@ -47,7 +49,7 @@ class Span:
         cost = gram_cost(objective, rows.width, rows.count)
         cheap = cost <= _SPAN_PRODUCTS * product_cost(objective)
         wide = rows.dense and rows.count < rows.width and rows.ranks.size == 1
-        if not (wide and cheap and l2.min() > 0):
+        if not (wide and cheap and hessian_fits(objective, rows.entries) and l2.min() > 0):
             return None
         chunk, stored = join(list(rows)), objective.coordinates
         x = chunk.x.dense()

@@ -18,6 +18,7 @@ from torch.utils.data import (
 
 from torchlogit.errors import DataError, DataWarning, warn
 from torchlogit.matrix.dense import share_memory
+from torchlogit.runtime.devices import free_bytes
 from torchlogit.sources.arrays import as_vector
 
 _DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
@@ -127,8 +128,7 @@ def _joined(xs: list[Tensor]) -> Tensor:
 def _gpu_has_room(device: torch.device, size: int) -> bool:
     if device.type != "cuda":
         return False
-    free, _ = torch.cuda.mem_get_info(device)
-    return _COPIES_WHILE_JOINING * size < free
+    return _COPIES_WHILE_JOINING * size < free_bytes(device)
 
 
 def unpadded_rows(sampler: DistributedSampler[Any]) -> int:

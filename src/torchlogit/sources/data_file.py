@@ -19,14 +19,9 @@ from torchlogit import examples, limits
 from torchlogit.errors import DataError, listing
 from torchlogit.sources import formats
 
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
-
 STANDARD_INPUT = ("-", "/dev/stdin")
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zip")
-_FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, ZstdError)
+_FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _STEP_BYTES = 2**22
 
 
@@ -74,14 +69,19 @@ class DataFile:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        import fsspec  # here, so that arrays need not load it
+        import fsspec  # here, so that arrays need none of these
+
+        if sys.version_info >= (3, 14):
+            from compression.zstd import ZstdError
+        else:
+            from backports.zstd import ZstdError
 
         try:
             # Not `fsspec.open`, which would take a path for a pattern or an address.
             local = fsspec.filesystem("file")
             with local.open(str(self.path.absolute()), "rb", compression="infer") as stream:
                 yield stream
-        except _FAULTS as error:
+        except (*_FAULTS, ZstdError) as error:
             cause = getattr(error, "strerror", None) or error
             raise DataError(f"Cannot read {self.name}: {cause}.") from None
 

@@ -4,8 +4,10 @@ import os
 from typing import Any
 
 import torch
+from lightning import Trainer
 from lightning.fabric import Fabric
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.accelerators import CUDAAccelerator
 from torch import distributed
 
 from torchlogit.errors import ConfigError
@@ -44,7 +46,26 @@ def placement_arguments(ranks: Ranks, device: torch.device) -> dict[str, Any]:
     devices = 1 if device.type == "cpu" else [device.index]
     # To the Trainer each rank is a node with one device, so it launches nothing.
     shared = {"strategy": "ddp", "num_nodes": ranks.size} if ranks.size > 1 else {}
-    return {"accelerator": device.type, "devices": devices, "plugins": [_Joined(ranks)], **shared}
+    accelerator = "cpu" if device.type == "cpu" else _GuestOnGpu()
+    return {"accelerator": accelerator, "devices": devices, "plugins": [_Joined(ranks)], **shared}
+
+
+def keep_allocator_cache(trainer: Trainer) -> None:
+    """A Trainer empties the cache after restoring a checkpoint, even if it has restored none."""
+    trainer._checkpoint_connector.resume_end = lambda: None  # type: ignore[method-assign]  # noqa: SLF001
+
+
+class _GuestOnGpu(CUDAAccelerator):
+    """Lightning's own changes the current device, and empties the allocator's cache twice."""
+
+    def setup_device(self, device: torch.device) -> None:
+        """Each tensor knows its device."""
+
+    def setup(self, trainer: Trainer) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
 
 
 class _Joined(LightningEnvironment):

@@ -19,7 +19,7 @@ from torchlogit.training.callbacks import EarlyStopping
 from torchlogit.training.containment import contained
 from torchlogit.training.full_batch import FullBatch
 from torchlogit.training.job import Job, Trained
-from torchlogit.training.launch import placement_arguments
+from torchlogit.training.launch import keep_allocator_cache, placement_arguments
 from torchlogit.training.loaders import ValidationBatches
 from torchlogit.training.minibatches import Minibatches
 from torchlogit.training.module import LogisticModule
@@ -116,6 +116,8 @@ def _run(
             trainer = Trainer(**defaults | placement | given, max_epochs=options.epochs)
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise ConfigError(f"trainer: {error}") from error
+        if job.problem.rows.device.type == "cuda":
+            keep_allocator_cache(trainer)
         try:
             with torch.enable_grad(), peers_alive():
                 trainer.fit(module, method.loader, validation)
