@@ -1,31 +1,36 @@
-"""Check that a GPU gives the CPU's answers, and time it against the CPU and torch.optim.LBFGS.
+"""Check that a GPU gives the CPU's answers, and time it against the CPU and two peers.
 
+The peers are torch.optim.LBFGS and, if it is installed, scikit-learn's lbfgs on the same device.
 Needs only torch, Lightning, NumPy and SciPy, and runs from a checkout without installing it.
 Exits with 1 if any answer differs.
 """
 
 import argparse
+import os
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+os.environ["SCIPY_ARRAY_API"] = "1"  # before SciPy loads, or scikit-learn refuses tensors
+
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 
+from benchmarks import on_device
+from benchmarks.on_device import GAP, AnyWorkload, DeviceWorkload
 from benchmarks.timing import best_time
 from benchmarks.workloads import Workload, dense, text
 
 import torchlogit
 
-GAP = 1e-6
-LBFGS_SECONDS = 20
+TARGET = 5  # times the faster peer
+PEER_SECONDS = 6  # for each problem, and four times that for ImageNet, to stay within five minutes
+IMAGENET = (1_281_167, 2048, 1000)  # rows, features and classes
 
 
 def workloads(scale: float) -> dict[str, Callable[[], Workload]]:
@@ -37,65 +42,33 @@ def workloads(scale: float) -> dict[str, Callable[[], Workload]]:
         "wide": lambda: dense(size(20_000), size(2048), 2, 1e-3),
         "probe": lambda: dense(size(50_000), size(512), size(100), 1e-3),
         "text": lambda: text(size(500_000), size(200_000), 60, 1e-6),
+        "sparse softmax": lambda: text(size(100_000), size(30_000), 30, 1e-5, classes=20),
         "lasso": lambda: replace(dense(size(20_000), size(500), 2, 0), l1=2e-3),
     }
 
 
-def fit(workload: Workload, device: str, **options: Any) -> Any:
+def fit(workload: AnyWorkload, device: str, **options: Any) -> Any:
     given = {"weight_decay": workload.weight_decay, "l1": workload.l1, "standardize": False}
     return torchlogit.fit(workload.x, workload.y, device=device, **given | options)
 
 
-def value(workload: Workload, fitted: Any) -> float:
+def value(workload: AnyWorkload, fitted: Any) -> float:
     return workload.objective(fitted.weight.numpy(), fitted.bias.numpy())
 
 
-def lbfgs(workload: Workload, device: str, goal: float) -> tuple[float, bool]:
-    """Seconds to move the data and reach `goal`, leaving out the checks; and whether it did."""
-    start, x = time.perf_counter(), workload.x
-    if isinstance(x, np.ndarray):
-        x = torch.from_numpy(x).to(device)
-        transposed = x.T
-    else:  # with its transpose stored too, as autograd's would be far slower
-        x, transposed = (
-            torch.sparse_csr_tensor(m.indptr, m.indices, m.data, m.shape, device=device)
-            for m in (x, x.T.tocsr())
-        )
-    y, outputs = torch.from_numpy(workload.y).to(device), workload.classes
-    outputs = 1 if outputs == 2 else outputs
-    weight, bias = (
-        torch.zeros(x.shape[1], outputs, device=device),
-        torch.zeros(outputs, device=device),
-    )
-    optimiser = torch.optim.LBFGS(
-        [weight, bias],
-        max_iter=25,
-        tolerance_grad=0,
-        tolerance_change=0,
-        line_search_fn="strong_wolfe",
-    )
-
-    def closure() -> torch.Tensor:
-        logits = (x @ weight + bias).requires_grad_()
-        losses = F.cross_entropy(F.pad(logits, (int(outputs == 1), 0)), y, reduction="none")
-        (residual,) = torch.autograd.grad(loss := losses.double().mean(), logits)
-        weight.grad = transposed @ residual + workload.weight_decay * weight
-        bias.grad = residual.sum(0)
-        return loss.detach() + workload.weight_decay / 2 * weight.double().square().sum()
-
-    spent, previous = time.perf_counter() - start, np.inf
-    while spent < LBFGS_SECONDS:
-        start = time.perf_counter()
-        optimiser.step(closure)
-        estimate = closure().item()
-        spent += time.perf_counter() - start
-        near = estimate <= goal * (1 + GAP)
-        if near and workload.objective(weight.T.cpu().numpy(), bias.cpu().numpy()) <= goal:
-            return spent, True
-        if estimate >= previous:
-            break
-        previous = estimate
-    return spent, False
+def against_peers(workload: AnyWorkload, device: str, ours: float, best: float) -> str:
+    """A peer that stopped short counts for the time that it had, so its ratio is a lower bound."""
+    longest = PEER_SECONDS * (4 if isinstance(workload, DeviceWorkload) else 1)
+    peers = {"LBFGS": on_device.lbfgs, "scikit-learn": on_device.scikit_learn}
+    runs = {name: peer(workload, device, best * (1 + GAP), longest) for name, peer in peers.items()}
+    parts = [
+        f"{name} {run[0]:.3f} s{'' if run[1] else ' and still short'}" if run else f"no {name}"
+        for name, run in runs.items()
+    ]
+    finished = [run[0] for run in runs.values() if run and run[1]]
+    seconds = min(finished) if finished else max(run[0] for run in runs.values() if run)
+    ratio = f"ratio {'' if finished else 'over '}{seconds / ours:.1f} (target {TARGET})"
+    return ", ".join([*parts, ratio])
 
 
 def race(name: str, workload: Workload, device: str) -> bool:
@@ -105,10 +78,30 @@ def race(name: str, workload: Workload, device: str) -> bool:
     best = min(values := (value(workload, fitted), value(workload, reference)))
     line = f"{name}: {device} {ours:.3f} s, cpu {cpu:.3f} s"
     if not workload.l1:
-        seconds, reached = lbfgs(workload, device, best * (1 + GAP))
-        line += f", LBFGS {seconds:.3f} s{'' if reached else ' and still short'}"
-        line += f", ratio {seconds / ours:.1f} (target 5)"
+        line += f", {against_peers(workload, device, ours, best)}"
     return agree(line, max(values) / best - 1, GAP)
+
+
+def many_small(fits: int, device: str) -> bool:
+    """Episodes of a few-shot evaluation, one call for each."""
+    episodes = [dense(25, 384, 5, 1e-2, seed) for seed in range(fits)]
+    ours, fitted = best_time(lambda: [fit(each, device) for each in episodes], 2, 2)
+    cpu, references = best_time(lambda: [fit(each, "cpu") for each in episodes], 2, 2)
+    bests = list(map(value, episodes, references))
+    pairs = list(zip(episodes, bests, strict=True))
+    peer = sum(on_device.lbfgs(each, device, best * (1 + GAP), 1)[0] for each, best in pairs)
+    line = f"{fits} small fits: {device} {ours:.3f} s, cpu {cpu:.3f} s, LBFGS {peer:.3f} s"
+    gaps = np.array(list(map(value, episodes, fitted))) / bests - 1
+    return agree(f"{line}, ratio {peer / ours:.1f} (target {TARGET})", abs(gaps).max(), GAP)
+
+
+def imagenet(scale: float, device: str) -> None:
+    """It is too large for the CPU to check, so this only times it."""
+    sizes = (max(20, int(full * scale)) for full in IMAGENET)
+    workload = on_device.imagenet_probe(*sizes, device)
+    ours, fitted = best_time(lambda: fit(workload, device), 1)
+    peers = against_peers(workload, device, ours, value(workload, fitted))
+    print(f"imagenet: {device} {ours:.3f} s (target 10 on an H100), {peers}")
 
 
 def agree(name: str, difference: float, allowed: float) -> bool:
@@ -151,6 +144,8 @@ def main() -> int:
     print(f"torch {torch.__version__} on {hardware}")
     checks = [race(name, make(), device) for name, make in workloads(arguments.scale).items()]
     checks += other_checks(dense(max(20_000, int(100_000 * arguments.scale)), 50, 4, 1e-3), device)
+    checks.append(many_small(max(2, int(50 * arguments.scale)), device))
+    imagenet(arguments.scale, device)
     return 0 if all(checks) else 1
 
 

@@ -49,7 +49,9 @@ def dense(
     return Workload(x, draw_labels(x, classes, random, **labels), weight_decay)
 
 
-def text(rows: int, width: int, words: int, weight_decay: float, seed: int = 0) -> Workload:
+def text(
+    rows: int, width: int, words: int, weight_decay: float, seed: int = 0, classes: int = 2
+) -> Workload:
     """Like bags of words: rows of unit length, whose columns follow Zipf's law."""
     random = np.random.default_rng(seed)
     columns = (width ** random.random(rows * words)).astype(np.int32) - 1
@@ -58,7 +60,7 @@ def text(rows: int, width: int, words: int, weight_decay: float, seed: int = 0) 
     x.sum_duplicates()
     counts = np.diff(x.indptr)
     x.data = np.repeat(counts**-0.5, counts).astype(np.float32)
-    return Workload(x, draw_labels(x, 2, random), weight_decay)
+    return Workload(x, draw_labels(x, classes, random), weight_decay)
 
 
 def draw_labels(
