@@ -55,7 +55,7 @@ class SimulatedGpu:
         self.peak = self.live
         self.uploaded = self.downloaded = self.pinned = self.kernels = self.emptied_caches = 0
         self.waits = Counter()  # by cause, and by the line of torchlogit that waited
-        self.flops = Counter()  # of dense products, by dtype
+        self.flops = Counter()  # of dense products, by dtype, and again under "tf32"
 
     def __enter__(self):
         for module in ("lightning", "torch._dynamo"):  # which must load under the real torch.cuda
@@ -373,9 +373,10 @@ class _Kernels(TorchDispatchMode):
             self.gpu.kernels += 1
         if name in _PRODUCTS and (left := given[-2]).layout == torch.strided:
             right = given[-1]
-            self.gpu.flops[right.dtype] += (
-                2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1)
-            )
+            flops = 2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1)
+            self.gpu.flops[right.dtype] += flops
+            if right.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+                self.gpu.flops["tf32"] += flops
 
 
 def _must_be_deterministic():

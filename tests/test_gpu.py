@@ -5,6 +5,7 @@ They need no test dependency but pytest: `pytest --noconftest tests/test_gpu.py`
 
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -16,7 +17,13 @@ from scipy import sparse
 from simulated_gpu import SimulatedGpu
 
 import torchlogit
+from torchlogit.data.loading import load_training
+from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.objective.penalty import Strengths
+from torchlogit.options.groups import Options
 from torchlogit.runtime.ranks import Ranks
+from torchlogit.solvers.base import PROMISED
+from torchlogit.solvers.newton import Newton
 
 MIB = 2**20
 WORKSPACE = 128 * MIB  # as docs/scale.md states it
@@ -227,8 +234,9 @@ def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypa
         ((60_000, 8, 300), torch.float32, {"weight_decay": 0.1}),
         ((125_000, 100), torch.float32, {"weight_decay": 0, "inference": True}),
         ((125_000, 100), torch.float32, {"weight_decay": [1e-2, 1e-3]}),
+        ((40_000, 100), torch.float16, {"threshold": "f1", "trainer": {}}),
     ],
-    ids=["tall", "half precision", "many classes", "standard errors", "folds"],
+    ids=["tall", "half precision", "many classes", "standard errors", "folds", "converted folds"],
 )
 def test_data_is_uploaded_once_and_takes_little_memory_beside_itself(shape, dtype, options):
     x, y = problem(*shape)
@@ -264,11 +272,26 @@ def test_a_sparse_lasso_keeps_its_rows_on_the_gpu():
     assert gpu.downloaded < x.data.nbytes / 4
 
 
-def test_tf32_moves_no_product_to_float64():
+def test_tf32_serves_the_inner_products_and_moves_none_to_float64():
     x, y = problem(20_000, 60, 10)
     with tf32("allow_tf32"), SimulatedGpu() as gpu:
         fit(x, y)
     assert gpu.flops[torch.float64] < gpu.flops[torch.float32] / 100
+    assert gpu.flops["tf32"] > gpu.flops[torch.float32] / 10
+
+
+def test_a_solver_resumes_with_less_memory_than_it_had():
+    x, y = problem(3000, 100)
+    options = Options(standardize=False)
+    data = load_training(x, y, options)
+    made = prepare(data, structure_of(data, options), options, torch.device("cpu")).problem
+    roomy = made.objective(Strengths(1 / 3000))
+    first = Newton(roomy, made.start(), PROMISED)
+    first.step()
+    assert first.preconditioning.record.level > 0
+    second = Newton(replace(roomy, rows=replace(roomy.rows, room=1000)), made.start(), PROMISED)
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(second.run(), first.run(), atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"solver": "adam", "max_epochs": 1}, {"trainer": {}}])

@@ -19,6 +19,7 @@ from support import newton_gap, plain_fit, problem
 
 import torchlogit
 from torchlogit.objective.objective import Objective
+from torchlogit.solvers import plans, preconditioners
 
 DIFFERENTIAL = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "differential.py"))
 QUICK_SHAPES = [(300, 10, 2), (500, 20, 4), (60, 150, 2), (50, 80, 5)]
@@ -198,3 +199,41 @@ def test_separation_by_a_slight_difference_of_two_columns_is_named(classes):
     y[:10] = np.arange(10) % (classes - 1)
     with pytest.raises(torchlogit.SeparationError, match='Quasi-complete separation: "x[01]", "x'):
         plain_fit(x.astype("f4"), y)
+
+
+@pytest.mark.parametrize("options", [{}, {"multiclass": "ovr"}, {"intercept": False}])
+def test_classes_with_no_room_for_a_block_each_share_eigenvectors(monkeypatch, options):
+    random = np.random.default_rng(0)
+    y = np.arange(6000) % 12
+    own = random.normal(size=(12, 30))[y] / 2 + random.lognormal(0, 0.5, (12, 30))[
+        y
+    ] * random.normal(size=(6000, 30))
+    x = np.c_[
+        own @ (random.normal(size=(30, 30)) * np.logspace(0, -2, 30)[:, None]), np.full(6000, 3)
+    ]
+    expected = torchlogit.fit(x, y, **options)
+
+    kinds = []
+    build = preconditioners.build
+    monkeypatch.setattr(plans, "_LARGEST_FACTORS", 0)
+    monkeypatch.setattr(preconditioners, "build", lambda *a: kinds.append(a[2].kind) or build(*a))
+    fitted = torchlogit.fit(x, y, max_epochs=20, **options)
+    assert "rotated" in kinds
+    torch.testing.assert_close(
+        fitted.predict_proba(x), expected.predict_proba(x), atol=5e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_far_outliers_do_not_end_a_fit_that_has_only_the_diagonal(monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(12_000, 200))
+    y = x[:, :20].sum(1) / 4 + random.logistic(size=len(x)) > 0
+    x[np.arange(5), np.arange(5)] = np.where(y[:5], 1e8, -1e8)
+    options = {"weight_decay": 1e-9, "standardize": False}
+    expected = torchlogit.fit(x.astype("f4"), y, **options)
+    monkeypatch.setattr(plans, "_LARGEST_BLOCK", 0)  # as for very wide rows
+    fitted = torchlogit.fit(x.astype("f4"), y, **options)
+    assert fitted.history[-1]["train_loss"] == pytest.approx(
+        expected.history[-1]["train_loss"], 1e-6
+    )

@@ -157,7 +157,7 @@ class LabelledData:
             chunks.append(
                 replace(chunk, weights=mask if chunk.weights is None else chunk.weights * mask)
             )
-        return rows.with_chunks(chunks)
+        return replace(rows.with_chunks(chunks), shared=True)
 
     def _summed_shares(self, active: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
         weights = np.ones(len(self.targets)) if weights is None else weights

@@ -25,7 +25,7 @@ from torchlogit.fitting.search import Choice, choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised
 from torchlogit.fitting.warm_start import start_from
-from torchlogit.options.groups import Options, TrainingOptions
+from torchlogit.options.groups import Options, TrainingOptions, is_searched
 from torchlogit.options.keywords import FitKeywords, LabelKeywords
 from torchlogit.runtime.devices import exact_products, own_modes
 from torchlogit.training import placement
@@ -84,7 +84,9 @@ def _fit_on(
     structure = structure_of(data, options)
     data_spec = DataSpec.of(data, options)
 
-    if not options.needs_trainer:  # whose callbacks should see no rows but a batch's own
+    searches = is_searched(options.weight_decay) or is_searched(options.l1)
+    may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
+    if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
         data = data.resident_on(device)
     data, held = _split(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)

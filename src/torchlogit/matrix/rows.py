@@ -32,6 +32,7 @@ class Rows:
     shift: Tensor | None = None  # subtracted from every row
     streamed: bool = False  # whether the data is too large to keep much for each row
     room: float = math.inf  # bytes for each kind of working memory; see placement.py
+    shared: bool = False  # whether other folds have the same chunks, so that none may copy them
     unsettled: "Rows | None" = None  # the rows that these were converted from, with all digits
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -99,7 +100,8 @@ class Rows:
         `share` of the stored columns are in use. All ranks decide alike.
         """
         most = min(_SETTLED_ENTRIES, self.room / _BYTES_PER_SETTLED)
-        if self.entries * share > most * self.ranks.size or self._ready:
+        too_large = self.entries * share > most * self.ranks.size
+        if too_large or self._ready or (self.shared and share == 1):
             return self
         unsettled = self.unsettled or self
         return replace(self, chunks=list(self), columns=None, shift=None, unsettled=unsettled)
@@ -111,7 +113,7 @@ class Rows:
 
     def with_chunks(self, chunks: list[Chunk]) -> "Rows":
         """Other rows, stored and converted as these are."""
-        return replace(self, chunks=chunks, unsettled=None)
+        return replace(self, chunks=chunks, unsettled=None, shared=False)
 
     def with_columns(self, columns: Tensor) -> "Rows":
         """Only the columns of an increasing index."""

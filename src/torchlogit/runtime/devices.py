@@ -1,7 +1,8 @@
 """The device to compute on, and the torch modes to compute under."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 
@@ -9,6 +10,7 @@ from torchlogit.errors import ConfigError, OptionWarning, warn
 from torchlogit.runtime.process import is_forked, shared
 
 CPU = torch.device("cpu")
+_HOLD: ContextVar[ExitStack | None] = ContextVar("hold", default=None)  # this thread's, on TF32
 
 
 def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
@@ -41,9 +43,33 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def exact_products(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def exact_products(device: torch.device) -> Iterator[None]:
     """On a GPU, switch TF32 off for a while: its three digits cannot show where an optimum is."""
-    return _without_tf32() if device.type == "cuda" else nullcontext()
+    if device.type != "cuda":
+        yield
+        return
+    with ExitStack() as hold:
+        hold.enter_context(_without_tf32())
+        token = _HOLD.set(hold)
+        try:
+            yield
+        finally:
+            _HOLD.reset(token)
+
+
+@contextmanager
+def rough_products() -> Iterator[None]:
+    """Within `exact_products`, use the caller's TF32 again, unless another thread needs it off."""
+    hold = _HOLD.get()
+    if hold is None:
+        yield
+        return
+    hold.close()
+    try:
+        yield
+    finally:
+        hold.enter_context(_without_tf32())
 
 
 @shared

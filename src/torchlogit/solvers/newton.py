@@ -6,11 +6,12 @@ directly.
 
 A fit stops once its distance from the optimum is proved small by the duality gap, or estimated so
 by Newton's decrement times a margin. The estimate counts only after a calm step, and from a
-faithful preconditioner if one is affordable. `_is_met` is that rule; `_is_solved` and `_goal` only
-foresee it, to end conjugate gradients at the right moment.
+faithful preconditioner if one is affordable, or else a new one. `_is_met` is that rule;
+`_is_solved` and `_goal` only foresee it, to end conjugate gradients at the right moment.
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from torch import Tensor
 from torchlogit.errors import ConvergenceError
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
+from torchlogit.runtime.devices import rough_products
 from torchlogit.solvers import distance, line_search, starts
 from torchlogit.solvers.base import ROUGH, ROUNDING, Accuracy, Solver, stalled
 from torchlogit.solvers.linear_algebra import Remainder, conjugate_gradients
@@ -50,6 +52,7 @@ _FLOAT32_PIVOT = 1e-5  # a Hessian with a smaller one has directions that float3
 _LARGEST_COLLAPSE = 50  # exp of more might overflow, and no margin that wide is of any use
 
 _STALE_TRIES, _FRESH_TRIES = 2, 40  # of the line search; a stale preconditioner is replaced instead
+_ROUGH_EPOCHS = 15  # a problem that needs more may be too ill-conditioned for TF32
 _START_EPOCHS = 60  # a smaller problem that needs more is given up
 
 
@@ -164,17 +167,25 @@ class Newton(Solver):
         polishing = self.accuracy.polish and progress.decrement <= self.accuracy.gap
         if (polishing or progress.stuck >= _PATIENCE) and self.widen():
             return self._widened(point, rebuild=not polishing)
-        level = kept.due(point, progress.contraction)
-        if self.accuracy.promised and progress.proof > self.accuracy.gap:
-            # The estimate says that the fit is done, but this preconditioner cannot vouch for it.
-            margin = kept.record.margin
-            vouched = margin is not None and margin <= _ROUGH_MARGIN
-            if (
-                not vouched
-                and progress.decrement * self._margin(FAITHFUL_MARGIN) <= self.accuracy.gap
-            ):
-                level = kept.faithful_level() or level
+        level = self._level_to_vouch()
+        if level is None:
+            level = kept.due(point, progress.contraction)
         return point if level is None else self._build(point, level)
+
+    def _level_to_vouch(self) -> int | None:
+        """Where to build, if the fit seems done but this preconditioner cannot vouch for that."""
+        kept, progress, gap = self.preconditioning, self.progress, self.accuracy.gap
+        margin = kept.record.margin
+        vouches = margin is not None and margin <= _ROUGH_MARGIN
+        if vouches or not self.accuracy.promised or progress.proof <= gap:
+            return None
+        if progress.decrement * self._margin(FAITHFUL_MARGIN) > gap:
+            return None
+        if (faithful := kept.faithful_level()) is not None:
+            return faithful
+        # An old one may remember the huge curvature of an outlier that has since been fitted.
+        seems_done = progress.decrement * self._margin() <= gap
+        return kept.record.level if seems_done and not kept.record.fresh else None
 
     def _direction(self, point: Point) -> tuple[Tensor, float]:
         """The step, and how much it promises to lower the objective."""
@@ -189,7 +200,10 @@ class Newton(Solver):
 
         times = partial(self.objective.hessian_product, point)
         target = point.gradient.to(self.objective.rows.dtype).neg()
-        solved = conjugate_gradients(times, self.preconditioner.solve, target, enough, self.descent)
+        precondition = self.preconditioner.solve
+        # A rough step is only a slower one, since the gradient where it lands is exact.
+        with rough_products() if len(self.losses) < _ROUGH_EPOCHS else nullcontext():
+            solved = conjugate_gradients(times, precondition, target, enough, self.descent)
         kept.charge(1 + solved.products)
         return solved.solution, solved.gain
 
@@ -308,7 +322,8 @@ class Newton(Solver):
         kept, progress, gap = self.preconditioning, self.progress, self.accuracy.gap
         if progress.proof <= gap:
             return True
-        best_there_is = kept.record.faithful or kept.faithful_level() is None
+        just_built = kept.record.steps <= 1 and not kept.record.borrowed
+        best_there_is = kept.record.faithful or (just_built and kept.faithful_level() is None)
         believed = not self.accuracy.promised or (progress.calm and best_there_is)
         return believed and progress.decrement * self._margin() <= gap
 

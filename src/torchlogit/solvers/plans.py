@@ -10,12 +10,13 @@ import torch
 
 from torchlogit.objective.objective import Objective
 
-Kind = Literal["diagonal", "shared", "blocks", "whole"]
+Kind = Literal["diagonal", "shared", "rotated", "blocks", "whole"]
 
 _CALLS = 1.2e-4  # the Python around one product or one block
 _FLOP = 6e-12  # in a large float32 matrix product
 _READ = 2.5e-10  # a dense float32 entry, for both halves of a product
 _SPARSE_READ = 1.5e-9  # a sparse one
+_EIGENVECTOR_FLOPS = 20  # times the cube of the side, at a product's speed
 _SPARSE_FLOP = 5e-11
 _ELEMENTWISE = 2e-9  # a few simple operations on one number
 
@@ -64,7 +65,8 @@ def ladder(objective: Objective) -> list[Plan]:
     if width > _LARGEST_BLOCK or not hessian_fits(objective, width**2):
         return plans
     if outputs * width**2 > _LARGEST_FACTORS or not hessian_fits(objective, outputs * width**2):
-        return [*plans, _sized(objective, "shared", 1, width)[0]]
+        shared = _sized(objective, "shared", 1, width)[0]
+        return [*plans, shared, _rotated(objective, shared)]
     blocks = _sized(objective, "blocks", outputs, width)
     if not objective.likelihood.coupled:
         return plans + blocks
@@ -74,6 +76,14 @@ def ladder(objective: Objective) -> list[Plan]:
         whole = _sized(objective, "whole", 1, outputs * width)
         plans = [plan for plan in plans if plan.cost < whole[0].cost] + whole
     return plans
+
+
+def _rotated(objective: Objective, shared: Plan) -> Plan:
+    """The shared block's eigenvectors, and one pass in which the rows are turned to them."""
+    rows, width = objective.rows, objective.shape[1]
+    flops = _EIGENVECTOR_FLOPS * width**3 + 2 * rows.count * width**2
+    cost = shared.cost + product_cost(objective) + _slowness(objective) * flops * _FLOP
+    return Plan("rotated", shared.rows, cost)
 
 
 def _sized(objective: Objective, kind: Kind, blocks: int, width: int) -> list[Plan]:

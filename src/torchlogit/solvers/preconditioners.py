@@ -4,6 +4,9 @@ Each output's columns are centred under that output's own curvature, which frees
 weights. What is left, the weighted covariance of the columns plus the penalty, is kept as its
 diagonal, or as a block for each output. In real data a class's curvature lies in the few rows near
 its own boundary, so its block is estimated from rows drawn in proportion to that curvature.
+
+Where there is no room for those blocks, the outputs share one block's eigenvectors, and each has
+its own exact diagonal along them (as in EKFAC: George and others, 2018).
 """
 
 from collections.abc import Callable, Iterator
@@ -35,10 +38,14 @@ class Preconditioner:
     factors: Tensor | None = None  # Cholesky's: of the features, or of a whole softmax Hessian
     pivot: float = 1.0  # as `cholesky` gives it
     coupled: bool = False
+    basis: Tensor | None = None  # (features, features), whose columns `inverse` is then along
 
     def solve(self, gradient: Tensor) -> Tensor:
         step = torch.addcmul(gradient, self.centre, bias_part(gradient)[:, None], value=-1)
-        if self.factors is None:
+        if self.basis is not None:
+            along = with_bias(feature_part(step) @ self.basis, bias_part(step)).mul_(self.inverse)
+            step = with_bias(feature_part(along) @ self.basis.T, bias_part(along))
+        elif self.factors is None:
             step.mul_(self.inverse)
         else:
             step = self._by_factors(self.factors, step)
@@ -47,10 +54,8 @@ class Preconditioner:
         return step.sub_(step.mean(0)) if self.coupled else step
 
     def in_float64(self) -> "Preconditioner":
-        factors = None if self.factors is None else self.factors.double()
-        return replace(
-            self, centre=self.centre.double(), inverse=self.inverse.double(), factors=factors
-        )
+        tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **{name: each.double() for name, each in tensors.items()})  # type: ignore[arg-type]
 
     def _by_factors(self, factors: Tensor, centred: Tensor) -> Tensor:
         if factors.shape[1] == centred.numel():
@@ -89,6 +94,8 @@ def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = F
 
 
 def build(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
+    if plan.kind == "rotated":
+        return _rotated(objective, point, plan)
     rows, free = objective.rows, objective.coordinates.free
     whole, sampled = plan.kind == "whole", plan.rows < rows.count
     shared = whole or plan.kind == "shared"
@@ -109,6 +116,36 @@ def build(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
         blocks = _blocks(objective, point, found, plan)
     factors, pivot = cholesky(blocks, rows.dtype)
     return replace(made, factors=factors.to(rows.dtype), pivot=pivot)
+
+
+def _rotated(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
+    rows, free = objective.rows, objective.coordinates.free
+    common = survey(objective, point, spread=plan.rows < rows.count, shared=True)
+    block = _blocks(objective, point, common, plan._replace(kind="shared"))[0].double()
+    scale = block.diagonal().clamp(min=torch.finfo(rows.dtype).tiny).rsqrt()
+    vectors = torch.linalg.eigh(block.mul_(scale).mul_(scale[:, None])).eigenvectors
+    basis = vectors.mul_((scale * feature_part(free))[:, None])
+
+    own = survey(objective, point, spread=False)
+    narrow, origin = basis.T.to(rows.dtype), (common.mean @ basis).to(rows.dtype)
+    squares = torch.zeros_like(own.mean)
+    for chunk, curvature in _curvatures(objective, point, shared=False):
+        squares += kernels.backward(chunk.x.times(narrow).sub_(origin).square_(), curvature)
+    squares = rows.ranks.sum(squares)[0].div_(rows.total)
+    offsets = (own.mean - common.mean) @ basis
+    noise = squares * (_CANCELLATION * torch.finfo(rows.dtype).eps)
+    spread = (squares - own.total[:, None] * offsets.square()).clamp_(min=noise)
+    spread += feature_part(objective.penalty.l2) @ basis.square()
+    diagonal = with_bias(spread, own.total + bias_part(objective.penalty.l2))
+    inverse = diagonal.clamp_(min=torch.finfo(rows.dtype).tiny ** 0.5).reciprocal_()
+    bias_part(inverse).mul_(bias_part(free))
+    centre = with_bias(own.mean * feature_part(free), torch.zeros_like(own.total))
+    return Preconditioner(
+        centre.to(rows.dtype),
+        inverse.to(rows.dtype),
+        coupled=objective.likelihood.coupled,
+        basis=basis.to(rows.dtype),
+    )
 
 
 def _curvatures(objective: Objective, point: Point, shared: bool) -> Iterator[tuple[Chunk, Tensor]]:

@@ -119,6 +119,8 @@ class Preconditioning:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.record, self.current = Record(**state["record"]), Preconditioner(**state["current"])
+        # With less free memory on a GPU than before, the ladder is shorter.
+        self.record.level = min(self.record.level, len(self.ladder) - 1)
 
     def _upgrade_budget(self) -> float:
         return self.record.level_work * (_UPGRADE_SHARE if self.record.level else 1)
