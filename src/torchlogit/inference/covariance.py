@@ -87,7 +87,9 @@ def _scores(
     """Some rows at a time: their ids, their weights, and the gradient of each one's loss."""
     for chunk, logits in objective.logits(theta):
         residual = objective.likelihood.derivatives(logits, chunk.targets).residual
-        ids, weights = chunk.row_ids().cpu().numpy(), chunk.row_weights()
+        span = chunk.ids
+        ids = np.arange(span.start, span.stop) if isinstance(span, range) else span.cpu().numpy()
+        weights = chunk.row_weights()
         for part, x in objective.standardised_blocks(chunk, theta.numel()):
             scores = (residual[part, :, None] * x[:, None]).flatten(1)
             yield ids[part], weights[part], scores[:, index]

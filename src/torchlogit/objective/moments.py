@@ -76,7 +76,8 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
     distances = (by_column - medians[:, None]).abs_()
     varying = (distances > 0).sum(1)
     far = (distances >= moments.deviation[columns, None] / _INFLATION).sum(1)
-    inflated = (varying > 0) & (2 * far <= varying)  # counting is quicker than a second median
+    # Counting is quicker than a second median.
+    inflated = ((varying > 0) & (2 * far <= varying)).nonzero()[:, 0]
     columns, medians, distances = columns[inflated], medians[inflated], distances[inflated]
     if not len(columns):
         return columns, medians

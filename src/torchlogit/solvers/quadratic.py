@@ -1,6 +1,7 @@
 """Quadratic models of an objective, and their minimum with and without an L1 term."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ _GAMBLES = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its fir
 _ROUNDS = 30  # of finding the nonzeros and solving for them
 _DESCENT_STEPS = 10  # in one round, unless the nonzeros settle sooner
 _POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
+_LARGEST_ON_HOST = 2**20  # entries; for fewer, a GPU's many small steps each end in a wait
 _PIVOT_ROUNDS = 6  # of dropping at once every coefficient that would change its sign
 
 
@@ -64,6 +66,8 @@ class ExplicitModel:
             self.blocks = sparse_hessian.penalised_hessian(objective, theta)
         else:
             self.blocks = objective.penalised_hessian(theta)
+        if self.blocks.numel() <= _LARGEST_ON_HOST:
+            self.blocks = self.blocks.cpu()
         diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
         self.diagonal = diagonal.reshape(theta.shape)
 
@@ -142,11 +146,12 @@ class Lasso:
     """
 
     def __init__(self, model: Model, penalty: Penalty, start: Tensor, gradient: Tensor) -> None:
-        self.model, self.penalty = model, penalty
-        self.theta, self.gradient = start, gradient
+        device, self.home = model.diagonal.device, start.device
+        self.model, self.penalty = model, replace(penalty, l1=penalty.l1.to(device))
+        self.theta, self.gradient = start.to(device), gradient.to(device)
         root = model.diagonal.rsqrt()
         self.rate = root**2 / largest_eigenvalue(
-            lambda v: root * model.times(root * v), start, _POWER_ROUNDS
+            lambda v: root * model.times(root * v), self.theta, _POWER_ROUNDS
         )
 
     def solve(self, tolerance: float) -> Tensor:
@@ -156,7 +161,7 @@ class Lasso:
             self._solve_nonzeros()
             if self._distance() <= goal:
                 break
-        return self.theta
+        return self.theta.to(self.home, non_blocking=True)
 
     def _distance(self) -> float:
         violation = self.penalty.violation(self.theta, self.gradient)
