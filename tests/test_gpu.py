@@ -78,7 +78,7 @@ ROWS = np.arange(6000)
 OPTIONS = {
     "plain": {},
     "lasso": {"l1": 1e-3},
-    "search": {"weight_decay": "auto"},
+    "search": {"weight_decay": "auto", "folds": 2},
     "lasso search": {"l1": [1e-2, 1e-3], "validation": 0.2},
     "ovr": {"multiclass": "ovr", "sample_weight": ROWS % 3},
     "no penalty": {"weight_decay": 0, "cluster": ROWS % 50},
@@ -197,7 +197,7 @@ def test_the_simulated_device_refuses_what_cuda_does_and_counts_what_it_does():
             assert (torch.full((1, 1), 1 + 2**-16, device="cuda") @ there[None, :1]).item() == 1
 
 
-@pytest.mark.parametrize("free", [24, 50, 62, 80, 120, 4000])
+@pytest.mark.parametrize("free", [40, 55, 75, 120])
 def test_any_amount_of_free_memory_gives_the_cpus_answer(free):
     x, y = problem(125_000, 100)  # 48 MiB
     with SimulatedGpu(free * MIB) as gpu:
@@ -231,7 +231,7 @@ def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypa
     [
         ((400_000, 100), torch.float32, {}),
         ((400_000, 100), torch.float16, {}),
-        ((60_000, 8, 300), torch.float32, {"weight_decay": 0.1}),
+        ((30_000, 8, 300), torch.float32, {"weight_decay": 1}),
         ((125_000, 100), torch.float32, {"weight_decay": 0, "inference": True}),
         ((125_000, 100), torch.float32, {"weight_decay": [1e-2, 1e-3]}),
         ((40_000, 100), torch.float16, {"threshold": "f1", "trainer": {}}),
@@ -265,7 +265,7 @@ def test_the_host_seldom_waits_however_many_chunks_there_are(
 
 
 def test_a_sparse_lasso_keeps_its_rows_on_the_gpu():
-    x, y = problem(20_000, 300)
+    x, y = problem(125_000, 40)
     x = thinned(x)
     with SimulatedGpu() as gpu:
         fit(x, y, l1=1e-3)

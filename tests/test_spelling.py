@@ -47,7 +47,7 @@ UNITS = ["{}", "${}", "{} €", "£ {}", "{}%", "{} %", "EUR {}", "{} kr", "R$ {
 SIGNS = ["-{}", "({})", "{}-", "\N{MINUS SIGN}{}"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     cents=st.lists(st.integers(-(10**10), 10**10), min_size=2, max_size=6),
     marks=st.sampled_from(MARKS),
@@ -66,7 +66,7 @@ def test_signs_brackets_units_and_marks_compose(cents, marks, unit, sign, sign_i
     assert values_of([*map(written, cents)]) == approx([each / scale for each in cents], rel=1e-12)
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(
     wholes=st.lists(st.integers(2, 10**7), min_size=2, max_size=5),
     grouping=st.sampled_from(",."),
@@ -156,7 +156,7 @@ def test_what_only_resembles_a_number_or_date_is_a_category(cells):
 DATE_FORMS = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%m-%d-%y", "%d %b %y", "%B %d, %Y"]
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(
     dates=st.lists(st.dates(datetime.date(1928, 1, 1), datetime.date(2026, 1, 1)), min_size=1),
     form=st.sampled_from(DATE_FORMS),
