@@ -13,7 +13,7 @@ other than TF32's.
 import sys
 import weakref
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from unittest import mock
 
@@ -132,23 +132,6 @@ class SimulatedGpu:
         self.live -= size
 
     def _cuda_functions(self):
-        gpu = self
-
-        class Stream:
-            """Also stands for an event."""
-
-            def __init__(self, *arguments, **keywords):
-                pass
-
-            def wait_stream(self, other):
-                pass
-
-            def record_event(self):
-                return self
-
-            def synchronize(self):
-                gpu.wait("event")
-
         def set_device(device):
             self.current = self.index_of(device)
 
@@ -180,9 +163,6 @@ class SimulatedGpu:
             "memory_reserved": lambda device=None: self.live + idle(),
             "empty_cache": empty_cache,
             "device": on_device,
-            "Stream": Stream,
-            "current_stream": Stream,
-            "stream": lambda stream: nullcontext(),
             "synchronize": nothing,
             "get_device_capability": lambda device=None: (9, 0),
             "get_device_name": lambda device=None: "a simulated GPU",
@@ -231,9 +211,6 @@ class _Functions(TorchFunctionMode):
             raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
         self.gpu.pinned += tensor.nbytes
         return tensor.clone()
-
-    def _on_record_stream(self, function, tensor, stream):
-        assert _device_of(tensor) is not None
 
     def _on_cpu(self, function, tensor):
         return self.gpu.move(tensor, None)

@@ -173,12 +173,6 @@ if not os.fork():
     signal.alarm(20)
     print(np.allclose(torchlogit.fit(x, x[:, 0] > 0).weight, array_model.weight, atol=1e-4))
     print(len(table_model.predict(table)), flush=True)
-    try:
-        torchlogit.fit(table, target="y")
-    except torchlogit.TorchlogitError as error:
-        print("spawn" in str(error), flush=True)
-    os._exit(0)
-os.wait()
 """
 
 
@@ -187,6 +181,11 @@ import os, signal, polars as pl, torchlogit
 table = pl.read_csv(b"a,y\\n1,0\\n2,1\\n3,0\\n").group_by("a").first()
 if not os.fork():
     signal.alarm(40)
+"""
+
+
+# How the child of each of those ends.
+FITTING_THE_TABLE = """
     try:
         torchlogit.fit(table, target="y")
     except torchlogit.TorchlogitError as error:
@@ -203,7 +202,9 @@ os.wait()
     ids=["after a fit", "after the caller's own polars"],
 )
 def test_a_forked_child_works_or_fails_at_once(program, printed):
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program + FITTING_THE_TABLE], capture_output=True, text=True
+    )
     assert done.stdout.split() == printed.split(), done.stderr
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from torchlogit.runtime.process import require_polars_threads
+from torchlogit.sources.table import coded_texts
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -22,6 +23,11 @@ WORD = rf"{_UNSPACED}{{1,2}}|[\S--{_UNSPACED}]+"  # for a rough count of words i
 class Counted(NamedTuple):
     tokens: pl.Series  # all different
     matrix: "csr_array"  # how many times each cell has each. (cells, tokens)
+
+    def of_known(self, vocabulary: pl.Enum) -> "csr_array":
+        """The counts of a vocabulary's tokens, in its order. Other tokens are left out."""
+        places = self.tokens.cast(vocabulary, strict=False).to_physical()
+        return self.matrix @ _indicators(places, places.is_not_null(), len(vocabulary.categories))
 
 
 @dataclass(frozen=True)
@@ -67,14 +73,12 @@ class Tokeniser:
 
 def counted(lists: pl.Series) -> Counted:
     """The different texts in some lists, and a row for each list that counts them."""
-    categories = pl.Categories.random()  # of our own, so that none is added to the caller's
-    texts = lists.explode(empty_as_null=False, keep_nulls=False).cast(pl.Categorical(categories))
-    different = categories.to_series()
+    different, codes = coded_texts(lists.explode(empty_as_null=False, keep_nulls=False))
     lengths = lists.list.len().fill_null(0)
-    return Counted(different, indicators(texts.to_physical(), lengths, len(different)))
+    return Counted(different, _indicators(codes, lengths, len(different)))
 
 
-def indicators(columns: pl.Series, lengths: pl.Series, width: int) -> "csr_array":
+def _indicators(columns: pl.Series, lengths: pl.Series, width: int) -> "csr_array":
     """A 1 in each of `columns` that is not null, with `lengths` of them to each row."""
     from scipy import sparse  # here, so that tables without text never load it
 
@@ -114,7 +118,7 @@ def _word_grams(cells: pl.Series, fewest: int, most: int) -> list[Counted]:
         spelt = [words.gather(different[column]) for column in grams.columns]
         tokens = pl.select(pl.concat_str(spelt, separator=" ")).to_series()
         per_cell = pl.Series(np.maximum(lengths - size + 1, 0))
-        matrix = indicators(places, per_cell, len(tokens))
+        matrix = _indicators(places, per_cell, len(tokens))
         matrix.sum_duplicates()
         parts.append(Counted(tokens, matrix))
     return parts

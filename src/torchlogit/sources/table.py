@@ -260,15 +260,20 @@ def _few_texts(cells: list[str | None]) -> tuple[list[str | None], np.ndarray]:
     return values, np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
 
 
-def _many_texts(cells: pl.Series) -> tuple[list[str | None], np.ndarray]:
+def coded_texts(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The different texts in no fixed order, and each cell's index among them, or null."""
     categories = pl.Categories.random()  # of our own, so that none is added to the caller's
     coded = cells.cast(pl.Categorical(categories))
-    texts = categories.to_series()
+    return categories.to_series(), coded.to_physical()
+
+
+def _many_texts(cells: pl.Series) -> tuple[list[str | None], np.ndarray]:
+    texts, unsorted = coded_texts(cells)
     order = texts.arg_sort()
     places = np.arange(len(texts) + 1, dtype=np.int32)
     places[order.to_numpy()] = places[:-1].copy()
     values = texts.gather(order).to_list()
-    codes = places[coded.to_physical().fill_null(len(texts)).to_numpy()]
+    codes = places[unsorted.fill_null(len(texts)).to_numpy()]
     return [*values, None] if cells.has_nulls() else values, codes
 
 

@@ -48,7 +48,7 @@ def is_in_doubt(forms: Forms, kind: str) -> bool:
     """Whether two readings fit every cell, and disagree on some."""
 
     def both_fit(first: str, second: str) -> bool:
-        return all(getattr(traits, first) and getattr(traits, second) for traits in forms)
+        return _fits(forms, first) and _fits(forms, second)
 
     if kind == "number":
         return both_fit("point", "comma") and any(traits.is_marked for traits in forms)
@@ -110,7 +110,7 @@ def file_convention(columns: Iterable[Forms]) -> str | None:
     """The convention of the columns that fit only one decimal mark, if they agree."""
     proved = set()
     for forms in columns:
-        fitting = [mark for mark in _MARKS.values() if all(getattr(each, mark) for each in forms)]
+        fitting = [mark for mark in _MARKS.values() if _fits(forms, mark)]
         if len(fitting) == 1:
             proved.add(fitting[0])
     return _NAMES[Convention(proved.pop(), grouped=True)] if len(proved) == 1 else None
@@ -124,9 +124,13 @@ def _allowed_orders(read: ReadOptions) -> list[str]:
     return ["day_first", "month_first", *(["year_first"] if read.year_first is None else [])]
 
 
+def _fits(forms: Forms, reading: str) -> bool:
+    return all(getattr(traits, reading) for traits in forms)
+
+
 def _fitting(forms: Forms, readings: list[str], kind: str) -> list[str]:
     """The readings that fit every cell. It is an error if none does."""
-    fitting = [each for each in readings if all(getattr(traits, each) for traits in forms)]
+    fitting = [each for each in readings if _fits(forms, each)]
     if fitting:
         return fitting
     rows = {

@@ -13,7 +13,7 @@ from torchlogit.errors import DataError, count, listing, quote
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.terms.oddities import Oddities
 from torchlogit.features.terms.protocol import Encoding, Entries, Tally, merge_tallies
-from torchlogit.features.tokens import Counted, counted, indicators
+from torchlogit.features.tokens import Counted, counted
 from torchlogit.sources.table import Block
 
 _TAGS_SHOWN = 3  # so that a description or a note fits on a line
@@ -45,9 +45,7 @@ class Tags:
         return None
 
     def encode(self, block: Block) -> Encoding:
-        tags, counts = block.derived(self.name, _counted_tags)
-        features = tags.cast(pl.Enum(self.tags), strict=False).to_physical()
-        known = counts @ indicators(features, features.is_not_null(), self.width)
+        known = block.derived(self.name, _counted_tags).of_known(pl.Enum(self.tags))
         rows, places = known.tocoo().coords
         return Encoding([Entries(rows, places, 1.0)])
 

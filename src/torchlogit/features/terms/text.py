@@ -13,7 +13,7 @@ from torchlogit.errors import DataWarning, count, quote, warn
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
 from torchlogit.features.terms.protocol import Encoding, Entries, Tally, merge_tallies
-from torchlogit.features.tokens import Tokeniser, indicators
+from torchlogit.features.tokens import Tokeniser
 from torchlogit.sources.table import Block
 
 _VOCABULARY = 2**18  # rarer words add little, and every word is saved with the model
@@ -60,14 +60,13 @@ class Text:
 
     def encode(self, block: Block) -> Encoding:
         """New words are ordinary in new text, so they are skipped."""
-        words, counts = block.derived(self.name, self.tokeniser)
-        features = words.cast(self._vocabulary, strict=False).to_physical()
-        known = counts @ indicators(features, features.is_not_null(), self.width)
+        counted = block.derived(self.name, self.tokeniser)
+        known = counted.of_known(self._vocabulary)
         known.sort_indices()
         rows, places = known.tocoo().coords
         values = known.data * self._idf[places]
         lengths = np.sqrt(np.bincount(rows, values**2))
-        unknown = (np.diff(known.indptr) == 0) & (np.diff(counts.indptr) > 0)
+        unknown = (np.diff(known.indptr) == 0) & (np.diff(counted.matrix.indptr) > 0)
         return Encoding([Entries(rows, places, values / lengths[rows])], unknown.nonzero()[0])
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
