@@ -264,12 +264,23 @@ def test_the_host_seldom_waits_however_many_chunks_there_are(
     assert_the_cpus_answer(fitted, x, y, **options)
 
 
+def test_a_sparse_fit_waits_no_more_for_having_many_chunks(monkeypatch):
+    x, y = problem(125_000, 100)
+    x = thinned(x)
+    monkeypatch.setattr("torchlogit.matrix.placement._chunk_rows", lambda *_: len(y) // 12)
+    with SimulatedGpu() as gpu:
+        fitted = fit(x, y)
+    assert gpu.waits.total() <= 60, gpu.waits.most_common()
+    assert_the_cpus_answer(fitted, x, y)
+
+
 def test_a_sparse_lasso_keeps_its_rows_on_the_gpu():
     x, y = problem(125_000, 40)
     x = thinned(x)
     with SimulatedGpu() as gpu:
         fit(x, y, l1=1e-3)
     assert gpu.downloaded < x.data.nbytes / 4
+    assert gpu.waits.total() <= 150, gpu.waits.most_common()
 
 
 def test_tf32_serves_the_inner_products_and_moves_none_to_float64():

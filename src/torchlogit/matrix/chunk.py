@@ -50,7 +50,7 @@ class Chunk:
             return self.ids
         return torch.arange(self.ids.start, self.ids.stop, device=self.targets.device)
 
-    def take(self, rows: Tensor | slice) -> "Chunk":
+    def take(self, rows: Tensor | slice, entries: int | None = None) -> "Chunk":
         def part(values: Tensor) -> Tensor:
             return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
 
@@ -61,7 +61,7 @@ class Chunk:
             ids = self.ids[rows] if isinstance(rows, slice) else rows + self.ids.start
         weights = None if self.weights is None else part(self.weights)
         offset = None if self.offset is None else part(self.offset)
-        return Chunk(self.x.take(rows), part(self.targets), weights, ids, offset)
+        return Chunk(self.x.take(rows, entries), part(self.targets), weights, ids, offset)
 
     def draws(self, salt: int = 0) -> Tensor:
         """A number in [0, 1) for each row, which serves as a random one.
@@ -71,9 +71,9 @@ class Chunk:
         """
         return self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
 
-    def reweighted(self, kept: Tensor, chances: Tensor) -> "Chunk":
+    def reweighted(self, kept: Tensor, chances: Tensor, entries: int | None) -> "Chunk":
         """The rows that were drawn with these chances, weighted so that sums stay unbiased."""
-        chunk = self.take(kept)
+        chunk = self.take(kept, entries)
         return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1)))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":

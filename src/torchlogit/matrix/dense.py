@@ -46,7 +46,10 @@ class Dense:
             1, owners, self.values.cpu() * weight
         )
 
-    def take(self, rows: Tensor | slice) -> "Dense":
+    def row_entries(self) -> int:
+        return self.shape[1]
+
+    def take(self, rows: Tensor | slice, entries: int | None = None) -> "Dense":
         x = self.values
         return Dense(x[rows] if isinstance(rows, slice) else x.index_select(0, rows))
 
@@ -61,8 +64,8 @@ class Dense:
         wide = torch.float64 if self.values.element_size() > 4 else dtype
         return Dense((self.values.to(wide) - shift.to(wide)).to(dtype))
 
-    def dense(self) -> Tensor:
-        return self.values
+    def dense(self, rows: slice = slice(None)) -> Tensor:
+        return self.values[rows]
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Dense":
         return Dense(move(self.values))

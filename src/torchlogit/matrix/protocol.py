@@ -42,7 +42,11 @@ class Matrix(Protocol):
     def grouped(self, weight: Tensor, owners: Tensor, groups: int) -> Tensor:
         """x * weight, summed within the group that owns each column. (rows, groups), on the CPU"""
 
-    def take(self, rows: Tensor | slice) -> Self: ...
+    def row_entries(self) -> Tensor | int:
+        """How many each row stores."""
+
+    def take(self, rows: Tensor | slice, entries: int | None = None) -> Self:
+        """Knowing how many `entries` those rows store spares the host a wait for a GPU."""
 
     def columns(self, index: Tensor) -> Self:
         """The columns of an increasing index."""
@@ -50,7 +54,7 @@ class Matrix(Protocol):
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> Self:
         """x - shift, subtracted before any digits are dropped."""
 
-    def dense(self) -> Tensor: ...
+    def dense(self, rows: slice = slice(None)) -> Tensor: ...
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> Self:
         """The same matrix, with `move` applied to every tensor that its products read."""

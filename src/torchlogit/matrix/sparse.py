@@ -99,7 +99,10 @@ class Sparse:
         products = self.values * weight[self.indices]
         return weight.new_zeros(self.shape[0], groups).index_put_(places, products, accumulate=True)
 
-    def take(self, rows: Tensor | slice) -> "Sparse":
+    def row_entries(self) -> Tensor:
+        return self.starts.diff()
+
+    def take(self, rows: Tensor | slice, entries: int | None = None) -> "Sparse":
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(self.shape[0])
             if stop - start == self.shape[0]:
@@ -109,9 +112,9 @@ class Sparse:
             return Sparse(starts - starts[0], self.indices[span], self.values[span], self.width)
         lengths = self.starts[rows + 1] - self.starts[rows]
         starts = _offsets(lengths)
-        entries = (self.starts[rows] - starts[:-1]).repeat_interleave(lengths)
-        entries += torch.arange(len(entries), dtype=entries.dtype, device=entries.device)
-        indices, values = (part.index_select(0, entries) for part in (self.indices, self.values))
+        places = (self.starts[rows] - starts[:-1]).repeat_interleave(lengths, output_size=entries)
+        places += torch.arange(len(places), dtype=places.dtype, device=places.device)
+        indices, values = (part.index_select(0, places) for part in (self.indices, self.values))
         return Sparse(starts, indices, values, self.width)
 
     def columns(self, index: Tensor) -> "Sparse":
@@ -137,9 +140,14 @@ class Sparse:
         flipped = flipped and flipped.cast(dtype)
         return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
 
-    def dense(self) -> Tensor:
-        places = (self._rows(), self.indices)
-        return self.values.new_zeros(self.shape).index_put_(places, self.values)
+    def dense(self, rows: slice = slice(None)) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        if stop - start < self.shape[0] and self.values.is_cpu:
+            return self.take(rows).dense()
+        # Finding these rows' entries would make the host wait, so the rest go to two spare rows.
+        places = (self._rows().clamp_(start - 1, stop).sub_(start - 1), self.indices)
+        padded = self.values.new_zeros(stop - start + 2, self.width)
+        return padded.index_put_(places, self.values)[1:-1]
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Sparse":
         def one(matrix: Sparse, flipped: Sparse | None) -> Sparse:
@@ -196,16 +204,20 @@ class _Runs:
 
     @classmethod
     def of(cls, transpose: Sparse) -> "_Runs":
-        starts, lengths = transpose.starts, transpose.starts.diff()
-        if transpose.values.dtype == torch.float64 or lengths.max() <= _LONGEST_RUN:
+        starts, columns = transpose.starts, transpose.shape[0]
+        short = starts.is_cpu and starts.diff().max() <= _LONGEST_RUN
+        if short or transpose.values.dtype == torch.float64:
             return cls(transpose)
-        runs = (lengths + (_LONGEST_RUN - 1)) // _LONGEST_RUN
-        owners = torch.repeat_interleave(runs)
-        numbers = torch.arange(len(owners), dtype=starts.dtype, device=starts.device)
-        within = numbers - _offsets(runs).index_select(0, owners)
-        cuts = torch.cat([starts.index_select(0, owners) + _LONGEST_RUN * within, starts[-1:]])
-        matrix = Sparse(cuts, transpose.indices, transpose.values, transpose.width)
-        return cls(matrix, owners.long(), len(lengths))
+        # A run ends with its column or with a block of entries, so their number needs no counting.
+        blocks = starts // _LONGEST_RUN
+        runs = columns + len(transpose.values) // _LONGEST_RUN
+        owners = torch.repeat_interleave(blocks.diff() + 1, output_size=runs)
+        block = torch.arange(runs, dtype=starts.dtype, device=starts.device) - owners
+        cuts = starts.index_select(0, owners).maximum(_LONGEST_RUN * block)
+        matrix = Sparse(
+            torch.cat([cuts, starts[-1:]]), transpose.indices, transpose.values, transpose.width
+        )
+        return cls(matrix, owners.long(), columns)
 
     @cached_property
     def squared(self) -> "_Runs":

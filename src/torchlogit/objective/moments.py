@@ -106,7 +106,7 @@ def _extremes(rows: Rows) -> tuple[Tensor, Tensor]:
         step = 1 + rows.entries_at_once(_DENSE_ENTRIES) // rows.width
         for start in range(0, len(chunk), step):
             part = slice(start, start + step)
-            x = chunk.x.take(part).dense()
+            x = chunk.x.dense(part)
             low = low.minimum(x.masked_fill(absent[part], torch.inf).amin(0))
             high = high.maximum(x.masked_fill(absent[part], -torch.inf).amax(0))
     gathered = torch.stack(rows.ranks.gather(torch.stack([low, high]).cpu())).to(rows.device)

@@ -125,18 +125,18 @@ class Objective:
     def _important(self, theta: Tensor, rate: float) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk's sample, with its rows' curvature."""
 
-        def masks() -> Iterator[tuple[tuple[Chunk, Tensor, Tensor], Tensor]]:
+        def masks() -> Iterator[tuple[Chunk, tuple[Tensor, Tensor], Tensor]]:
             for chunk, logits in self.logits(theta):
                 losses, _, curvature = self.likelihood.derivatives(logits, chunk.targets)
                 chances = chunk.weighted(losses) * rate
-                yield (chunk, curvature, chances), (chunk.draws() < chances)[None]
+                yield chunk, (curvature, chances), (chunk.draws() < chances)[None]
 
         if rate == torch.inf:
             for chunk, logits in self.logits(theta):
                 yield chunk, self.likelihood.derivatives(logits, chunk.targets).curvature
             return
-        for (chunk, curvature, chances), _, kept, _ in picked(masks, self.rows.device):
-            yield chunk.reweighted(kept, chances), curvature[kept]
+        for chunk, (curvature, chances), _, kept, _, entries in picked(masks, self.rows.device):
+            yield chunk.reweighted(kept, chances, entries), curvature[kept]
 
     def penalised_hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
         blocks = self.hessian(theta, rate)
@@ -149,7 +149,7 @@ class Objective:
         step = max(_FEWEST_BLOCK_ROWS, self.rows.entries_at_once(_BLOCK_ENTRIES) // size)
         for start in range(0, len(chunk), step):
             rows = slice(start, start + step)
-            yield rows, self.coordinates.standardised(chunk.x.take(rows).dense())
+            yield rows, self.coordinates.standardised(chunk.x.dense(rows))
 
     def sample(self, bias: Tensor, size: int) -> Self:
         """The objective on about `size` rows, favouring classes that `bias` makes unlikely."""
@@ -163,12 +163,12 @@ class Objective:
         salt = 1 + rows.count % _SALTS  # a sample of a sample must not repeat the draws
         chances = [each.mul_(size / total) for each in losses]
 
-        def masks() -> Iterator[tuple[tuple[Chunk, Tensor], Tensor]]:
+        def masks() -> Iterator[tuple[Chunk, Tensor, Tensor]]:
             for chunk, own in zip(rows.on_device(), chances, strict=True):
-                yield (chunk, own), (chunk.draws(salt) < own)[None]
+                yield chunk, own, (chunk.draws(salt) < own)[None]
 
         drawn = picked(masks, rows.device)
-        parts = (chunk.reweighted(kept, own) for (chunk, own), _, kept, _ in drawn)
+        parts = (each.chunk.reweighted(each.rows, each.item, each.entries) for each in drawn)
         groups = iter(lambda: list(islice(parts, max(1, rows.count // size))), [])
         sample = rows.with_chunks([join(group) for group in groups])
         return replace(self, rows=replace(sample, dtype=self.rows.dtype, streamed=False).settled())

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchlogit.matrix import kernels
 from torchlogit.matrix.chunk import Chunk
-from torchlogit.matrix.selection import picked
+from torchlogit.matrix.selection import Picked, picked
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve
@@ -31,7 +31,10 @@ _CANCELLATION = 16  # roundings: a variance below this, against the mean square,
 
 @dataclass(frozen=True)
 class Preconditioner:
-    """All in the dtype of the products. A first dimension of 1 stands for every output."""
+    """All in the dtype of the products. A first dimension of 1 stands for every output.
+
+    One for a batch has a dimension for the fit in front of the others, and no factors.
+    """
 
     centre: Tensor  # (outputs, features + 1), with 0 for the bias
     inverse: Tensor  # of the centred diagonal, likewise; 0 for a held parameter
@@ -41,17 +44,17 @@ class Preconditioner:
     basis: Tensor | None = None  # (features, features), whose columns `inverse` is then along
 
     def solve(self, gradient: Tensor) -> Tensor:
-        step = torch.addcmul(gradient, self.centre, bias_part(gradient)[:, None], value=-1)
+        step = torch.addcmul(gradient, self.centre, bias_part(gradient)[..., None], value=-1)
         if self.basis is not None:
             along = with_bias(feature_part(step) @ self.basis, bias_part(step)).mul_(self.inverse)
-            step = with_bias(feature_part(along) @ self.basis.T, bias_part(along))
+            step = with_bias(feature_part(along) @ self.basis.mT, bias_part(along))
         elif self.factors is None:
             step.mul_(self.inverse)
         else:
             step = self._by_factors(self.factors, step)
         bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
         # Adding the same to every class changes no probability, and the optimum's sum to zero.
-        return step.sub_(step.mean(0)) if self.coupled else step
+        return step.sub_(step.mean(-2, keepdim=True)) if self.coupled else step
 
     def in_float64(self) -> "Preconditioner":
         tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
@@ -88,9 +91,15 @@ def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = F
     mean = sums / total[:, None] if objective.coordinates.intercept else 0 * sums
     if not spread:
         return Survey(total / rows.total, mean, None)
-    noise = squares * (_CANCELLATION * torch.finfo(rows.dtype).eps)
-    centred = torch.addcmul(squares, mean, sums, value=-1).clamp_(min=noise)
+    centred = spread_about_mean(squares, mean * sums, rows.dtype)
     return Survey(total / rows.total, mean, centred.div_(rows.total))
+
+
+def spread_about_mean(
+    squares: Tensor, of_mean: Tensor, summed_in: torch.dtype = torch.float64
+) -> Tensor:
+    """A sum of squares less the mean's part of it, but no less than its rounding."""
+    return (squares - of_mean).clamp_(min=squares * (_CANCELLATION * torch.finfo(summed_in).eps))
 
 
 def build(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
@@ -133,8 +142,7 @@ def _rotated(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
         squares += kernels.backward(chunk.x.times(narrow).sub_(origin).square_(), curvature)
     squares = rows.ranks.sum(squares)[0].div_(rows.total)
     offsets = (own.mean - common.mean) @ basis
-    noise = squares * (_CANCELLATION * torch.finfo(rows.dtype).eps)
-    spread = (squares - own.total[:, None] * offsets.square()).clamp_(min=noise)
+    spread = spread_about_mean(squares, own.total[:, None] * offsets.square(), rows.dtype)
     spread += feature_part(objective.penalty.l2) @ basis.square()
     diagonal = with_bias(spread, own.total + bias_part(objective.penalty.l2))
     inverse = diagonal.clamp_(min=torch.finfo(rows.dtype).tiny ** 0.5).reciprocal_()
@@ -198,7 +206,7 @@ class _Grams:
         step = max(self.width, self.at_once // self.width)
         roots = curvature.sqrt()
         for start in range(0, len(chunk), step):
-            x = chunk.x.take(slice(start, start + step)).dense()
+            x = chunk.x.dense(slice(start, start + step))
             for output, mean in enumerate(self.means):
                 weighted = (x - mean).mul_(roots[start : start + step, output, None])
                 self.sums[output] += kernels.gram(weighted)
@@ -208,22 +216,23 @@ class _Grams:
     ) -> None:
         """Keep each row with the chance rate x curvature, and weigh it so the sum is unbiased."""
 
-        def masks() -> Iterator[tuple[tuple[Chunk, Tensor], Tensor]]:
+        def masks() -> Iterator[tuple[Chunk, Tensor, Tensor]]:
             for chunk, curvature in curvatures():
                 draws = chunk.draws().to(curvature.dtype)[:, None]
-                yield (chunk, curvature), (curvature * rates > draws).T
+                yield chunk, curvature, (curvature * rates > draws).T
 
-        for (chunk, curvature), outputs, kept, sizes in picked(masks, rates.device):
-            roots = curvature[kept, outputs].maximum(1 / rates[outputs]).sqrt_()[:, None]
-            self._gather(chunk, kept, roots, sizes)
+        for sample in picked(masks, rates.device):
+            curvature = sample.item[sample.rows, sample.groups]
+            self._gather(sample, curvature.maximum(1 / rates[sample.groups]).sqrt_()[:, None])
 
-    def _gather(self, chunk: Chunk, kept: Tensor, roots: Tensor, sizes: list[int]) -> None:
-        """`kept` has `sizes` rows for each output in turn. A row may be there for many outputs."""
+    def _gather(self, sample: Picked[Tensor], roots: Tensor) -> None:
+        """The sample has a group of rows for each output. A row may be there for many."""
+        x, kept, sizes = sample.chunk.x, sample.rows, sample.sizes
         most = max(self.at_once, self.sums.numel())
         together = len(kept) * self.width <= most
-        parts = chunk.x.take(kept).dense().split(sizes) if together else kept.split(sizes)
+        parts = x.take(kept, sample.entries).dense().split(sizes) if together else kept.split(sizes)
         for queue, part, root in zip(self.waiting, parts, roots.split(sizes), strict=True):
-            queue.append((part if together else chunk.x.take(part).dense(), root))
+            queue.append((part if together else x.take(part).dense(), root))
             self.waiting_rows += len(root)
             if not together and self.waiting_rows * self.width > most:
                 self.finish()
