@@ -137,6 +137,15 @@ def tf32(spelling):
         torch.backends.mkldnn.matmul.fp32_precision = before[1]
 
 
+def test_torchs_global_switch_still_governs_tf32_after_a_fit(gpu):
+    torch.backends.fp32_precision = "tf32"
+    try:
+        fit(*problem(6000, 12, 3))
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert precisions() == ("none", "none")
+
+
 @pytest.mark.parametrize("spelling", ["allow_tf32", "fp32_precision", "high", "medium"])
 def test_tf32_costs_no_accuracy_and_stays_on(gpu, spelling):
     x, y = problem(20_000, 30, 4)

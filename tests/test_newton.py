@@ -237,3 +237,13 @@ def test_far_outliers_do_not_end_a_fit_that_has_only_the_diagonal(monkeypatch, s
     assert fitted.history[-1]["train_loss"] == pytest.approx(
         expected.history[-1]["train_loss"], 1e-6
     )
+
+
+def test_an_unpenalised_fit_does_not_wander_in_float32s_rounding():
+    random = np.random.default_rng(0)
+    z = random.standard_normal((6000, 40))
+    logits = z @ random.standard_normal((40, 12)) * 15 / 40**0.5
+    y = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    axes = np.linalg.qr(random.standard_normal((40, 40)))[0]
+    x = ((z * np.geomspace(1, 0.01, 40)) @ axes).astype(np.float32) + 2
+    assert len(plain_fit(x, y, weight_decay=0, inference=False).history) < 30

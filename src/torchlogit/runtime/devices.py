@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -82,12 +83,19 @@ def _without_tf32() -> Iterator[None]:
         return
     with ExitStack() as undo:
         for backend in (on_gpu, on_cpu):
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            undo.callback(_restore_precision, backend, backend.fp32_precision)
         with suppress(RuntimeError):  # as it is for a caller who uses only the newer one
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
         on_gpu.fp32_precision = "ieee"
         yield
+
+
+def _restore_precision(backend: Any, precision: str) -> None:
+    """A value that was only inherited from torch's global switch must go on following it."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
 
 
 @contextmanager

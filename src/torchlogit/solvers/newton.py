@@ -46,6 +46,7 @@ _FAR = 3e-3  # a step that promises this much is worth trying at other lengths
 _NEAR = 1e-2  # from here on the duality gap is worth working out
 _CALM = 0.05  # the `collapse` of a step whose quadratic model can be believed
 _EXACT = 1e-26  # a distance that only an exact solution has
+_ROUNDING_SHOWS = 1e-6  # float32 may keep a distance from falling below this, whatever is asked for
 _SEPARATED = 1e-13  # with no penalty, a loss this low will fall for ever
 _PATIENCE = 5  # steps near the optimum that do not halve the distance, before rounding is blamed
 _FLOAT32_PIVOT = 1e-5  # a Hessian with a smaller one has directions that float32 cannot see
@@ -234,7 +235,8 @@ class Newton(Solver):
         self._measure(point)
         progress.contraction = progress.decrement / previous
         progress.direct = progress.direct and progress.contraction <= FAST
-        halved = progress.decrement <= progress.best / 2 or progress.decrement > self.accuracy.gap
+        near = progress.decrement <= max(self.accuracy.gap, _ROUNDING_SHOWS)
+        halved = progress.decrement <= progress.best / 2 or not near
         progress.best = progress.decrement if halved else progress.best
         progress.stuck = 0 if halved else progress.stuck + 1
 
@@ -279,7 +281,7 @@ class Newton(Solver):
         self.progress.stuck, self.progress.best = 0, math.inf
         if rebuild:
             return self._build(point, self.preconditioning.record.level)
-        self.preconditioning.current = self.preconditioner.in_float64()
+        self.preconditioning.current = self.preconditioner.cast(torch.float64)
         self._measure(point)
         return point
 

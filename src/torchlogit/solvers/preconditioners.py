@@ -56,9 +56,9 @@ class Preconditioner:
         # Adding the same to every class changes no probability, and the optimum's sum to zero.
         return step.sub_(step.mean(-2, keepdim=True)) if self.coupled else step
 
-    def in_float64(self) -> "Preconditioner":
+    def cast(self, dtype: torch.dtype) -> "Preconditioner":
         tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
-        return replace(self, **{name: each.double() for name, each in tensors.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: each.to(dtype) for name, each in tensors.items()})  # type: ignore[arg-type]
 
     def _by_factors(self, factors: Tensor, centred: Tensor) -> Tensor:
         if factors.shape[1] == centred.numel():
