@@ -24,15 +24,17 @@ PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 
 
 def main() -> None:
-    from benchmarks import chart, interfaces, real_data, resources, tasks
+    from benchmarks import chart, interfaces, many, real_data, resources, tasks
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
+    timings = interfaces.ALL | many.ALL
     others = tasks.ALL | resources.ALL
     groups = {
         "real": list(real_data.PROBLEMS),
         "synthetic": list(SYNTHETIC),
         "interfaces": list(interfaces.ALL),
+        "many": list(many.ALL),
         "others": list(others),
     }
     arguments = parse(groups)
@@ -44,8 +46,8 @@ def main() -> None:
     for name in arguments.names:
         if name in others:
             line = f"{name}: {others[name]()}"
-        elif name in interfaces.ALL:
-            timing, target = interfaces.ALL[name]
+        elif name in timings:
+            timing, target = timings[name]
             line = timing().row(name, target)
         else:
             workload = SYNTHETIC[name]() if name in SYNTHETIC else real_data.workload(name)

@@ -178,6 +178,18 @@ def test_deterministic_mode_refuses_nothing(gpu, monkeypatch):
     assert (error, accuracy) == approx((expected["calibration_error"], expected["accuracy"]))
 
 
+@pytest.mark.parametrize("shape", [(4, 50, 12), (20, 10, 12), (200, 12)])
+def test_many_fits_give_the_cpus_models(gpu, shape):
+    x, y = (each[:200] for each in problem(6000, 12, 3))
+    x, y = x.reshape(shape), y.reshape(shape[:-1])
+    weights = None if len(shape) == 3 else np.random.default_rng(0).poisson(1, (12, 200))
+    there = torch.from_numpy(x).to("cuda")
+    expected = torchlogit.fit_many(x, y, sample_weight=weights, device="cpu").predict_proba(x)
+    for rows in (x, there):
+        fitted = torchlogit.fit_many(rows, y, sample_weight=weights, device="cuda")
+        assert fitted.predict_proba(there).cpu() == approx(expected, abs=1e-3)
+
+
 def test_a_differentiable_fit_stays_on_the_gpu(gpu):
     x, y = problem(60, 5, 3)
     expected = torchlogit.differentiable_fit(torch.from_numpy(x), y)[0]

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier, load
     from torchlogit.classifier.export import export_onnx
     from torchlogit.fitting.differentiable import differentiable_fit
+    from torchlogit.fitting.few_shot import few_shot
+    from torchlogit.fitting.many import fit_many
     from torchlogit.fitting.single import fit
     from torchlogit.model.regression import LogisticRegression
     from torchlogit.probing.callback import LinearProbe
@@ -44,7 +46,9 @@ _HOMES = {
     "LogisticRegression": "model.regression",
     "differentiable_fit": "fitting.differentiable",
     "export_onnx": "classifier.export",
+    "few_shot": "fitting.few_shot",
     "fit": "fitting.single",
+    "fit_many": "fitting.many",
     "load": "classifier.classifier",
     "probe": "probing.features",
     "write_report": "report.page",
@@ -73,7 +77,9 @@ __all__ = [
     "UnseenValueWarning",
     "differentiable_fit",
     "export_onnx",
+    "few_shot",
     "fit",
+    "fit_many",
     "load",
     "metrics",
     "plots",

@@ -1,1 +1,1 @@
-"""The recipes: one fit, a penalty search, and the differentiable fit."""
+"""The recipes: one fit, a penalty search, many fits, and the differentiable fit."""

@@ -1,43 +1,51 @@
 """The L2 optimum as a differentiable function of the features, row weights and weight decay."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torchlogit.data.loading import load_training
-from torchlogit.errors import DataError
+from torchlogit.data.many import ManyData, per_row
+from torchlogit.errors import DataError, TorchlogitError
+from torchlogit.fitting.implicit import Labels, pull_back
+from torchlogit.fitting.many import fit_all
 from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.model.likelihood import likelihood_of
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options import checks
 from torchlogit.options.groups import Options, checked
 from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
 from torchlogit.solvers.base import EXACT
-from torchlogit.solvers.linear_algebra import solve
 from torchlogit.solvers.newton import Newton
+
+_GAP = 1e-20  # of a batch's objectives, so that finite differences of the result mean something
+_DECAYS = checks.several(checks.number(0, strict=True))
 
 
 def differentiable_fit(
-    x: Tensor, y: object, weight_decay: Tensor | float = 1e-2, sample_weight: Tensor | None = None
+    x: Tensor,
+    y: object,
+    weight_decay: Tensor | float = 1e-2,
+    sample_weight: Tensor | None = None,
+    *,
+    num_classes: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `weight` and `bias` of `fit(x, y, weight_decay=..., standardize=False)`, in x's dtype.
 
-    Gradients flow to `x`, `sample_weight` and `weight_decay`. They come from differentiating the
-    optimality condition, so memory does not grow with the solver's iterations.
+    Gradients flow to `x`, `sample_weight` and `weight_decay`, and memory does not grow with the
+    solver's iterations. An `x` of (fits, rows, features) is a batch, as for `fit_many`. With
+    `num_classes`, `y` holds class indices, and a class that has no rows keeps its place.
     """
     if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
         raise DataError("x must be a dense floating-point tensor.")
     like = x
     x = x.cpu() if x.is_mps else x  # which has no float64
-    decay = _wide(weight_decay, x.device).reshape(())
-    checked("weight_decay", checks.number(0, strict=True), decay.item())
-    weights = x.new_ones(x.shape[:1]) if sample_weight is None else sample_weight
+    decay = _wide(weight_decay, x.device).reshape(-1)
+    weights = x.new_ones(x.shape[:-1]) if sample_weight is None else sample_weight
     weights = _wide(weights, x.device)
-    weight, bias = _Optimum.apply(x.double(), weights, decay, y)
+    weight, bias, _ = _Optimum.apply(x.double(), weights, decay, y, num_classes)
     return weight.to(like.dtype).to(like.device), bias.to(like.dtype).to(like.device)
 
 
@@ -48,45 +56,76 @@ def _wide(values: Tensor | float, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
+class _Solved(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    labels: Labels
+
+
+def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
+    """With labels of any kind that `fit` takes."""
+    options = Options(sample_weight=weights, standardize=False)
+    data = load_training(x, y, options)
+    device = resolve_device(str(x.device))
+    problem = prepare(data, structure_of(data, options), options, device).problem
+    objective = problem.objective(Strengths(decay)).in_float64()
+    weight, bias = problem.coefficients(Newton(objective, problem.start(), EXACT).run())
+    labelled = np.ones(len(x), bool) if data.active is None else data.active
+    counted = torch.from_numpy(labelled).to(device) | (weights == 0)
+    targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
+    return _Solved(weight, bias, Labels(problem.likelihood, targets[None], counted[None]))
+
+
+def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int | None) -> _Solved:
+    data = ManyData.read(x, y, weights, size, len(decays))
+    if len(data) != x.shape[:-2].numel():
+        raise DataError(f"x must have rows for each of the {len(data):,} fits.")
+    options = Options(standardize=False, device=str(x.device))
+    models = fit_all(data, decays, options, _GAP, every_class=True)
+    weight, bias = (each.to(x.device) for each in (models.weight, models.bias))
+    if x.ndim == 2:
+        weight, bias = weight[0], bias[0]
+    # A row of weight zero still has a derivative by its weight, if it has a label.
+    given = per_row(y, "y", x).expand_as(data.targets)
+    labelled = (given >= 0) & (given < data.classes)
+    targets = given.where(labelled, 0).long()
+    labels = Labels(likelihood_of(models.structure, x.device), targets, labelled)
+    return _Solved(weight, bias, labels)
+
+
 class _Optimum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, decay: Tensor, y: object
-    ) -> tuple[Tensor, Tensor]:
-        options = Options(sample_weight=weights, standardize=False)
+        x: Tensor, weights: Tensor, decay: Tensor, y: object, classes: int | None
+    ) -> tuple[Tensor, Tensor, Labels]:
+        decays = checked("weight_decay", _DECAYS, decay)
         with own_modes(), exact_products(x.device):
-            data = load_training(x, y, options)
-            device = resolve_device(str(x.device))
-            problem = prepare(data, structure_of(data, options), options, device).problem
-            # A constant column's coefficient is zero, but its derivative is not.
-            gain = problem.coordinates.gain.where(problem.coordinates.gain > 0, 1)
-            problem = replace(problem, coordinates=replace(problem.coordinates, gain=gain))
-            objective = problem.objective(Strengths(decay.item())).in_float64()
-            solver = Newton(objective, problem.start(), EXACT)
-            weight, bias = problem.coefficients(solver.run())
-        labelled = np.ones(len(x), bool) if data.active is None else data.active
-        ctx.counted = torch.from_numpy(labelled).to(x.device) | (weights == 0)
-        ctx.problem, ctx.solver = problem, solver
-        ctx.save_for_backward(x, weights, decay, torch.from_numpy(data.targets).to(x.device))
-        return weight, bias
+            if x.ndim == 2 and classes is None and len(decays) == 1:
+                return (*_one(x, weights, decays[0], y),)
+            return (*_many(x, weights, decays, y, classes),)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """With g(theta, inputs) = 0 at the optimum, d theta = -H^-1 (dg / d inputs)."""
-        problem, solver = ctx.problem, ctx.solver
-        *inputs, targets = ctx.saved_tensors
-        with own_modes(), torch.enable_grad():
-            theta = solver.theta.clone().requires_grad_()
-            (pull,) = torch.autograd.grad(problem.coefficients(theta), theta, upstream)
-            with torch.no_grad():
-                product = partial(solver.objective.hessian_product, solver.point)
-                adjoint = solve(product, solver.preconditioner.solve, pull, 1e-11, 2000)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.save_for_backward(*inputs[:3], *output[:2])
+        ctx.labels = output[2]
 
-            x, weights, decay = inputs = [each.detach().requires_grad_() for each in inputs]
-            weight, bias = problem.coefficients(theta)
-            losses = problem.likelihood.loss(x @ weight.T + bias, targets)
-            counted = weights * ctx.counted  # a row with no label has no weight
-            value = counted @ losses / counted.sum() + decay / 2 * weight.square().sum()
-            (gradient,) = torch.autograd.grad(value, theta, create_graph=True)
-            return *torch.autograd.grad(gradient, inputs, -adjoint), None
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *_Pullback.apply(ctx.labels, *ctx.saved_tensors, *upstream[:2]), None, None
+
+
+class _Pullback(torch.autograd.Function):
+    """A function of its own, since under torch.func only a `forward` is given plain tensors."""
+
+    @staticmethod
+    def forward(labels: Labels, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with own_modes():
+            return pull_back(labels, *tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        """There is nothing to keep."""
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise TorchlogitError("differentiable_fit can be differentiated only once.")

@@ -6,6 +6,8 @@ The path runs from strong to weak, as in glmnet (Friedman, Hastie and Tibshirani
 import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
+from torchlogit.fitting.search_batch import FoldBatch
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options, is_searched
@@ -23,6 +26,7 @@ from torchlogit.training.job import Prepared
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
 _MOST_CANDIDATES = 60
+_AHEAD = 8  # candidates in one batch, which is as many as most walks need
 _CLEARLY_WORSE = 0.02  # one loss this far above the best ends the walk
 _WORSE = 0.001  # and so do two in a row this far above it
 _NEGLIGIBLE = 1e-4  # a relative gain in held-out loss that is not worth another fit
@@ -58,7 +62,9 @@ def choose_penalty(
     for name, candidates in given.items():
         if is_searched(candidates):
             scored_on = [own] if own and options.validation is not None else folds()
-            search = Search(scored_on, name, fixed)
+            smooth = name == "weight_decay" and not fixed.l1
+            batch = FoldBatch.of(data, scored_on, options) if smooth else None
+            search = Search(scored_on, name, fixed, batch)
             path = search.run(candidates)
             return Choice(search.strengths(search.best), search.start_for(prepared), path)
     return Choice(fixed, None, [])
@@ -67,10 +73,14 @@ def choose_penalty(
 class Search:
     """Walks from strong penalties to weak ones, until the held-out loss has clearly turned."""
 
-    def __init__(self, folds: list[Fold], name: str, fixed: Strengths) -> None:
+    def __init__(
+        self, folds: list[Fold], name: str, fixed: Strengths, batch: FoldBatch | None
+    ) -> None:
         self.folds = folds
         self.name = name  # of the strength that is searched
         self.fixed = fixed
+        self.batch = batch
+        self.ahead: dict[float, list[Tensor]] = {}  # solutions from the batch, perhaps never needed
         self.path: dict[float, dict[str, float]] = {}
         self.solutions: dict[float, list[Tensor]] = {}  # a theta for each fold
         # Folds whose features are the first one's can borrow its work.
@@ -85,6 +95,7 @@ class Search:
 
     def run(self, candidates: str | list[float]) -> list[dict[str, float]]:
         if isinstance(candidates, list):
+            self._look_ahead(candidates)
             for value in sorted(set(candidates), reverse=True):
                 self._try(value)
         else:
@@ -123,6 +134,8 @@ class Search:
     def _walk(self, value: float, ratio: float, bound: float) -> None:
         losses: list[float] = []
         while len(self.path) < _MOST_CANDIDATES:
+            if not len(losses) % _AHEAD:
+                self._look_ahead(list(accumulate([ratio] * (_AHEAD - 1), mul, initial=value)))
             losses.append(self._try(value))
             best = self.path[self.best]["val_loss"]
             excess = [loss / best - 1 for loss in losses[-2:]]
@@ -175,8 +188,12 @@ class Search:
             if bend * offset**2 / 2 > _NEGLIGIBLE * best:
                 self._try(self.best * ratio**offset)
 
+    def _look_ahead(self, values: list[float]) -> None:
+        if self.batch:
+            self.ahead |= self.batch.solve(values)
+
     def _try(self, value: float) -> float:
-        thetas = self.solutions[value] = self._solve(value)
+        thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value)
         losses = [
             fold.validation.loss(*fold.prepared.problem.coefficients(theta))
             for fold, theta in zip(self.folds, thetas, strict=True)

@@ -2,7 +2,8 @@
 
 `loss` is the definition, and autograd differentiates it. Tests hold the rest to it.
 
-Logits are (rows, outputs). Targets take the forms that torch's own losses take:
+Logits are (rows, outputs), or in a batch (fits, outputs, rows). Targets take the forms that torch's
+own losses take:
 
 | structure            | whole numbers         | floats                                       |
 | -------------------- | --------------------- | -------------------------------------------- |
@@ -195,7 +196,7 @@ class Categorical:
         """Each row's class probabilities. (rows, classes)"""
         if not targets.is_floating_point():
             targets = torch.zeros_like(logits).scatter_(1, targets.long()[:, None], 1)
-        return _smoothed(targets.to(logits.dtype), self.smoothing)
+        return _smoothed(targets.to(logits.dtype), self.smoothing, dim=1)
 
 
 def likelihood_of(
@@ -221,9 +222,9 @@ def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return losses, bounded.sigmoid(), bounded.neg_().sigmoid_()
 
 
-def _smoothed(shares: Tensor, smoothing: float) -> Tensor:
-    """Mixed with equal shares along the last dimension (Szegedy and others, 2016)."""
-    return shares.lerp(shares.mean(-1, keepdim=True), smoothing) if smoothing else shares
+def _smoothed(shares: Tensor, smoothing: float, dim: int = -1) -> Tensor:
+    """Mixed with equal shares along a dimension (Szegedy and others, 2016)."""
+    return shares.lerp(shares.mean(dim, keepdim=True), smoothing) if smoothing else shares
 
 
 def _row_sums(values: Tensor) -> Tensor:

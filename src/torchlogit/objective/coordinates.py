@@ -31,7 +31,7 @@ def with_bias(features: Tensor, bias: Tensor | float) -> Tensor:
     """The two parts joined. (..., features) -> (..., features + 1)"""
     if not isinstance(bias, Tensor):
         return F.pad(features, (0, 1), value=bias)
-    if features.ndim > 1 and features.stride(0) < features.stride(1):
+    if features.ndim == 2 and features.stride(0) < features.stride(1):
         return torch.cat([features.T, bias[None]]).T  # sparse products give and want this layout
     return torch.cat([features, bias[..., None]], -1)
 

@@ -94,3 +94,19 @@ class FitKeywords(LabelKeywords, total=False):
     device: str
     seed: int
     trainer: Mapping[str, object] | None
+
+
+class ManyKeywords(TypedDict, total=False):
+    """Those of `fit` that `fit_many` applies to every fit."""
+
+    l1: "Strength"
+    standardize: bool
+    intercept: bool
+    label_smoothing: float
+    firth: bool
+    multiclass: Literal["softmax", "ovr"]
+    inference: bool | None
+    folds: int | None
+    max_epochs: int | None
+    device: str
+    seed: int

@@ -12,19 +12,21 @@ _BIAS_MARGIN = 10  # the bias's curvature is known only from the last preconditi
 
 
 def duality_gap(objective: Objective, gradient: Tensor, preconditioner: Preconditioner) -> Scalar:
-    """An upper bound on the distance, which is infinite without a penalty.
+    return scalar(duality_gaps(gradient, objective.penalty.l2_like(gradient)[None], preconditioner))
+
+
+def duality_gaps(gradient: Tensor, l2: Tensor, preconditioner: Preconditioner) -> Tensor:
+    """An upper bound on the distance, for one fit or each of a batch. Infinite without a penalty.
 
     The residuals are a point of the dual problem once they sum to zero, as they do at the best
     bias. The gap there is sum(gradient^2 / l2) / 2 (Boyd and Vandenberghe, 2004, section 9.1.2).
     Moving to that bias centres the gradient, and itself gains a little.
     """
-    by_bias = bias_part(gradient)[:, None]
+    by_bias = bias_part(gradient)[..., None]
     squares = torch.addcmul(gradient, preconditioner.centre, by_bias, value=-1).square_()
-    by_weights = (
-        feature_part(squares).sum(0) / feature_part(objective.penalty.l2_like(gradient))
-    ).sum()
-    by_biases = (bias_part(squares) * bias_part(preconditioner.inverse)).sum()
-    return scalar(torch.add(by_weights, by_biases, alpha=_BIAS_MARGIN).nan_to_num(torch.inf)) / 2
+    by_weights = (feature_part(squares).sum(-2) / feature_part(l2)[..., 0, :]).sum(-1)
+    by_biases = (bias_part(squares) * bias_part(preconditioner.inverse)).sum(-1)
+    return torch.add(by_weights, by_biases, alpha=_BIAS_MARGIN).nan_to_num(torch.inf, torch.inf) / 2
 
 
 def collapse(objective: Objective, before: Point, after: Point) -> float:

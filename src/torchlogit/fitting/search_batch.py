@@ -1,0 +1,72 @@
+"""Solving every fold of a small search for several weight decays at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.data.labelled import LabelledData
+from torchlogit.data.many import ManyData
+from torchlogit.fitting.folds import Fold
+from torchlogit.fitting.together import solve_together
+from torchlogit.matrix.dense import Dense
+from torchlogit.options.groups import ModelOptions
+from torchlogit.sources.arrays import Array
+
+_MOST_WORK = 1.5e6  # rows x features x outputs; past this, warm starts along the path are faster
+_MOST_LOGITS = 2e4
+_GAP = 1e-7  # far less than would show in a held-out loss
+
+
+@dataclass(frozen=True)
+class FoldBatch:
+    folds: list[Fold]
+    data: ManyData  # a fit for each fold
+    options: ModelOptions
+
+    @classmethod
+    def of(cls, data: LabelledData, folds: list[Fold], options: ModelOptions) -> "FoldBatch | None":
+        """None unless the folds share a small matrix and a plain likelihood."""
+        source, structure = data.source, folds[0].prepared.structure
+        if not (isinstance(source, Array) and isinstance(source.x, Dense)):
+            return None
+        logits = source.rows * structure.outputs
+        small = logits <= _MOST_LOGITS and logits * source.x.shape[1] <= _MOST_WORK
+        plain = structure.kind in ("binary", "softmax") and not data.soft and data.offsets is None
+        if not (small and plain and source.ranks.size == 1):
+            return None
+        weights = torch.from_numpy(np.stack([_weights(data, fold.held) for fold in folds]))
+        targets = torch.from_numpy(data.targets).long() * (weights > 0)
+        return cls(folds, ManyData(source.x.values, targets, weights, structure.classes), options)
+
+    def solve(self, decays: list[float]) -> dict[float, list[Tensor]]:
+        """Each fold's theta, for those of the decays that were solved in every fold."""
+        data, size = self.data, len(self.folds)
+        targets, weights = (each.repeat(len(decays), 1) for each in (data.targets, data.weights))
+        every = ManyData(data.x, targets, weights, data.classes)
+        strengths = weights.new_tensor(decays).repeat_interleave(size)
+        device = self.folds[0].prepared.problem.rows.device
+        groups = list(solve_together(every, strengths, self.options, device, _GAP))
+        weight, bias, solved = (
+            torch.cat([getattr(group, name) for group in groups]).unflatten(0, (-1, size))
+            for name in ("weight", "bias", "solved")
+        )
+        return {
+            decay: [
+                fold.prepared.problem.theta(weight[at, place], bias[at, place])
+                for place, fold in enumerate(self.folds)
+            ]
+            for at, (decay, whole) in enumerate(zip(decays, solved.all(1).tolist(), strict=True))
+            if whole
+        }
+
+
+def _weights(data: LabelledData, held: LabelledData) -> np.ndarray:
+    """Of a fold's training rows, with zero for the others."""
+    weights = np.ones(len(data.targets)) if data.weights is None else data.weights.astype(float)
+    if data.active is not None:
+        weights = np.where(data.active, weights, 0)
+    if held.source is data.source and held.active is not None:
+        weights = np.where(held.active, 0, weights)
+    return weights
