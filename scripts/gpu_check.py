@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # before SciPy loads, or scikit-learn refuses tensors
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -83,10 +85,13 @@ def race(name: str, workload: Workload, device: str) -> bool:
 
 
 def many_small(fits: int, device: str) -> bool:
-    """Episodes of a few-shot evaluation, one call for each."""
-    episodes = [dense(25, 384, 5, 1e-2, seed) for seed in range(fits)]
-    ours, fitted = best_time(lambda: [fit(each, device) for each in episodes], 2, 2)
-    cpu, references = best_time(lambda: [fit(each, "cpu") for each in episodes], 2, 2)
+    """Episodes of a few-shot evaluation, in one call."""
+    labels = np.arange(25) % 5
+    episodes = [replace(dense(25, 384, 5, 1e-2, seed), y=labels) for seed in range(fits)]
+    x, y = np.stack([each.x for each in episodes]), np.stack([each.y for each in episodes])
+    together = partial(torchlogit.fit_many, x, y, weight_decay=1e-2, standardize=False)
+    ours, fitted = best_time(partial(together, device=device), 2, 2)
+    cpu, references = best_time(partial(together, device="cpu"), 2, 2)
     bests = list(map(value, episodes, references))
     pairs = list(zip(episodes, bests, strict=True))
     peer = sum(on_device.lbfgs(each, device, best * (1 + GAP), 1)[0] for each, best in pairs)

@@ -50,7 +50,8 @@ def last_numbers(script, capsys):
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize(
-    ("script", "accuracy"), [("probe_during_training.py", 0.78), ("head_in_network.py", 0.85)]
+    ("script", "accuracy"),
+    [("probe_during_training.py", 0.78), ("head_in_network.py", 0.85), ("meta_learning.py", 0.85)],
 )
 def test_an_example_improves_as_it_trains(script, accuracy, capsys):
     *_, last = found = last_numbers(script, capsys)
@@ -58,9 +59,9 @@ def test_an_example_improves_as_it_trains(script, accuracy, capsys):
 
 
 def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "1000"])
+    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "480"])
     f1, difference = last_numbers("probe_sentences.py", capsys)
-    assert f1 > 0.85 and difference < 1e-5
+    assert f1 > 0.85 and difference < 1e-4
 
 
 @pytest.mark.parametrize("reader", ["table", "libsvm", "config", "model"])

@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import ConfigError, DataError, metrics, plots
-from torchlogit.classifier.evaluation import Scored, metric_names
 from torchlogit.classifier.thresholds import chosen_rule, fixed_rule
 from torchlogit.cli import display
 from torchlogit.errors import MetricWarning
 from torchlogit.metrics import ranking
+from torchlogit.metrics.evaluation import Scored, metric_names
 from torchlogit.model.structure import Structure
 from torchlogit.report.page import render
 

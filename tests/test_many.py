@@ -157,7 +157,7 @@ def test_a_small_search_finds_the_same_path_in_a_batch(monkeypatch, options):
 
 
 @pytest.mark.parametrize(("rows", "width", "classes"), [(8, 2, 2), (8, 2, 4), (5, 7, 3)])
-def test_the_differentiable_fit_of_a_batch_passes_gradcheck(rows, width, classes):
+def test_the_differentiable_fit_of_a_batch_passes_gradcheck(rows, width, classes, lone_fits):
     x, y = (torch.from_numpy(each) for each in problems(2, rows, width, classes))
     y[1] %= 2
     weights = torch.linspace(0.5, 2, 2 * rows).double().view(2, rows)
@@ -173,6 +173,7 @@ def test_the_differentiable_fit_of_a_batch_passes_gradcheck(rows, width, classes
     value = losses @ weights[1] / weights[1].sum()
     (slope,) = torch.autograd.grad(value + 0.3 / 2 * weight[1].square().sum(), weight)
     assert slope.abs().max() < 1e-6
+    assert not lone_fits
 
 
 @pytest.mark.parametrize("fits", [slice(None), 0], ids=["batch", "one"])

@@ -25,13 +25,15 @@ if TYPE_CHECKING:
     from torchlogit import metrics, plots
     from torchlogit.classifier.classifier import Classifier, load
     from torchlogit.classifier.export import export_onnx
+    from torchlogit.fitting.calibration import calibrate
     from torchlogit.fitting.differentiable import differentiable_fit
     from torchlogit.fitting.few_shot import few_shot
     from torchlogit.fitting.many import fit_many
     from torchlogit.fitting.single import fit
     from torchlogit.model.regression import LogisticRegression
     from torchlogit.probing.callback import LinearProbe
-    from torchlogit.probing.features import probe
+    from torchlogit.probing.extraction import extract
+    from torchlogit.probing.features import probe, probe_layers
     from torchlogit.report.page import write_report
     from torchlogit.training.callbacks import EarlyStopping
     from torchlogit.training.module import LogisticModule
@@ -51,6 +53,9 @@ _HOMES = {
     "fit_many": "fitting.many",
     "load": "classifier.classifier",
     "probe": "probing.features",
+    "probe_layers": "probing.features",
+    "extract": "probing.extraction",
+    "calibrate": "fitting.calibration",
     "write_report": "report.page",
 }
 _MODULES = ("metrics", "plots", "sklearn", "torchmetrics")
@@ -75,8 +80,10 @@ __all__ = [
     "TorchlogitError",
     "TorchlogitWarning",
     "UnseenValueWarning",
+    "calibrate",
     "differentiable_fit",
     "export_onnx",
+    "extract",
     "few_shot",
     "fit",
     "fit_many",
@@ -84,6 +91,7 @@ __all__ = [
     "metrics",
     "plots",
     "probe",
+    "probe_layers",
     "write_report",
 ]
 

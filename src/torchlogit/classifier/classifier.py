@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from torchlogit import limits
 from torchlogit.classifier import model_file
 from torchlogit.classifier.contrasts import contrasts
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.classifier.layers import class_names, read_layer
 from torchlogit.classifier.scoring import logit_chunks, score
 from torchlogit.classifier.thresholds import (
-    Rule,
     chosen_rule,
     fixed_rule,
     is_goal,
@@ -29,6 +27,8 @@ from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.sparse import Sparse
+from torchlogit.metrics.evaluation import Scored
+from torchlogit.metrics.rule import Rule
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.objective.coordinates import with_bias

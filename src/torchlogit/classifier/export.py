@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.thresholds import Rule
 from torchlogit.errors import MissingExtraError
+from torchlogit.metrics.rule import Rule
 from torchlogit.model.structure import Structure
 from torchlogit.runtime import files
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TypeGuard
 
 import torch
@@ -23,6 +22,7 @@ from torchlogit.errors import (
 from torchlogit.metrics.decisions import Cells
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.ranking import sweep
+from torchlogit.metrics.rule import EVEN, Rule
 from torchlogit.model.structure import Structure
 from torchlogit.options.groups import DecisionOptions
 from torchlogit.options.keywords import Label
@@ -31,33 +31,9 @@ from torchlogit.sources.cells import find
 Goal = str | dict[str, float]  # "f1", two costs, or a bound such as {"min_recall": 0.8}
 Threshold = float | list[float]  # a list has one for each label
 
-_EVEN = 0.5  # the threshold that decides for the likelier side
 _LEAST_GAP = 1e-13  # probabilities closer than this, relatively, may swap places by rounding
 _ROUNDING = 1e-14  # rates that differ by less are equal; it also weighs a tie-breaker
 _FEW_POSITIVES = 5  # with fewer, one row moves recall by more than a fifth
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A threshold for each yes/no output, or else the likeliest class after weighting."""
-
-    structure: Structure
-    thresholds: list[float]
-    class_weights: list[float] | None = None
-
-    def decide(self, logits: Tensor) -> Tensor:
-        """Class indices (rows,), or for multi-label 0 and 1 (rows, labels)."""
-        if not self.structure.thresholded:
-            scores = self.structure.class_logits(logits)
-            if self.class_weights:
-                scores = scores + logits.new_tensor(self.class_weights).log()
-            return scores.argmax(1)
-        thresholds = logits.new_tensor(self.thresholds)
-        # At one half the logit's sign is exact, where its sigmoid may have rounded.
-        yes = torch.where(thresholds == _EVEN, logits > 0, logits.sigmoid() > thresholds)
-        if self.structure.kind == "binary":
-            yes = yes[:, 0]
-        return yes.to(torch.uint8)
 
 
 def is_goal(threshold: Threshold | Goal) -> TypeGuard[Goal]:
@@ -65,7 +41,7 @@ def is_goal(threshold: Threshold | Goal) -> TypeGuard[Goal]:
 
 
 def check_threshold(threshold: Threshold | Goal, structure: Structure) -> None:
-    if not structure.thresholded and threshold != _EVEN:
+    if not structure.thresholded and threshold != EVEN:
         raise ConfigError(
             f"threshold is for two classes or multi-label, but there are {structure.classes} "
             "classes. Use class_weight to move decisions."
@@ -98,7 +74,7 @@ def planned_rule(structure: Structure, data: LabelledData, options: DecisionOpti
             OptionWarning,
             "class_weight has no effect here: the threshold goal alone sets the decisions.",
         )
-    return fixed_rule(structure, _EVEN)
+    return fixed_rule(structure, EVEN)
 
 
 def require_positive(structure: Structure, classes: list[Label], *, named: bool) -> None:

@@ -60,7 +60,7 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
 
 def evaluate(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
-    from torchlogit.classifier.evaluation import without_nan
+    from torchlogit.metrics.evaluation import without_nan
 
     classifier = load(args.model)
     classifier.threshold = args.options.pop("threshold", None)

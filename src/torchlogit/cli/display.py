@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import printable, quote
 from torchlogit.features.protocol import Encoder
+from torchlogit.metrics.evaluation import Scored
 from torchlogit.report import wording
 
 _MOST_ROWS = 200  # of any table; more would scroll everything else away

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 from torchlogit import examples
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.evaluation import Scored, without_nan
 from torchlogit.classifier.model_file import FILE_NAME, file_of
 from torchlogit.cli import display
 from torchlogit.cli.progress import Progress
@@ -24,6 +23,7 @@ from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
 from torchlogit.errors import ConfigError, OptionWarning, listing, warn
 from torchlogit.fitting.single import fit_labelled
+from torchlogit.metrics.evaluation import Scored, without_nan
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run, TrainingOptions
 from torchlogit.options.keywords import LabelKeywords

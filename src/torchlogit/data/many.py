@@ -9,12 +9,11 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.matrix.dense import share_memory
+from torchlogit.metrics.logits import NO_LABEL
 from torchlogit.objective.batch import is_shared, of_fits
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
 from torchlogit.sources.arrays import as_array_source, as_vector
-
-_NO_LABEL = -100  # as torch's losses have it
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class ManyData:
             raise DataError(f"The number of fits must be one number above 0, but {found}.")
         if not is_shared(features):
             features = features.expand(fits, -1, -1)
-        weights = weights.expand(fits, -1) * ((labels != _NO_LABEL) & ~labels.isnan())
+        weights = weights.expand(fits, -1) * ((labels != NO_LABEL) & ~labels.isnan())
         labels = labels.expand(fits, -1).where(weights > 0, 0)
         most = classes or limits.CLASSES
         odd = (labels < 0) | (labels >= most) | (labels != labels.long())

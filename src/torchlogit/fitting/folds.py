@@ -3,12 +3,16 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from torchlogit.classifier.scoring import Scores, score
+from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import muted
 from torchlogit.fitting.preparation import prepare
+from torchlogit.metrics.evaluation import Scored
+from torchlogit.metrics.rule import EVEN
 from torchlogit.model.structure import Structure
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
@@ -27,6 +31,15 @@ class Fold:
         rows = held.rows(prepared.encoder, prepared.problem.rows.device, scoring=True)
         validation = Validation(rows.settled(), prepared.encoder, prepared.problem.likelihood)
         return cls(prepared, held, validation)
+
+    def accuracy(self, theta: Tensor) -> float:
+        """On the held rows, deciding for the likeliest class."""
+        with muted():
+            scores = score(
+                self.prepared.encoder, *self.prepared.problem.coefficients(theta), self.held
+            )
+        rule = fixed_rule(self.prepared.structure, EVEN)
+        return Scored(rule, self.held.classes, *scores).metric("accuracy")
 
 
 def make_folds(

@@ -26,6 +26,7 @@ from torchlogit.training.job import Prepared
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
 _MOST_CANDIDATES = 60
+_ACCURACY_PATIENCE = 2  # weaker candidates that must be no more accurate than the chosen one
 _AHEAD = 8  # candidates in one batch, which is as many as most walks need
 _CLEARLY_WORSE = 0.02  # one loss this far above the best ends the walk
 _WORSE = 0.001  # and so do two in a row this far above it
@@ -65,8 +66,13 @@ def choose_penalty(
             smooth = name == "weight_decay" and not fixed.l1
             batch = FoldBatch.of(data, scored_on, options) if smooth else None
             search = Search(scored_on, name, fixed, batch)
-            path = search.run(candidates)
-            return Choice(search.strengths(search.best), search.start_for(prepared), path)
+            search.run(candidates)
+            chosen = search.best
+            if options.select == "accuracy":
+                chosen = search.most_accurate(extend=not isinstance(candidates, list))
+            return Choice(
+                search.strengths(chosen), search.start_for(prepared, chosen), search.lines
+            )
     return Choice(fixed, None, [])
 
 
@@ -93,7 +99,7 @@ class Search:
     def strengths(self, value: float) -> Strengths:
         return self.fixed._replace(**{self.name: value})
 
-    def run(self, candidates: str | list[float]) -> list[dict[str, float]]:
+    def run(self, candidates: str | list[float]) -> None:
         if isinstance(candidates, list):
             self._look_ahead(candidates)
             for value in sorted(set(candidates), reverse=True):
@@ -105,11 +111,36 @@ class Search:
             if self.best == top and self.name == "weight_decay":
                 self._walk(top * ratio, ratio, top * _UPWARD_REACH)
             self._refine(ratio)
+
+    @property
+    def lines(self) -> list[dict[str, float]]:
         return [self.path[value] for value in sorted(self.path, reverse=True)]
 
-    def start_for(self, prepared: Prepared) -> Tensor | None:
+    def most_accurate(self, *, extend: bool) -> float:
+        """Accuracy often peaks at a weaker penalty than log loss does, so the walk may `extend`."""
+
+        def rank(value: float) -> tuple[float, float]:
+            line = self.path[value]
+            if "val_accuracy" not in line:
+                pairs = zip(self.folds, self.solutions[value], strict=True)
+                scores = [fold.accuracy(theta) for fold, theta in pairs]
+                line["val_accuracy"] = float(np.average(scores, weights=self._sizes))
+            return -line["val_accuracy"], line["val_loss"]
+
+        while True:
+            chosen = min(self.path, key=rank)
+            near_end = chosen in sorted(self.path)[:_ACCURACY_PATIENCE]
+            if not (extend and near_end and len(self.path) < _MOST_CANDIDATES):
+                return chosen
+            self._try(min(self.path) / _RATIO[self.name])
+
+    @property
+    def _sizes(self) -> list[float]:
+        return [fold.validation.rows.total for fold in self.folds]
+
+    def start_for(self, prepared: Prepared, value: float) -> Tensor | None:
         """For the final fit: the folds' mean solution, if their features are its own."""
-        pairs = zip(self.folds, self.solutions[self.best], strict=True)
+        pairs = zip(self.folds, self.solutions[value], strict=True)
         known = [theta for fold, theta in pairs if fold.prepared.has_features_of(prepared)]
         if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
             return None
@@ -198,12 +229,11 @@ class Search:
             fold.validation.loss(*fold.prepared.problem.coefficients(theta))
             for fold, theta in zip(self.folds, thetas, strict=True)
         ]
-        sizes = [fold.validation.rows.total for fold in self.folds]
         error = np.std(losses, ddof=1) / len(losses) ** 0.5 if len(losses) > 1 else 0
         nonzero = [int(feature_part(theta).count_nonzero()) for theta in thetas]
         self.path[value] = {
             self.name: value,
-            "val_loss": float(np.average(losses, weights=sizes)),
+            "val_loss": float(np.average(losses, weights=self._sizes)),
             "val_loss_se": float(error),
             "nonzero": float(np.mean(nonzero)),
         }

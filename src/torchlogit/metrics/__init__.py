@@ -20,6 +20,7 @@ from torchlogit.metrics.decisions import (
     precision,
     recall,
 )
+from torchlogit.metrics.logits import evaluate
 from torchlogit.metrics.probabilities import (
     bias_by_bucket,
     brier,
@@ -41,6 +42,7 @@ __all__ = [
     "calibration_curve",
     "calibration_error",
     "confusion_matrix",
+    "evaluate",
     "f1",
     "fpr",
     "log_loss",

@@ -196,6 +196,9 @@ class TrainingOptions(Settings):
 
     validation: object = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
     folds: int | None = option(None, c.integer(2, 100), "cross-validation folds (default: 5)")
+    select: str = option(
+        "log_loss", c.choice("log_loss", "accuracy"), "what chooses a penalty: log_loss or accuracy"
+    )
     init: "Classifier | str | None" = option(
         None, c.model_or_path, "a model to start from", verbatim=True
     )

@@ -85,6 +85,7 @@ class FitKeywords(LabelKeywords, total=False):
 
     validation: object
     folds: int | None
+    select: Literal["log_loss", "accuracy"]
     init: "Classifier | str | PathLike[str] | None"
     solver: Literal["auto", "sgd", "adam"]
     batch_size: int | None

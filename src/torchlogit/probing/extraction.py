@@ -1,105 +1,202 @@
 """Running a backbone over a loader once, without changing either."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, product
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.data import DistributedSampler
 
-from torchlogit.errors import ConfigError, DataError, quote, suggest
+from torchlogit.errors import ConfigError, DataError, quote
+from torchlogit.metrics.logits import NO_LABEL
+from torchlogit.probing import network
+from torchlogit.probing.network import Layers
+from torchlogit.probing.pooling import Pool, main_tensor, pooled, read_pools
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources.batches import gather_batches, unpadded_rows
+from torchlogit.sources.arrays import as_vector
+from torchlogit.sources.batches import as_batches, as_tensor, pair, random_state_kept, unpadded_rows
+from torchlogit.sources.row_store import RowStore
 
-Unpack = Callable[[Any], tuple[Any, Any]]
+Unpack: TypeAlias = Callable[[Any], tuple[Any, Any]]
+Pools: TypeAlias = Pool | Sequence[Pool]
+Key: TypeAlias = tuple[str | None, Pool]
+_LABEL_KEYS = ("labels", "label")  # as Hugging Face's collators and data sets name them
+_MASK_KEY = "attention_mask"
+
+
+class Extracted(NamedTuple):
+    features: dict[Key, Tensor]
+    labels: Tensor | np.ndarray | None  # an array only if they are not numbers
 
 
 def extract(
-    backbone: Callable[..., Any], loader: Any, layer: str | None, unpack: Unpack, owner: Any = None
-) -> tuple[Tensor, np.ndarray]:
-    """Features and labels. `owner` is the module that `backbone` runs, if it is not one itself."""
-    module = owner or getattr(backbone, "__self__", backbone)
-    module = module if isinstance(module, nn.Module) else nn.Module()
-    device = next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
+    model: Callable[..., Any],
+    loader: Any,
+    layers: Layers = None,
+    pool: Pools = None,
+    *,
+    normalize: bool = False,
+    unpack: Unpack | None = None,
+    owner: nn.Module | None = None,
+) -> Extracted:
+    """`({(layer, pool): features}, labels)`, from one pass. docs/probes.md has the arguments."""
+    return Extractor.of(model, layers, pool, normalize, unpack, owner).run(loader)
 
-    with torch.no_grad(), _evaluating(module), _tapped(module, layer) as tapped:
 
-        def features(batch: Any) -> tuple[Any, Any]:
-            x, y = unpack(batch)
-            x = _moved(x, device)
-            tapped.clear()
-            output = backbone(**x) if isinstance(x, Mapping) and backbone is module else backbone(x)
-            if layer is not None and not tapped:
-                raise ConfigError(f"The layer {quote(layer)} did not run in the forward pass.")
-            output = tapped[-1] if tapped else output
-            if y is None:
-                raise DataError("A probe needs batches of (x, y). For others, pass unpack.")
-            if not isinstance(output, Tensor | np.ndarray):
+@dataclass(frozen=True)
+class Extractor:
+    backbone: Callable[..., Any]
+    module: nn.Module  # the one that `backbone` is or runs, or else an empty one
+    layers: list[str | None]
+    pools: list[Pool]
+    normalize: bool
+    unpack: Unpack
+
+    @classmethod
+    def of(
+        cls,
+        backbone: Callable[..., Any],
+        layers: Layers,
+        pool: Pools,
+        normalize: bool,
+        unpack: Unpack | None,
+        owner: nn.Module | None,
+    ) -> "Extractor":
+        module = getattr(backbone, "__self__", backbone) if owner is None else owner
+        module = module if isinstance(module, nn.Module) else nn.Module()
+        found = network.find_layers(module, layers)
+        return cls(backbone, module, found, read_pools(pool), normalize, unpack or _split)
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(product(self.layers, self.pools))
+
+    def only(self, key: Key) -> "Extractor":
+        return replace(self, layers=[key[0]], pools=[key[1]])
+
+    def run(self, loader: Any, most_batches: int | None = None) -> Extracted:
+        batches = as_batches(loader)
+        stores = {key: RowStore(len(self.keys)) for key in self.keys}
+        labels, sizes = [], []
+        with random_state_kept(batches), network.evaluating(self.module):
+            for batch in islice(batches, most_batches):
+                one = _Pass(self, *self.unpack(batch))
+                for key, rows in one.run().items():
+                    stores[key].add(rows)
+                sizes.append(one.sizes)
+                if one.labels is not None:
+                    labels.append(one.labels)
+        features = {key: store.joined() for key, store in stores.items()}
+        y = np.concatenate(labels) if labels else None
+        if most_batches is None:
+            features, y = _from_all_ranks(features, y, np.concatenate(sizes), loader)
+        numeric = y is not None and y.dtype.kind in "bif"
+        return Extracted(features, torch.from_numpy(y) if numeric else y)
+
+
+class _Pass:
+    """One batch through the network. Outputs are pooled at once, so that none is held for long."""
+
+    def __init__(self, extractor: Extractor, x: Any, y: Any) -> None:
+        self.extractor = extractor
+        self.x = network.moved(x, network.device_of(extractor.module))
+        self.labels = None if y is None else as_vector(y, "y").copy()
+        self.mask: Tensor | None = None
+        self.found: dict[Key, Tensor] = {}
+        self.sizes = np.ones(0, int)  # the rows that each example gave
+
+    def run(self) -> dict[Key, Tensor]:
+        backbone, module = self.extractor.backbone, self.extractor.module
+        self._note_mask(self.x)
+        with self._listening():
+            as_keywords = isinstance(self.x, Mapping) and backbone is module
+            output = backbone(**self.x) if as_keywords else backbone(self.x)
+        if None in self.extractor.layers:
+            self._take(None, output)
+        if missing := [key[0] for key in self.extractor.keys if key not in self.found]:
+            raise ConfigError(f"The layer {quote(missing[0])} did not run in the forward pass.")
+        rows = len(next(iter(self.found.values())))
+        self.sizes = np.ones(rows, int)
+        if "tokens" in self.extractor.pools and (kept := self._tokens()) is not None:
+            self.sizes = kept.sum(1).numpy()
+            if self.labels is not None:
+                self.labels = self.labels.reshape(kept.shape)[kept.numpy()]
+        for (layer, _), each in self.found.items():
+            if len(each) != (wanted := rows if self.labels is None else len(self.labels)):
                 raise DataError(
-                    "A probe needs features as one tensor, but the backbone gave a "
-                    f"{type(output).__name__}. Wrap it in a function, or name a layer."
+                    f"A batch of {wanted:,} has {len(each):,} rows from {_name(layer)}. The batch "
+                    "must be the first dimension of its output."
                 )
-            return output, y
+        return self.found
 
-        x, y = gather_batches(loader, features)
-    assert y is not None
-    return _from_all_ranks(x, y, getattr(loader, "sampler", None))
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        module = self.extractor.module
+        with ExitStack() as hooks:
+            for layer in self.extractor.layers:
+                if layer is not None:
+                    take = partial(self._take, layer)
+                    hooks.enter_context(network.tapped(module.get_submodule(layer), take))
+            # A function may tokenise its texts itself, and then only its module sees the mask.
+            if self.extractor.backbone is not module and self.mask is None:
+                hooks.enter_context(network.overhearing(module, self._note_mask))
+            yield
+
+    def _note_mask(self, inputs: object) -> None:
+        if isinstance(inputs, Mapping) and inputs.get(_MASK_KEY) is not None:
+            self.mask = as_tensor(inputs[_MASK_KEY]) != 0
+
+    def _tokens(self) -> Tensor | None:
+        """Those that become rows: not padding, and with a label if any has one."""
+        mask = None if self.mask is None else self.mask.cpu()
+        if self.labels is None:
+            return mask
+        if self.labels.ndim < 2 or (mask is not None and mask.shape != self.labels.shape):
+            raise DataError(
+                f'pool "tokens" needs a label for each token, not a shape of {self.labels.shape}.'
+            )
+        labelled = torch.from_numpy(self.labels != NO_LABEL).flatten(1)
+        return labelled if mask is None else labelled & mask
+
+    def _take(self, layer: str | None, output: object) -> None:
+        values = main_tensor(output, _name(layer))
+        for pool in self.extractor.pools:
+            rows = pooled(
+                values, pool, self._tokens() if pool == "tokens" else self.mask, _name(layer)
+            )
+            if self.extractor.normalize:
+                rows = F.normalize(rows.to(torch.promote_types(rows.dtype, torch.float32)))
+            self.found[layer, pool] = rows.clone()  # as the next layer may work in place
 
 
-def find_layer(module: nn.Module, layer: str) -> nn.Module:
-    layers = dict(module.named_modules())
-    if len(layers) == 1 or isinstance(module, torch.jit.ScriptModule):
-        raise ConfigError("layer needs an unscripted module, as the backbone or as its owner.")
-    if layer not in layers:
-        raise ConfigError(
-            f"There is no layer {quote(layer)}. {suggest(layer, filter(None, layers))}"
-        )
-    return layers[layer]
+def _name(layer: str | None) -> str:
+    return "the backbone" if layer is None else f"the layer {quote(layer)}"
 
 
-def _from_all_ranks(x: Tensor, y: np.ndarray, sampler: Any) -> tuple[Tensor, np.ndarray]:
+def _split(batch: object) -> tuple[Any, Any]:
+    """An (x, y) pair, or a mapping of inputs that may also hold the labels."""
+    if not isinstance(batch, Mapping):
+        return pair(batch)
+    labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
+    return {key: value for key, value in batch.items() if key not in _LABEL_KEYS}, labels
+
+
+def _from_all_ranks(
+    features: dict[Key, Tensor], y: np.ndarray | None, sizes: np.ndarray, loader: Any
+) -> tuple[dict[Key, Tensor], np.ndarray | None]:
     """A `DistributedSampler` gives each rank a share, padded with repeats that must not count."""
+    sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler) or not torch.distributed.is_initialized():
-        return x, y
-    real = unpadded_rows(sampler)
+        return features, y
+    real = int(sizes[: unpadded_rows(sampler)].sum())
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    xs, ys = zip(*ranks.gather((x[:real].cpu(), y[:real])), strict=True)
-    return torch.cat(xs).to(x.device), np.concatenate(ys)
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Each submodule gets its own mode back: `train()` would also wake those the user froze."""
-    modes = [(each, each.training) for each in module.modules()]
-    try:
-        module.eval()
-        yield
-    finally:
-        for each, training in modes:
-            each.training = training
-
-
-@contextmanager
-def _tapped(module: nn.Module, layer: str | None) -> Iterator[list[Any]]:
-    outputs: list[Any] = []
-    if layer is None:
-        yield outputs
-        return
-
-    def keep(_layer: nn.Module, _inputs: Any, output: Any) -> None:
-        # A copy, because the next layer may work in place.
-        outputs.append(output.clone() if isinstance(output, Tensor) else output)
-
-    with find_layer(module, layer).register_forward_hook(keep):
-        yield outputs
-
-
-def _moved(x: Any, device: torch.device | None) -> Any:
-    if isinstance(x, Mapping):
-        return {key: _moved(value, device) for key, value in x.items()}
-    if type(x) in (list, tuple):
-        return type(x)(_moved(each, device) for each in x)
-    return x.to(device) if isinstance(x, Tensor) else x
+    every = {
+        key: torch.cat(ranks.gather(x[:real].cpu())).to(x.device) for key, x in features.items()
+    }
+    return every, None if y is None else np.concatenate(ranks.gather(y[:real]))

@@ -1,73 +1,183 @@
-"""`probe`: extract once, sweep the weight decay, refit, score."""
+"""`probe` and `probe_layers`: extract once, sweep the weight decay, score."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.thresholds import is_goal
 from torchlogit.data.loading import load_training
-from torchlogit.errors import ConfigError
+from torchlogit.errors import ConfigError, DataError, muted
+from torchlogit.fitting.folds import make_folds, out_of_fold
 from torchlogit.fitting.single import fit_labelled
+from torchlogit.metrics.evaluation import Scored
+from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options, is_searched
-from torchlogit.probing.extraction import Unpack, extract
-from torchlogit.runtime.devices import own_modes
-from torchlogit.sources.batches import pair, require_order
+from torchlogit.probing.extraction import Extractor, Key, Pools, Unpack
+from torchlogit.probing.network import Layers
+from torchlogit.probing.result import LayerProbes, Probe
+from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
+from torchlogit.sources.arrays import as_vector
+from torchlogit.sources.batches import require_order
+
+_ROW_OPTIONS = ("sample_weight", "groups", "cluster")
 
 
 def probe(
     backbone: Callable[..., Any],
     train_loader: Any,
-    val_loader: Any,
+    val_loader: Any = None,
     *,
     test_loader: Any = None,
     layer: str | None = None,
-    unpack: Unpack = pair,
-    owner: Any = None,
+    pool: Pools = None,
     **keywords: Any,
-) -> Classifier:
+) -> Probe:
     """Fit a classifier to what `backbone`, or its submodule `layer`, makes of each batch.
 
-    `unpack` turns a batch into (x, y). If `backbone` is a plain function around a module, give that
-    module as `owner`, so that it runs in eval mode. Other keywords are `fit`'s.
-
-    The result's `metrics` are on `test_loader` if given, else on `val_loader`; then
-    `metrics["optimistic"]` says whether those same rows chose the penalty.
+    The keywords are those of `probe_layers`. Of several layers or pools, the best is returned.
     """
-    options = probe_options(keywords)
-    for role in ("sample_weight", "groups", "cluster"):
-        if getattr(options, role) is not None:
-            require_order(train_loader, role)
-    loaders = (train_loader, val_loader, *([] if test_loader is None else [test_loader]))
-    train, val, *test = (extract(backbone, loader, layer, unpack, owner) for loader in loaders)
-
-    options = Options.of({**options.values(), "validation": val})
-    with own_modes():
-        classifier = fit_labelled(load_training(*train, options), options)
-    tuned = (
-        is_searched(options.weight_decay) or is_searched(options.l1) or is_goal(options.threshold)
+    found = probe_layers(
+        backbone, train_loader, val_loader, layer, pool, test_loader=test_loader, **keywords
     )
-    classifier.validation_metrics = {
-        "scored_on": "validation",
-        "optimistic": tuned,
-        **classifier.evaluate(*val),
-    }
-    if tuned:
-        classifier.validation_metrics["note"] = (
-            "These rows also tuned the classifier. Pass a test_loader for a clean score."
+    return found[found.best]
+
+
+def probe_layers(
+    model: Callable[..., Any],
+    train: Any,
+    val: Any = None,
+    layers: Layers = None,
+    pool: Pools = None,
+    *,
+    test_loader: Any = None,
+    control: bool = False,
+    refit: bool = False,
+    normalize: bool = False,
+    unpack: Unpack | None = None,
+    owner: nn.Module | None = None,
+    **keywords: Any,
+) -> LayerProbes:
+    """A probe for each layer and pool, from one pass over each loader.
+
+    Other keywords are `fit`'s. A probe's `metrics` are on `test_loader` if given, else on `val`,
+    else from cross-validation. docs/probes.md has the rest.
+    """
+    recipe = Recipe.of(keywords, control=control, refit=refit)
+    for role in _ROW_OPTIONS:
+        if getattr(recipe.options, role) is not None:
+            require_order(train, role)
+    extractor = Extractor.of(model, layers, pool, normalize, unpack, owner)
+    training = labelled_features(extractor, train)
+    held = [
+        {} if each is None else labelled_features(extractor, each) for each in (val, test_loader)
+    ]
+    probes = {}
+    for key in extractor.keys:
+        validation, test = (each.pop(key, None) for each in held)
+        with own_modes():
+            classifier = recipe.run(training.pop(key), validation, test)
+        probes[key] = Probe.of(classifier, extractor.only(key))
+    return LayerProbes(probes, recipe.options.select)
+
+
+class Features(NamedTuple):
+    x: Tensor
+    y: np.ndarray
+
+
+def labelled_features(
+    extractor: Extractor, loader: Any, most_batches: int | None = None
+) -> dict[Key, Features]:
+    features, labels = extractor.run(loader, most_batches)
+    if labels is None:
+        raise DataError(
+            'A probe needs batches of (x, y), or mappings with "labels". For others, pass unpack.'
         )
-    classifier.metrics = classifier.validation_metrics
-    if test:
-        classifier.metrics = {
-            "scored_on": "test",
-            "optimistic": False,
-            **classifier.evaluate(*test[0]),
-        }
-    return classifier
+    return {key: Features(x, as_vector(labels, "y")) for key, x in features.items()}
 
 
-def probe_options(keywords: dict[str, Any]) -> Options:
-    swept = {} if keywords.get("l1") or keywords.get("firth") else {"weight_decay": "auto"}
-    options = Options.of({**swept, "early_stopping": 0, **keywords})
-    if options.trainer or options.patience or options.validation is not None:
-        raise ConfigError("A probe takes no trainer, validation or early_stopping.")
-    return options
+@dataclass(frozen=True)
+class Recipe:
+    """From features to a scored classifier."""
+
+    options: Options
+    control: bool
+    refit: bool
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any], *, control: bool, refit: bool) -> "Recipe":
+        swept = {} if keywords.get("l1") or keywords.get("firth") else {"weight_decay": "auto"}
+        options = Options.of({**swept, "early_stopping": 0, **keywords})
+        if options.trainer or options.patience or options.validation is not None:
+            raise ConfigError("A probe takes no trainer, validation or early_stopping.")
+        if refit and any(getattr(options, role) is not None for role in _ROW_OPTIONS):
+            raise ConfigError("refit adds rows, which sample_weight, groups and cluster lack.")
+        return cls(options, control, refit)
+
+    def run(self, train: Features, val: Features | None, test: Features | None) -> Classifier:
+        options = replace(self.options, validation=val)
+        tuned = any(map(is_searched, (options.weight_decay, options.l1))) or is_goal(
+            options.threshold
+        )
+        # The folds also score this probe, so they are not idle when nothing is tuned.
+        tuning = options if tuned or val else replace(options, folds=None, groups=None)
+        classifier = _fit(train, tuning)
+        source = "validation" if val else "cross-validation"
+        found = {"scored_on": source, "optimistic": tuned, **self._score(classifier, train, val)}
+        if tuned:
+            found["note"] = (
+                "These rows also tuned the classifier. Pass a test_loader for a clean score."
+            )
+        control = self._control(classifier, train, test or val) if self.control else None
+        if self.refit and val:
+            train = Features(
+                torch.cat([train.x, val.x.to(train.x)]), np.concatenate([train.y, val.y])
+            )
+            final = self._again(classifier, train)
+            classifier = replace(final, rule=classifier.rule, path=classifier.path)
+        classifier.metrics = classifier.validation_metrics = found
+        if test:
+            classifier.metrics = {
+                "scored_on": "test",
+                "optimistic": False,
+                **classifier.evaluate(*test),
+            }
+        if control is not None:
+            classifier.metrics["control_accuracy"] = control
+        return classifier
+
+    def _score(
+        self, classifier: Classifier, train: Features, held: Features | None
+    ) -> dict[str, Any]:
+        """On the held rows, or else on each training row by a model that did not see it."""
+        if held:
+            return classifier.evaluate(*held)
+        data, options = load_training(*train, self.options), self.options
+        device = resolve_device(options.device, train.x.device)
+        strengths = Strengths(classifier.weight_decay, classifier.l1)
+        with exact_products(device):
+            folds = make_folds(data, classifier.structure, options, device)
+            scores = out_of_fold(folds, strengths, options)
+        return Scored(classifier.rule, classifier.classes, *scores).results()
+
+    def _again(self, classifier: Classifier, rows: Features) -> Classifier:
+        """Fitted to other rows, with the penalty that was chosen."""
+        chosen = {"weight_decay": classifier.weight_decay, "l1": classifier.l1}
+        with muted():
+            return _fit(rows, Options.of(self.options.values() | chosen | {"threshold": None}))
+
+    def _control(self, classifier: Classifier, train: Features, held: Features | None) -> float:
+        """The accuracy of the same probe, trained on shuffled labels."""
+        shuffled = Features(train.x, np.random.default_rng(self.options.seed).permutation(train.y))
+        control = replace(self._again(classifier, shuffled), rule=classifier.rule)
+        with muted():
+            return self._score(control, shuffled, held)["accuracy"]
+
+
+def _fit(rows: Features, options: Options) -> Classifier:
+    return fit_labelled(load_training(*rows, options), options)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import listing, quote
+from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import chosen
 from torchlogit.metrics.outcomes import totals_of
 

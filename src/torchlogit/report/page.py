@@ -14,12 +14,15 @@ from matplotlib.figure import Figure
 
 from torchlogit import plots
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.classifier.thresholds import Threshold
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import LeakWarning, printable
 from torchlogit.metrics.decisions import amount
+from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.ranking import by_class
+from torchlogit.plots.boundary import at_threshold, has_boundary
+from torchlogit.plots.cells import MOST_NUMBERED
+from torchlogit.plots.style import MOST_CURVES
 from torchlogit.report import wording
 from torchlogit.report.alarms import alarms
 from torchlogit.runtime import files
@@ -54,7 +57,7 @@ def write_report(
     `threshold` and `how`, such as `sample_weight`, are those of `Classifier.evaluate`.
     """
     refuse_overlap([path], [data, y])
-    classifier = plots.at_threshold(classifier, threshold)
+    classifier = at_threshold(classifier, threshold)
     data = classifier.labelled(data, y, **how)
     scored = classifier.scored(data)
     files.write(path, render(classifier, data, scored, scored.results()))
@@ -71,7 +74,7 @@ def render(
     environment = jinja2.Environment(loader=loader, autoescape=True)
     environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
     binary = scored.kind == "binary"
-    unnumbered = len(scored.classes) > plots.MOST_NUMBERED and scored.kind != "multilabel"
+    unnumbered = len(scored.classes) > MOST_NUMBERED and scored.kind != "multilabel"
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
     other_notes = [str(note) for note in notes if not isinstance(note, LeakWarning)]
     figures = _figures(classifier, data, scored)
@@ -112,8 +115,8 @@ def _figures(
 ) -> dict[str, Callable[..., Axes]]:
     """The plots that apply, by title. Each lacks only its `ax`."""
     which = ""
-    if len(scored.classes) > plots.MOST_CURVES:
-        which = f", the {plots.MOST_CURVES} hardest classes"
+    if len(scored.classes) > MOST_CURVES:
+        which = f", the {MOST_CURVES} hardest classes"
     figures: dict[str, Callable[..., Axes]] = {}
     if classifier.history:
         figures["Learning curves"] = partial(plots.learning_curves, classifier)
@@ -126,7 +129,7 @@ def _figures(
     figures["Calibration"] = partial(plots.calibration, classifier, scored)
     figures["Scores by class"] = partial(plots.score_distributions, classifier, scored)
     figures["Largest coefficients"] = partial(plots.coefficients, classifier)
-    if plots.has_boundary(classifier):
+    if has_boundary(classifier):
         figures["Decision boundary"] = partial(plots.decision_boundary, classifier, data)
     return figures
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.errors import count, quote
 from torchlogit.metrics.decisions import amount
+from torchlogit.metrics.evaluation import Scored
 
 NAMES = {
     "accuracy": "Accuracy",

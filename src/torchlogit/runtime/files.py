@@ -1,6 +1,7 @@
 """Writing files so that a reader sees the old content or the new, never a part."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,3 +50,15 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 def write(path: PathLike, content: bytes | str) -> None:
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def in_temporary_folder(what: str) -> Iterator[None]:
+    """Around work on a temporary file, so that a full disk is an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise TorchlogitError(
+            f"Cannot keep {what} in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with room for them."
+        ) from error

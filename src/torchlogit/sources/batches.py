@@ -1,7 +1,7 @@
 """Reading a torch `Dataset` or `DataLoader` once, leaving the caller's random state as it was."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,12 +18,10 @@ from torch.utils.data import (
 
 from torchlogit.errors import DataError, DataWarning, warn
 from torchlogit.matrix.dense import share_memory
-from torchlogit.runtime.devices import free_bytes
 from torchlogit.sources.arrays import as_vector
+from torchlogit.sources.row_store import RowStore
 
 _DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
-_COPIES_WHILE_JOINING = 2  # the batches and their concatenation exist together
-_WIDTHS_SHOWN = 5  # keeps the error short when every batch differs
 
 
 @contextmanager
@@ -73,25 +71,20 @@ def pair(batch: object) -> tuple[Any, Any]:
     )
 
 
-def gather_batches(
-    loader: Iterable[Any] | Dataset[Any], unpack: Callable[[Any], tuple[Any, Any]] = pair
-) -> tuple[Tensor, np.ndarray | None]:
+def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.ndarray | None]:
     """All of x as (rows, features), and all of y."""
-    batches = _as_batches(loader)
-    xs: list[Tensor] = []
-    ys: list[np.ndarray] = []
-    held_bytes = 0
+    batches, xs, ys = as_batches(loader), RowStore(), []
     with random_state_kept(batches):
-        for batch in batches:
-            x, y = unpack(batch)
-            x = x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
-            held_bytes += x.numel() * x.element_size()
-            home = x.device if _gpu_has_room(x.device, held_bytes) else "cpu"
-            # Copies, because a loader or a network may write its next batch to the same memory.
-            xs.append(x.reshape(len(x), -1).to(home, copy=True))
+        for x, y in map(pair, batches):
+            x = as_tensor(x)
+            xs.add(x.reshape(len(x), -1))
             if y is not None:
                 ys.append(as_vector(y, "y").copy())
-    return _joined(xs), np.concatenate(ys) if ys else None
+    return xs.joined(), np.concatenate(ys) if ys else None
+
+
+def as_tensor(x: object) -> Tensor:
+    return x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
 
 
 def _generators_of(loader: object) -> list[torch.Generator]:
@@ -101,7 +94,7 @@ def _generators_of(loader: object) -> list[torch.Generator]:
     return [each for each in owned if isinstance(each, torch.Generator)]
 
 
-def _as_batches(loader: object) -> Iterable[object]:
+def as_batches(loader: object) -> Iterable[object]:
     if isinstance(loader, Dataset):
         return DataLoader(loader, batch_size=_DATASET_BATCH_ROWS)
     lone_batch = isinstance(loader, tuple) and hasattr(loader[0], "shape")
@@ -113,22 +106,6 @@ def _as_batches(loader: object) -> Iterable[object]:
             "The DataLoader has drop_last=True, so the rows of a last, short batch are left out.",
         )
     return loader
-
-
-def _joined(xs: list[Tensor]) -> Tensor:
-    if not xs:
-        raise DataError("The loader gave no batches.")
-    widths = sorted({x.shape[1] for x in xs})
-    if len(widths) > 1:
-        raise DataError(f"Batches differ in their number of features: {widths[:_WIDTHS_SHOWN]}.")
-    home = xs[-1].device  # the CPU, if the GPU filled up on the way
-    return torch.cat([x.to(home) for x in xs])
-
-
-def _gpu_has_room(device: torch.device, size: int) -> bool:
-    if device.type != "cuda":
-        return False
-    return _COPIES_WHILE_JOINING * size < free_bytes(device)
 
 
 def unpadded_rows(sampler: DistributedSampler[Any]) -> int:

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
-from torchlogit.classifier.evaluation import metric_names
 from torchlogit.errors import ConfigError, DataError, quote, suggest
+from torchlogit.metrics.evaluation import metric_names
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Structure
 from torchlogit.options import checks

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from torchlogit.classifier.evaluation import Scored
 from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.errors import ConvergenceError
+from torchlogit.metrics.evaluation import Scored
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.batches import unpadded_rows

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.thresholds import Rule
 from torchlogit.errors import ConfigError, MetricWarning, listing, quote, suggest, warn
 from torchlogit.metrics import bootstrap, decisions, ranking
 from torchlogit.metrics.decisions import ConfusionMatrix
@@ -22,6 +21,7 @@ from torchlogit.metrics.probabilities import (
     log_loss_of,
     prediction_bias_of,
 )
+from torchlogit.metrics.rule import Rule
 from torchlogit.model.structure import Kind, Structure
 
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
@@ -111,7 +111,7 @@ class Scored:
                 f"A {self.kind} model of {len(self.classes)} classes has no metric {quote(name)}. "
                 f"{suggest(name, names)}"
             )
-        return float(_METRICS[name](self))
+        return float(METRICS[name](self))
 
     def numbers(self) -> dict[str, float]:
         return {name: self.metric(name) for name in metric_names(self.rule.structure)}
@@ -177,7 +177,7 @@ def metric_names(structure: Structure) -> list[str]:
         "micro_f1": multilabel,
         "top_5_accuracy": not multilabel and structure.classes > _TOP_CLASSES,
     }
-    return [name for name in _METRICS if applies.get(name, True)]
+    return [name for name in METRICS if applies.get(name, True)]
 
 
 def _class_scores(logits: Tensor) -> Iterator[Tensor]:
@@ -229,7 +229,7 @@ _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
     "prediction_bias": lambda s: prediction_bias_of(s.probabilities, s.outcomes),
     "support": lambda s: _cells(s).support(),
 }
-_METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
+METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
     "log_loss": lambda s: log_loss_of(s.class_logits, s.outcomes),
     "accuracy": lambda s: decisions.accuracy_of(s.confusion),
     "baseline_accuracy": lambda s: decisions.baseline_accuracy_of(s.confusion),

@@ -1,0 +1,24 @@
+"""The report's plots. Each draws on `ax`, or on a new figure, and returns the axes.
+
+Those that need labelled rows take them as `Classifier.evaluate` does, with its keywords as `how`,
+or take the result of `Classifier.scored`, which saves scoring them again.
+"""
+
+from torchlogit.plots.boundary import decision_boundary
+from torchlogit.plots.cells import confusion
+from torchlogit.plots.curves import calibration, precision_recall, roc, score_distributions
+from torchlogit.plots.training import layers, learning_curves, penalty_path
+from torchlogit.plots.weights import coefficients
+
+__all__ = [
+    "calibration",
+    "coefficients",
+    "confusion",
+    "decision_boundary",
+    "layers",
+    "learning_curves",
+    "penalty_path",
+    "precision_recall",
+    "roc",
+    "score_distributions",
+]

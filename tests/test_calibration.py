@@ -1,0 +1,73 @@
+"""Calibrating and scoring the logits of any network."""
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from sklearn import metrics as peer
+from sklearn.linear_model import LogisticRegression
+from torch.nn import functional as F
+
+import torchlogit
+from torchlogit import metrics
+
+
+def overconfident(classes, rows=600):
+    random = np.random.default_rng(classes)
+    true = 1.5 * random.standard_normal((rows, classes))
+    y = (true + random.gumbel(size=true.shape)).argmax(1)
+    return torch.from_numpy(3 * true + np.arange(classes) / 2), torch.from_numpy(y)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("method", ["temperature", "platt", "vector"])
+def test_a_calibration_minimises_the_log_loss(method, classes):
+    logits, y = overconfident(classes)
+    calibrator = torchlogit.calibrate(logits, y, method)
+    scale, shift = (each.requires_grad_() for each in calibrator.buffers())
+    slopes = torch.autograd.grad(F.cross_entropy(calibrator(logits), y), (scale, shift))
+    assert all(slope.abs().max() < 1e-6 for slope in slopes[: 1 if method == "temperature" else 2])
+    assert torch.as_tensor(calibrator.temperature).mean().item() == approx(3, rel=0.25)
+    assert bool(shift.any()) == (method != "temperature")
+    assert calibrator(logits.half()).dtype == torch.float16
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_platt_scaling_is_a_logistic_regression_on_the_logit(shape):
+    logits, y = overconfident(2)
+    z, weights = logits.diff(), np.arange(600) % 3
+    expected = LogisticRegression(C=np.inf, tol=1e-12).fit(z, y, weights).decision_function(z)
+    calibrator = torchlogit.calibrate(z.view(shape), y, "platt", sample_weight=weights)
+    assert calibrator(z.view(shape)) == approx(expected.reshape(shape), abs=1e-5)
+
+
+def test_a_calibration_that_does_not_exist_is_refused():
+    logits, y = overconfident(3)
+    with pytest.raises(torchlogit.SeparationError, match="every one of these rows right"):
+        torchlogit.calibrate(F.one_hot(y) + logits / 100, y)
+    with pytest.raises(torchlogit.DataError, match="no better than chance"):
+        torchlogit.calibrate(-logits, y)
+    with pytest.raises(torchlogit.DataError, match="No row is of class 2"):
+        torchlogit.calibrate(logits, y % 2, "vector")
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+def test_any_logits_get_the_full_table(classes):
+    logits, y = overconfident(classes)
+    gaps = y.masked_fill(torch.arange(600) >= 500, -100)
+    found = metrics.evaluate(logits.view(6, 100, -1).float().requires_grad_(), gaps.view(6, 100))
+    p, y = logits.softmax(1)[:500].numpy(), y[:500]
+    assert found["rows"] == 500
+    assert found["accuracy"] == approx(peer.accuracy_score(y, p.argmax(1)))
+    assert found["log_loss"] == approx(peer.log_loss(y, p))
+    scores = p if classes > 2 else p[:, 1]
+    assert found["auroc"] == approx(peer.roc_auc_score(y, scores, multi_class="ovr"))
+
+
+def test_logits_beside_a_matrix_of_labels_are_multilabel():
+    logits, y = overconfident(3)
+    found = metrics.evaluate(logits, F.one_hot(y), threshold=0.9, intervals=True)
+    assert found["f1"] == approx(
+        peer.f1_score(F.one_hot(y), logits.sigmoid() > 0.9, average="macro")
+    )
+    assert found["intervals"]["f1"][0] < found["f1"] < found["intervals"]["f1"][1]

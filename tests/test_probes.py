@@ -1,0 +1,358 @@
+"""Linear probes: extracting features, fitting to them, and watching a model train."""
+
+import pickle
+import random
+
+import lightning
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from matplotlib.figure import Figure
+from pytest import approx
+from sklearn.linear_model import LogisticRegression
+from support import problem, trainer
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchlogit
+from torchlogit.sources import row_store
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+X, Y = (torch.from_numpy(each) for each in problem(300, 6, 3, signal=3))
+X = X.float()
+
+
+def loader(rows=slice(None), **options):
+    return DataLoader(TensorDataset(X[rows], Y[rows]), **{"batch_size": 32, **options})
+
+
+class Host(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8), nn.ReLU(True)
+        )
+        self.head, self.modes = nn.Linear(8, 3), []
+        self.body[3].eval()  # frozen on purpose
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def training_step(self, batch):
+        self.modes.append([each.training for each in self.modules()])
+        return F.cross_entropy(self(batch[0] + random.random() + np.random.rand()), batch[1])
+
+    def validation_step(self, batch):
+        self(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_host_trains_bit_for_bit_the_same_with_a_probe(own_generator, validates, monkeypatch):
+    def train(probed):
+        monkeypatch.setenv("PL_GLOBAL_SEED", "1")
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(0)
+        host, generator = Host(), torch.Generator().manual_seed(0) if own_generator else None
+        batches, held = (
+            loader(slice(200), shuffle=True, generator=generator),
+            loader(slice(200, None)),
+        )
+        saver = ModelCheckpoint("saved", monitor="probe/accuracy", mode="max")
+        probe = torchlogit.LinearProbe(batches, held, layer="body")
+        running = trainer(
+            max_epochs=3, callbacks=[probe, saver] * probed, enable_checkpointing=probed
+        )
+        running.fit(host, batches, held if validates else None)
+        assert (
+            not probed
+            or saver.best_model_score >= probe.classifier.metrics["accuracy"] - 1e-6 > 0.5
+        )
+        weights = [each.tolist() for each in host.state_dict().values()]
+        return weights, host.modes, torch.rand(1), random.random(), np.random.rand()
+
+    assert train(probed=True) == train(probed=False)
+
+
+def test_the_probe_callback_runs_every_nth_epoch():
+    calls = []
+    probe = torchlogit.LinearProbe(
+        [(X, Y)],
+        [(X, Y)],
+        every_n_epochs=2,
+        features=lambda m, x: calls.append(m.current_epoch) or m.body(x),
+    )
+    trainer(max_epochs=5, callbacks=[probe]).fit(Host(), loader())
+    assert calls == [0, 0, 1, 1, 3, 3]  # the first two are the trial before training
+
+
+def test_two_probes_log_under_a_name_each():
+    probes = [torchlogit.LinearProbe([(X, Y)], [(X, Y)], layer=name) for name in ("body", "head")]
+    host = trainer(max_epochs=1, callbacks=probes)
+    host.fit(Host(), loader())
+    for name, probe in zip(("body", "head"), probes, strict=True):
+        logged = host.callback_metrics[f"probe/{name}/log_loss"]
+        assert logged.item() == approx(probe.classifier.metrics["log_loss"])
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [(["bdy"], "Did you mean"), (["body"] * 2, "prefix")]
+)
+def test_a_probe_that_cannot_work_fails_before_training(layers, message):
+    probes, host = [torchlogit.LinearProbe([], [], layer=name) for name in layers], Host()
+    with pytest.raises(torchlogit.ConfigError, match=message):
+        trainer(max_epochs=1, callbacks=probes).fit(host, loader())
+    assert not host.modes
+
+
+def test_a_probe_is_a_fit_on_features_extracted_once():
+    host, calls = Host(), []
+    host.body[3].register_forward_hook(lambda *_: calls.append(1))
+    fitted = torchlogit.probe(host, loader(slice(192)), loader(slice(192, 256)), layer="body.3")
+    assert (
+        len(calls) == 8 and fitted.metrics["optimistic"] and "test_loader" in fitted.metrics["note"]
+    )
+    features = host.eval().body[:4](X).detach()  # before the in-place ReLU
+    direct = torchlogit.fit(
+        features[:192], Y[:192], validation=(features[192:256], Y[192:256]), weight_decay="auto"
+    )
+    torch.testing.assert_close(fitted.weight, direct.weight, atol=1e-4, rtol=1e-4)
+    clean = torchlogit.probe(
+        host,
+        loader(slice(192)),
+        loader(slice(192, 256)),
+        test_loader=loader(slice(256, None)),
+        layer="body.3",
+    )
+    assert not clean.metrics["optimistic"] and clean.metrics["rows"] == 44
+    assert clean.validation_metrics["rows"] == 64
+
+
+def test_a_probe_takes_any_callable_any_batch_and_half_precision():
+    batches = [{"image": X.view(-1, 2, 3), "label": np.array(list("abc"))[Y]}]
+    with torch.inference_mode():
+        fitted = torchlogit.probe(
+            lambda x: x.half(),
+            batches,
+            batches,
+            unpack=lambda b: (b["image"], b["label"]),
+            pool="flatten",
+            weight_decay=0.1,
+        )
+    torch.testing.assert_close(
+        fitted.weight, torchlogit.fit(X.half().double(), Y, weight_decay=0.1).weight
+    )
+    assert fitted.classes == ["a", "b", "c"] and not fitted.metrics["optimistic"]
+    with pytest.raises(torchlogit.ConfigError, match='Did you mean "body"'):
+        torchlogit.probe(Host(), loader(), loader(), layer="bdy")
+
+
+class Transformer(nn.Module):
+    """Padding gives NaN, so that any of it in a feature shows."""
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), None
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 4)
+        self.blocks = nn.ModuleList(self.Block(4, 4) for _ in range(2))
+        self.passes = 0
+
+    def forward(self, input_ids, attention_mask):
+        self.passes += 1
+        x = self.embed(input_ids).masked_fill(attention_mask[..., None] == 0, torch.nan)
+        for block in self.blocks:
+            x = block(x)[0].tanh_()
+        return {"loss": torch.tensor(0.0), "last_hidden_state": x}
+
+
+TEXTS = [torch.arange(1, 2 + row % 4) + row % 5 for row in range(40)]
+
+
+def padded(texts, side, value=0):
+    return nn.utils.rnn.pad_sequence(texts, True, value, side)
+
+
+def text_batches(side="right", labels=lambda texts, side: torch.stack([t[0] % 2 for t in texts])):
+    parts = (TEXTS[:3], TEXTS[3:])
+    return [
+        {
+            "input_ids": padded(part, side),
+            "attention_mask": (padded(part, side) > 0).long(),
+            "labels": labels(part, side),
+        }
+        for part in parts
+    ]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_one_pass_pools_every_layer_as_if_there_were_no_padding(side):
+    def total(x, mask):
+        return x.where(mask[..., None], 0).sum(1)
+
+    by_hand = {"mean": lambda x: x.mean(0), "max": lambda x: x.amax(0), total: lambda x: x.sum(0)}
+    by_hand |= {"first": lambda x: x[0], "last": lambda x: x[-1]}
+    model = Transformer()
+    found, labels = torchlogit.extract(model, text_batches(side), ["blocks.*", None], list(by_hand))
+    assert model.passes == 2 and labels.tolist() == [int(text[0]) % 2 for text in TEXTS]
+    assert len(found) == 15
+    with torch.no_grad():
+        first = [model.blocks[0](model.embed(text))[0] for text in TEXTS]
+        last = [model.blocks[1](each.tanh())[0].tanh() for each in first]
+    for pool, work in by_hand.items():
+        torch.testing.assert_close(found["blocks.0", pool], torch.stack([*map(work, first)]))
+        torch.testing.assert_close(found[None, pool], torch.stack([*map(work, last)]))
+
+
+def test_tokens_leave_out_padding_and_those_with_no_label():
+    def labels(texts, side):
+        return padded([text.where(text != 3, -100) for text in texts], side, 7)
+
+    model = Transformer()
+    found, y = torchlogit.extract(model, text_batches("left", labels), "embed", "tokens")
+    tokens = torch.cat(TEXTS)
+    assert y.tolist() == tokens[tokens != 3].tolist()
+    assert found["embed", "tokens"].equal(model.embed.weight[y])
+
+
+def test_a_function_that_tokenises_for_itself_still_has_its_padding_masked():
+    model, (batch, _) = Transformer(), text_batches()
+    y = batch.pop("labels")
+    found, _ = torchlogit.extract(lambda _: model(**batch), [("abc", y)], pool="mean", owner=model)
+    assert found[None, "mean"].isfinite().all()
+
+
+def test_feature_maps_pool_over_their_places_and_can_be_normalised():
+    images = X.view(50, 3, 4, 3)
+    found, y = torchlogit.extract(nn.Identity(), [images], pool=["max", None], normalize=True)
+    assert y is None and found[None, None].shape == (50, 36)
+    torch.testing.assert_close(found[None, "max"], F.normalize(images.amax((2, 3))))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, 'a sequence.*"mean", "max", "first", "last", "tokens"'),
+        ({"pool": "average"}, "pool must be"),
+        ({"pool": ["tokens", "mean"]}, "cannot join"),
+        ({"pool": "tokens"}, "a label for each token"),
+        ({"pool": lambda x: x.mean(0)}, "first dimension"),
+        ({"layers": "*.*.*"}, "no layer"),
+    ],
+)
+def test_a_mistake_in_what_to_extract_is_named(options, message):
+    with pytest.raises(torchlogit.TorchlogitError, match=message):
+        torchlogit.extract(Transformer(), text_batches()[::-1], **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_features_that_outgrow_memory_go_to_disk(monkeypatch, dtype):
+    monkeypatch.setattr(row_store, "_MOST_IN_MEMORY", 1000)
+    features = torchlogit.extract(lambda x: x.to(dtype), loader()).features[None, None]
+    assert features.equal(X.to(dtype))
+    assert not features.untyped_storage().resizable()  # as the memory is a file's
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.MetricWarning")
+def test_a_table_of_layers_has_each_probes_metrics_and_a_control():
+    model = nn.Sequential(nn.Identity(), nn.Linear(6, 1))
+    train, val, test = (loader(slice(start, None, 3)) for start in range(3))
+    found = torchlogit.probe_layers(model, train, val, "*", test_loader=test, control=True)
+    table = found.table
+    assert table["layer"].to_list() == ["0", "1"] and found.best == ("0", None)
+    peer = LogisticRegression(C=1 / (100 * found["0"].weight_decay), tol=1e-10)
+    scaled = (X.double() / X[::3].std(0, correction=0)).numpy()
+    assert table["accuracy"][0] == approx(
+        peer.fit(scaled[::3], Y[::3]).score(scaled[2::3], Y[2::3])
+    )
+    assert table["control_accuracy"][0] < table["accuracy"][0] - 0.2
+    assert found["1", None].evaluate(test)["log_loss"] == approx(table["log_loss"][1])
+    line, control = found.plot(ax=Figure().subplots()).lines
+    assert list(line.get_ydata()) == table["accuracy"].to_list()
+    assert list(control.get_ydata()) == table["control_accuracy"].to_list()
+
+
+def test_a_probe_scores_new_loaders_and_is_copied_without_its_network():
+    fitted = torchlogit.probe(lambda x: x[:, :4], loader(), loader(), weight_decay=0.1)
+    assert fitted.predict_proba(loader()) == approx(fitted.predict_proba(X[:, :4]))
+    assert fitted.evaluate([(X, Y)])["accuracy"] == fitted.metrics["accuracy"]
+    with pytest.raises(torchlogit.DataError, match="shuffles"):
+        fitted.predict(loader(shuffle=True))
+    with pytest.raises(torchlogit.ConfigError, match="no network"):
+        pickle.loads(pickle.dumps(fitted)).predict(loader())
+
+
+def test_a_probe_with_no_validation_rows_is_scored_by_cross_validation():
+    noise = torch.randn(100, 300, generator=torch.Generator().manual_seed(0))
+    fitted = torchlogit.probe(nn.Identity(), [(noise, Y[:100] % 2)], weight_decay=1e-3, folds=3)
+    assert fitted.metrics["scored_on"] == "cross-validation" and fitted.metrics["rows"] == 100
+    assert fitted.metrics["accuracy"] < 0.75 < fitted.evaluate(noise, Y[:100] % 2)["accuracy"]
+
+
+def test_a_probe_chosen_by_accuracy_is_refitted_to_all_its_rows():
+    train, val = loader(slice(100)), loader(slice(100, None))
+    fitted = torchlogit.probe(nn.Identity(), train, val, select="accuracy", refit=True)
+    accuracies = [
+        torchlogit.fit(X[:100], Y[:100], weight_decay=line["weight_decay"]).evaluate(val)[
+            "accuracy"
+        ]
+        for line in fitted.path
+    ]
+    assert [line["val_accuracy"] for line in fitted.path] == approx(accuracies)
+    assert fitted.metrics["accuracy"] == max(accuracies)
+    assert fitted.weight == approx(torchlogit.fit(X, Y, weight_decay=fitted.weight_decay).weight)
+
+
+def watching(**options):
+    return torchlogit.LinearProbe([(X, Y)], [(X, Y)], layer="head", weight_decay=0.1, **options)
+
+
+def test_the_callback_logs_chosen_metrics_every_nth_step_and_in_validate():
+    probe, logger = watching(every_n_steps=4, metrics=["f1"]), CSVLogger("logs")
+    running, host = trainer(max_epochs=1, callbacks=[probe], logger=logger), Host()
+    running.fit(host, loader())
+    logged = pl.read_csv(f"{logger.log_dir}/metrics.csv")
+    assert logged.select("step", "probe/f1")["step"].to_list() == [4, 8]
+    (found,) = running.validate(host, loader(), verbose=False)
+    assert found == {
+        "probe/f1": approx(
+            torchlogit.probe(host, [(X, Y)], [(X, Y)], weight_decay=0.1).metrics["f1"]
+        )
+    }
+
+
+@pytest.mark.parametrize("when", [{}, {"every_n_epochs": 2}, {"every_n_steps": 7}])
+def test_a_checkpoint_within_an_epoch_has_the_score_of_its_own_weights(when):
+    saver, host = ModelCheckpoint("saved", monitor="probe/log_loss"), Host()
+    options = {"enable_checkpointing": True, "val_check_interval": 4, "max_epochs": 2}
+    trainer(callbacks=[watching(**when), saver], **options).fit(host, loader(), loader())
+    best = Host.load_from_checkpoint(saver.best_model_path)
+    expected = torchlogit.probe(best, [(X, Y)], [(X, Y)], weight_decay=0.1).metrics["log_loss"]
+    assert saver.best_model_score.item() == approx(expected)
+
+
+def test_a_probe_that_fails_later_warns_and_the_run_goes_on():
+    probe = torchlogit.LinearProbe([(X, Y)], [(X, Y)], features=lambda _, x: x * torch.nan)
+    running = trainer(max_epochs=2, callbacks=[probe, EarlyStopping("probe/accuracy", mode="max")])
+    with pytest.warns(torchlogit.MetricWarning, match="probe at step .* failed.*NaN"):
+        running.fit(Host(), loader())
+    assert running.global_step == 20
+
+
+def test_a_sequence_with_no_pool_fails_before_training():
+    probe, host = torchlogit.LinearProbe([(X, Y)], features=lambda _, x: x.view(-1, 2, 3)), Host()
+    with pytest.raises(torchlogit.ConfigError, match="Set pool"):
+        trainer(max_epochs=1, callbacks=[probe]).fit(host, loader())
+    assert not host.modes
+    with pytest.raises(torchlogit.ConfigError, match='Did you mean "accuracy"'):
+        watching(metrics=["acuracy"])
