@@ -24,18 +24,19 @@ PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 
 
 def main() -> None:
-    from benchmarks import chart, interfaces, many, real_data, resources, tasks
+    from benchmarks import chart, formulas, interfaces, many, real_data, resources, tasks
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
-    timings = interfaces.ALL | many.ALL
-    others = tasks.ALL | resources.ALL
+    timings = interfaces.ALL | many.ALL | {"adult_formula": (formulas.adult_formula, 3)}
+    others = tasks.ALL | resources.ALL | {"splines": formulas.splines}
     groups = {
         "real": list(real_data.PROBLEMS),
         "synthetic": list(SYNTHETIC),
         "interfaces": list(interfaces.ALL),
         "many": list(many.ALL),
-        "others": list(others),
+        "formulas": ["adult_formula", "splines"],
+        "others": list(tasks.ALL | resources.ALL),
     }
     arguments = parse(groups)
     warnings.simplefilter("ignore")

@@ -20,7 +20,7 @@ from torchlogit.options.groups import Options, Run
 ROOT = Path(__file__).parents[1]
 WORDS = b"""
     , ; | " "" ' : # - + . e % $ ( [ ] { } & * ! ? ~ \\ 0 007 1e999 1e-999 99999999999999999999
-    nan inf NA null true 1,234 1.234,5 31/02/2024 2024-01-01T25:61 y qid: ^.*$
+    ` ^ / = nan inf NA null true 1,234 1.234,5 31/02/2024 2024-01-01T25:61 y qid: ^.*$
     \xff \xef\xbb\xbf \xd9\xa3 \xc2\xb2
 """
 TOKENS = [*WORDS.split(), b"\n", b"\r", b"\t", b" ", b"\0", b"\n\n", b": "]
@@ -34,6 +34,10 @@ JSON_LINES = b"""{"n": 1.5, "c": "a", "d": "13/01/2024", "v": [1, 2], "t": ["p"]
 {"n": 2, "c": null, "d": "14/01/2024", "v": [3, 4], "t": [], "y": "no"}
 {"c": "b", "v": null, "t": ["p", "q"], "y": "no"}
 """
+FORMULAS = [
+    b"y ~ spline(n, 3) * c + log(`a b`) - 1",
+    b"y ~ (. + bins(n, [2, 5.5]))^2 - c:n + poly(sqrt(n), degree=2) / C(`a b`)",
+]
 LIBSVM = b"+1 1:0.5 3:-1 # note\n-1 2:1e-3 qid:4\n+1\n-1 1:2 2:3 3:4\n"
 
 
@@ -63,6 +67,12 @@ def load_config(file: Path, clean: Path) -> None:
     assert Run.of(config_file.parse(config_file.dump(run), "saved")).threshold == run.threshold
 
 
+def fit_formula(file: Path, clean: Path) -> None:
+    rows = {"n": range(1, 13), "c": ["a", "b", "c"] * 4, "a b": [0.5, 2] * 6, "y": [0, 1, 1, 0] * 3}
+    fitted = torchlogit.fit(rows, formula=file.read_text(errors="replace"))
+    assert fitted.predict_proba(rows).isfinite().all()
+
+
 def load_model(file: Path, clean: Path) -> None:
     assert torchlogit.load(file).weight.equal(torchlogit.load(clean).weight)
 
@@ -75,6 +85,7 @@ TARGETS: dict[str, tuple[str, list[bytes], Callable[[Path, Path], None]]] = {
     ),
     "jsonl": (".jsonl", [JSON_LINES], train_and_score),
     "libsvm": (".libsvm", [LIBSVM, LIBSVM.replace(b"+1", b"1,2")], train_and_score),
+    "formula": (".txt", FORMULAS, fit_formula),
     "config": (
         ".yaml",
         [f.read_bytes() for f in sorted(ROOT.glob("configs/*"))]

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # before SciPy loads, or scikit-learn refuses tensors
-from dataclasses import replace
 from functools import partial
 
 import numpy as np

@@ -56,6 +56,11 @@ KINDS = {
         {"target": "first", "features": ["place", "words", "colour"], "sample_weight": "weight"}
         | {"text": {"note": {"words": [1, 2], "chars": [2, 3]}}, "reference": {"colour": "red"}},
     ),
+    "formula": (
+        table.with_columns(dose=np.exp(x[:, 2])),
+        None,
+        {"formula": "first ~ spline(size, 3) * large + bins(dose, 3) + poly(log(dose), 2):colour"},
+    ),
     "survey": (x, y == 1, {"weight_decay": 0, "sample_weight": 1.5 + x[:, 2] ** 2}),
     "soft": (x, np.exp(x) / np.exp(x).sum(1)[:, None], {"soft": True, "classes": ["c", "b", "a"]}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),

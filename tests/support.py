@@ -34,6 +34,16 @@ def mixed_table(rows=300, seed=0):
     )
 
 
+def curved_table(rows=400, seed=0, gaps=False):
+    random = np.random.default_rng(seed)
+    x, z = random.normal(3, 1, rows), random.gamma(2, 2, rows)
+    a, b, c = (random.choice(list(levels), rows) for levels in ("pq", "rst", "uv"))
+    y = (np.sin(2 * x) * (a == "p") + np.log(z) / 2 + random.logistic(size=rows) > 0.5).astype(int)
+    if gaps:
+        x[::13], z[::17] = np.nan, np.nan
+    return pl.DataFrame({"x": x, "z": z, "a": a, "b": b, "c": c, "k": np.arange(rows) % 3, "y": y})
+
+
 def plain_fit(x, y=None, **options):
     return torchlogit.fit(x, y, **{"weight_decay": 0, "standardize": False, **options})
 

@@ -71,3 +71,13 @@ def test_logits_beside_a_matrix_of_labels_are_multilabel():
         peer.f1_score(F.one_hot(y), logits.sigmoid() > 0.9, average="macro")
     )
     assert found["intervals"]["f1"][0] < found["f1"] < found["intervals"]["f1"][1]
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -torch.inf])
+def test_a_masked_class_does_not_move_the_temperature(mask):
+    logits, y = overconfident(4)
+    masked = F.pad(logits, (0, 6), value=mask)
+    expected = torchlogit.calibrate(logits, y).temperature
+    assert torchlogit.calibrate(masked, y).temperature == approx(expected)
+    with pytest.raises(torchlogit.DataError, match="row 0 .*rule out its label"):
+        torchlogit.calibrate(masked, y + 4)

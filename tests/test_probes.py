@@ -331,11 +331,13 @@ def test_the_callback_logs_chosen_metrics_every_nth_step_and_in_validate():
     }
 
 
-@pytest.mark.parametrize("when", [{}, {"every_n_epochs": 2}, {"every_n_steps": 7}])
-def test_a_checkpoint_within_an_epoch_has_the_score_of_its_own_weights(when):
+@pytest.mark.parametrize("when", [{}, {"every_n_epochs": 3}, {"every_n_steps": 7}])
+@pytest.mark.parametrize("interval", [4, None])
+def test_a_checkpoint_has_the_score_of_its_own_weights(when, interval):
     saver, host = ModelCheckpoint("saved", monitor="probe/log_loss"), Host()
-    options = {"enable_checkpointing": True, "val_check_interval": 4, "max_epochs": 2}
-    trainer(callbacks=[watching(**when), saver], **options).fit(host, loader(), loader())
+    options = {"enable_checkpointing": True, "val_check_interval": interval, "max_epochs": 2}
+    running = trainer(callbacks=[watching(**when), saver], **options)
+    running.fit(host, loader(), interval and loader())
     best = Host.load_from_checkpoint(saver.best_model_path)
     expected = torchlogit.probe(best, [(X, Y)], [(X, Y)], weight_decay=0.1).metrics["log_loss"]
     assert saver.best_model_score.item() == approx(expected)
@@ -343,7 +345,8 @@ def test_a_checkpoint_within_an_epoch_has_the_score_of_its_own_weights(when):
 
 def test_a_probe_that_fails_later_warns_and_the_run_goes_on():
     probe = torchlogit.LinearProbe([(X, Y)], [(X, Y)], features=lambda _, x: x * torch.nan)
-    running = trainer(max_epochs=2, callbacks=[probe, EarlyStopping("probe/accuracy", mode="max")])
+    stopper = EarlyStopping("probe/accuracy", mode="max", patience=1)
+    running = trainer(max_epochs=2, callbacks=[probe, stopper])
     with pytest.warns(torchlogit.MetricWarning, match="probe at step .* failed.*NaN"):
         running.fit(Host(), loader())
     assert running.global_step == 20
@@ -356,3 +359,36 @@ def test_a_sequence_with_no_pool_fails_before_training():
     assert not host.modes
     with pytest.raises(torchlogit.ConfigError, match='Did you mean "accuracy"'):
         watching(metrics=["acuracy"])
+
+
+def test_a_scheduler_can_monitor_a_probe_in_the_trainers_own_precision():
+    class Scheduled(Host):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "probe/log_loss"}
+
+    probe = watching(every_n_epochs=5)
+    running = trainer(max_epochs=1, callbacks=[probe], precision="64-true")
+    running.fit(Scheduled(), loader())
+    best = running.lr_scheduler_configs[0].scheduler.best
+    assert best == approx(probe.classifier.metrics["log_loss"])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_mask_that_only_an_inner_module_sees_is_found():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 4)
+            self.body = nn.TransformerEncoder(
+                nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1
+            )
+
+        def forward(self, ids):
+            return self.body(self.embed(ids), None, ids == 0)
+
+    model, how = Wrapper(), {"layers": "body.layers.*", "pool": "mean"}
+    together, _ = torchlogit.extract(model, [F.pad(padded(TEXTS, "right"), (0, 1))], **how)
+    apart, _ = torchlogit.extract(model, [text[None] for text in TEXTS], **how)
+    torch.testing.assert_close(together, apart)

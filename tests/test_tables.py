@@ -275,7 +275,7 @@ class Product:
     """A term that the package does not have, and which reads two columns."""
 
     name, columns, features, standardised = "a:b", ("a", "b"), ("a:b",), (0,)
-    width = 1
+    width = entries = 1
 
     def inspect(self, block, encoding):
         return {}

@@ -24,6 +24,7 @@ from torchlogit.runtime import process as _process  # noqa: F401, which notes wh
 if TYPE_CHECKING:
     from torchlogit import metrics, plots
     from torchlogit.classifier.classifier import Classifier, load
+    from torchlogit.classifier.comparison import lr_test
     from torchlogit.classifier.export import export_onnx
     from torchlogit.fitting.calibration import calibrate
     from torchlogit.fitting.differentiable import differentiable_fit
@@ -51,6 +52,7 @@ _HOMES = {
     "few_shot": "fitting.few_shot",
     "fit": "fitting.single",
     "fit_many": "fitting.many",
+    "lr_test": "classifier.comparison",
     "load": "classifier.classifier",
     "probe": "probing.features",
     "probe_layers": "probing.features",
@@ -88,6 +90,7 @@ __all__ = [
     "fit",
     "fit_many",
     "load",
+    "lr_test",
     "metrics",
     "plots",
     "probe",

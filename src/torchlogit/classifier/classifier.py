@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from torchlogit import limits
 from torchlogit.classifier import model_file
-from torchlogit.classifier.contrasts import contrasts
 from torchlogit.classifier.layers import class_names, read_layer
 from torchlogit.classifier.scoring import logit_chunks, score
 from torchlogit.classifier.thresholds import (
@@ -22,7 +21,7 @@ from torchlogit.classifier.thresholds import (
 )
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import DataSpec, require_binary_offset
-from torchlogit.errors import ConfigError, DataError, InferenceWarning, count, listing, quote, warn
+from torchlogit.errors import ConfigError, DataError, count, listing, quote
 from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
@@ -31,7 +30,6 @@ from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.rule import Rule
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
-from torchlogit.objective.coordinates import with_bias
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
 from torchlogit.options.keywords import Label, LabelKeywords, PerRow, ReadKeywords, Threshold
@@ -42,6 +40,7 @@ from torchlogit.sources.arrays import Array
 if TYPE_CHECKING:
     import polars as pl
 
+    from torchlogit.classifier.analysis import Analysis
     from torchlogit.sources.table import Table
 
 _LEVEL = checks.number(0, 1, strict=True)
@@ -49,6 +48,7 @@ _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32", "intercept"),
+    *("base_class", "unpenalized", "labels_digest"),
 )
 
 
@@ -80,6 +80,10 @@ class Classifier:
     validation_metrics: dict[str, Any] = field(default_factory=dict)
     float32: bool = False  # whether `module` is
     intercept: bool = True  # without one, `bias` is zero
+    covariances: dict[str, Tensor] = field(default_factory=dict)  # see inference/covariance.py
+    base_class: Label | None = None  # that `summary` measures a softmax against; else the first
+    unpenalized: list[str] = field(default_factory=list)
+    labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
 
     @classmethod
     def from_linear(
@@ -232,29 +236,57 @@ class Classifier:
         `errors` is "classical", "robust" or "cluster"; the default is `default_errors`. Each level
         of a category is measured against the one that the column `reference` names.
         """
-        from torchlogit.inference.summary import coefficient_table
+        return self._analysis(errors, level).summary()
 
-        se = self._errors(errors)
-        if self.caveat:
-            warn(InferenceWarning, self.caveat)
-        shown = contrasts(self.encoder, self.weight, self.bias, intercept=self.intercept)
-        coefficients = with_bias(shown.weight, shown.bias)
-        outputs = None if self.structure.kind == "binary" else self.output_names
-        if self.structure.kind == "softmax":
-            coefficients, outputs = coefficients[1:] - coefficients[0], self.classes[1:]
-            se = None if se is None else se[1:]
-        names = self.feature_names
-        level = checked("level", _LEVEL, level)
-        return coefficient_table(
-            names,
-            shown.references,
-            outputs,
-            coefficients,
-            se,
-            level,
-            intercept=self.intercept,
-            freedom=self._design_freedom(errors),
-        )
+    @property
+    def covariance(self) -> Tensor:
+        """Of the coefficients, in the order of `summary`'s rows, and of its default kind."""
+        return self.covariance_of(None)
+
+    def covariance_of(self, errors: str | None) -> Tensor:
+        """`covariance`, of a kind that `summary` takes."""
+        return self._analysis(errors).covariance()
+
+    def anova(self, errors: str | None = None) -> "pl.DataFrame":
+        """A Wald test of each term, that all its coefficients are zero."""
+        return self._analysis(errors).anova()
+
+    def predict_interval(
+        self,
+        data: object,
+        level: float = 0.95,
+        *,
+        errors: str | None = None,
+        offset: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
+    ) -> "pl.DataFrame":
+        """Each row's probability `p`, between `low` and `high`: the Wald interval of its log-odds.
+
+        A softmax gives each row a line for each class.
+        """
+        analysis, source = self._analysis(errors, level), self.open(data, read)
+        with own_modes():
+            return analysis.intervals(self.encoder.prepare(source), self._offsets(source, offset))
+
+    def margins(
+        self,
+        data: object,
+        level: float = 0.95,
+        *,
+        errors: str | None = None,
+        sample_weight: "PerRow | None" = None,
+        offset: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
+    ) -> "pl.DataFrame":
+        """Average marginal effects on the probability, over these rows.
+
+        That of a number is a derivative, and that of a level is the change from the reference.
+        """
+        analysis, source = self._analysis(errors, level), self.open(data, read)
+        weights = self.data_spec.weights(source, sample_weight)
+        offsets = self._offsets(source, offset)
+        with own_modes():
+            return analysis.margins(self.encoder.prepare(source), offsets, weights)
 
     def explain(
         self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
@@ -292,6 +324,7 @@ class Classifier:
         """Write one safetensors file, atomically."""
         tensors = {name: getattr(self, name) for name in _TENSORS}
         tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
+        tensors |= {f"covariance.{kind}": each for kind, each in self.covariances.items()}
         model = {name: getattr(self, name) for name in _PLAIN} | {"rule": asdict(self.rule)}
         model |= {"encoder": self.encoder.state(), "reading": self.data_spec.state()}
         model_file.write(checked("path", checks.path, path), tensors, model)
@@ -347,25 +380,10 @@ class Classifier:
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.float64
 
-    def _errors(self, kind: str | None) -> Tensor | None:
-        choice = checks.choice("classical", "robust", "cluster")
-        kind = checked("errors", choice, kind or self.default_errors)
-        if not self.standard_errors or kind in self.standard_errors:
-            return self.standard_errors.get(kind)
-        if kind == "cluster":
-            raise ConfigError("Clustered errors need the clusters: fit with cluster=COLUMN.")
-        raise ConfigError(
-            "Classical errors take weights as counts of rows, but these were survey weights. Use "
-            "the robust ones, which are design-based, or fit with survey=False."
-        )
+    def _analysis(self, errors: str | None, level: float = 0.95) -> "Analysis":
+        from torchlogit.classifier.analysis import Analysis  # which loads polars
 
-    def _design_freedom(self, kind: str | None) -> float | None:
-        """For survey weights: the independent units less the parameters, as in R's svyglm."""
-        if not self.standard_errors or "classical" in self.standard_errors:
-            return None
-        clustered = (kind or self.default_errors).lower() == "cluster"
-        units = self.statistics["clusters" if clustered else "observations"]
-        return units - self.statistics["parameters"]
+        return Analysis.of(self, errors, level)
 
     def _encoded(self, source: "Array | Table") -> Iterator[Encoded]:
         return scoring_rows(self.encoder, self.encoder.prepare(source), None)
@@ -389,14 +407,18 @@ def load(path: files.PathLike) -> Classifier:
     with own_modes():
         tensors, model = model_file.read(checked("path", checks.path, path))
     try:
-        errors = {name.partition(".")[2]: t for name, t in tensors.items() if name not in _TENSORS}
+        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}}
+        for name in tensors.keys() - _TENSORS:
+            group, _, kind = name.partition(".")
+            by_kind[group][kind] = tensors[name]
         rule = model["rule"] | {"structure": Structure(**model["rule"]["structure"])}
         stored: dict[str, Any] = {**model, **tensors}
         classifier = Classifier(
             rule=Rule(**rule),
             encoder=encoder.restore(model["encoder"]),
             data_spec=DataSpec.restore(model["reading"]),
-            standard_errors=errors,
+            standard_errors=by_kind["errors"],
+            covariances=by_kind["covariance"],
             **{name: stored[name] for name in _TENSORS + _PLAIN},
         )
         outputs, width = classifier.structure.outputs, classifier.encoder.width

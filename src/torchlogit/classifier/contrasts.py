@@ -8,7 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlogit.errors import ConfigError
 from torchlogit.features.protocol import Encoder
+from torchlogit.model.structure import Structure
+from torchlogit.options.keywords import Label
+from torchlogit.sources.cells import find
 
 
 class Contrasts(NamedTuple):
@@ -40,3 +44,12 @@ def contrasts(encoder: Encoder, weight: Tensor, bias: Tensor, *, intercept: bool
     else:
         weight[:, stand_in] += constant[:, None]
     return Contrasts(weight, bias, references)
+
+
+def base_class_of(named: Label | None, classes: list[Label], structure: Structure) -> Label | None:
+    """As `classes` has it."""
+    if named is None:
+        return None
+    if structure.kind != "softmax":
+        raise ConfigError("base_class is for a softmax. For two classes, name the other positive.")
+    return classes[find(named, classes, "base_class")]

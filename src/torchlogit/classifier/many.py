@@ -1,5 +1,6 @@
 """The fitted models that `fit_many` gives."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -42,7 +43,7 @@ class Classifiers:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Classifier:
-        index = range(len(self))[index]
+        index = range(len(self))[operator.index(index)]
         if index in self.alone:
             return self.alone[index]
         return Classifier(
@@ -77,7 +78,10 @@ class Classifiers:
             logits = torch.cat(products).mT + bias[:, None]
         if not logits.sum().isfinite():
             for index, each in enumerate(rows.expand(fits, -1, -1)):
-                require_finite(Dense(each), range(len(each)), f"Fit {index}: x")
+                padding = each.isnan().all(1, keepdim=True)  # whose logits are NaN too
+                require_finite(
+                    Dense(each.masked_fill(padding, 0)), range(len(each)), f"Fit {index}: x"
+                )
         return logits
 
     def predict_proba(self, x: object) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchlogit.errors import ModelFileError
 from torchlogit.runtime import files
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "model.safetensors"
 UNFINISHED = "unfinished"  # the folder in which a run works until it is complete
 _KEY = "torchlogit"
@@ -52,7 +52,9 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
         model = header["model"]
-        for migrate in (_from_version_1, _from_version_2)[header["format_version"] - 1 :]:
+        for migrate in (_from_version_1, _from_version_2, _from_version_3)[
+            header["format_version"] - 1 :
+        ]:
             model = migrate(model)
     except (
         safetensors.SafetensorError,
@@ -116,6 +118,18 @@ def _from_version_2(model: dict[str, Any]) -> dict[str, Any]:
             term.update(tokeniser=tokeniser, blank_share=None)
     model["reading"]["read"]["latest_year"] = _STRPTIME_LATEST_YEAR
     return model
+
+
+def _from_version_3(model: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 had one term for each column in use, which took its name and kind from there."""
+    encoder = model["encoder"]
+    if encoder["kind"] == "table":
+        used = [field for field in encoder["fields"] if field["kind"] != "unused"]
+        encoder["terms"] = [
+            {"term": field["kind"].replace("date", "number"), "name": field["name"], **state}
+            for field, state in zip(used, encoder.pop("columns"), strict=True)
+        ]
+    return model | {"base_class": None, "unpenalized": [], "labels_digest": None}
 
 
 def _digest(tensors: dict[str, Tensor], model: dict[str, Any]) -> str:

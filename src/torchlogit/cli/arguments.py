@@ -153,6 +153,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "choices": ["classical", "robust", "cluster"],
             "help": "the kind of standard error",
         },
+        base_class={"metavar": "LABEL", "help": _RUN["base_class"].metadata["help"]},
         level={"default": 0.95, "help": "of the intervals (default: 0.95)"},
         csv={"action": "store_true", "help": "print every term as CSV"},
     )

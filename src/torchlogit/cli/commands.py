@@ -93,10 +93,15 @@ def threshold(args: Namespace, notes: list[Warning]) -> None:
 
 def summary(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
+    from torchlogit.classifier.contrasts import base_class_of
     from torchlogit.cli import display
     from torchlogit.cli.predictions import write_table
 
     classifier = load(args.model)
+    if args.base_class is not None:
+        classifier.base_class = base_class_of(
+            args.base_class, classifier.classes, classifier.structure
+        )
     table = classifier.summary(args.errors, args.level)
     if args.csv:
         write_table(table, sys.stdout.buffer)

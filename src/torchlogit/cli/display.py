@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import printable, quote
+from torchlogit.errors import printable
 from torchlogit.features.protocol import Encoder
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.report import wording
@@ -52,32 +52,16 @@ def results(values: dict[str, Any], scored: Scored) -> None:
 
 
 def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, level: float) -> None:
-    kind = classifier.structure.kind
-    if kind in ("binary", "softmax"):
-        subject = quote(classifier.positive) if kind == "binary" else "each class"
-        line(f"Log-odds of {subject} against {quote(classifier.classes[0])}.")
-    shown = ["class", "term", "reference", "coef", "se", "z", "p", "low", "high", "odds_ratio"]
-    present = [name for name in shown if name in table.columns]
-    table = table.select(name for name in present if table[name].count())
-    if classifier.standard_errors:
-        errors = errors or classifier.default_errors
-        if "classical" not in classifier.standard_errors:
-            errors += ", design-based for survey weights"
-        line(
-            f"Standard errors: {errors}. Low and high bound the {100 * level:g}% interval of coef."
-        )
-    elif len(table) > _MOST_ROWS:
+    for note in wording.coefficient_notes(classifier, errors, level):
+        line(note)
+    if not classifier.standard_errors and len(table) > _MOST_ROWS:
         table = table.sort(pl.col("coef").abs(), descending=True)
-    rows = [[_cell(value) for value in row] for row in table.iter_rows()]
-    _table(table.columns, rows, left=table.columns.index("coef"))
+    heading, rows, texts = wording.coefficient_table(classifier, table)
+    _table(heading, rows, left=texts)
+    if classifier.covariances and len(tests := classifier.anova(errors)) < len(table) - 1:
+        _table(tests.columns, [[*map(wording.cell, row)] for row in tests.iter_rows()], left=1)
     if classifier.statistics:
         _table(["statistic", "value"], wording.statistics(classifier), left=1)
-
-
-def _cell(value: object) -> object:
-    if value is None:
-        return ""
-    return f"{value:.5g}" if isinstance(value, float) else value
 
 
 def _table(

@@ -130,16 +130,16 @@ def read_columns(
     return Columns(source, labels, order, target, taken, RowValues(source, values, named))
 
 
-def read_offsets(source: "Array | Table", offset: object) -> np.ndarray | None:
-    """The offsets of rows that have no labels."""
-    named, beside = _by_origin(source, {"offset": offset})
+def read_unlabelled(source: "Array | Table", given: Mapping[str, object]) -> RowValues:
+    """The weights or offsets of rows that have no labels, by the option that gives them."""
+    named, beside = _by_origin(source, given)
     values: dict[str, Coded | np.ndarray] = {}
     if not isinstance(source, Array):
         from torchlogit.data.roles import read_roles
 
         values = read_roles(source, [], named, LabelRules())[1]  # which also counts the rows
     values |= {role: vectors.read_role(vector, role, source) for role, vector in beside.items()}
-    return RowValues(source, values, named).offsets()
+    return RowValues(source, values, named)
 
 
 def _by_origin(

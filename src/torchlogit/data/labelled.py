@@ -1,5 +1,6 @@
 """A source with its targets, weights, offsets and groups."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -71,6 +72,14 @@ class LabelledData:
         if self.weights is None:
             return self.size
         return float(self.weights.sum(where=True if self.active is None else self.active))
+
+    def labels_digest(self) -> str:
+        """Of the active rows' targets and weights, in order."""
+        rows = slice(None) if self.active is None else self.active
+        digest = hashlib.sha256(np.ascontiguousarray(self.targets[rows], np.float64).data)
+        if self.weights is not None and (self.weights[rows] != 1).any():
+            digest.update(np.ascontiguousarray(self.weights[rows], np.float64).data)
+        return digest.hexdigest()
 
     def subset(self, mask: np.ndarray) -> "LabelledData":
         return replace(self, active=mask if self.active is None else mask & self.active)

@@ -11,6 +11,7 @@ from torchlogit.data.columns import Columns, read_columns
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, LeakWarning, OptionWarning, listing, warn
 from torchlogit.features.protocol import Encoder
+from torchlogit.options.formula import parse
 from torchlogit.options.groups import DataOptions, FeatureOptions, Options
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.process import require_polars_threads
@@ -131,7 +132,10 @@ def _with_fields(
     from torchlogit.features import schema
 
     # A cluster or group such as a school can also be a feature, if the user says so.
-    named = {*(options.features or ()), *(options.categorical or ())} - {*data.target}
+    named = {*(options.features or ()), *(options.categorical or ())}
+    if options.formula is not None:
+        named |= {factor.column for factor in parse(options.formula).factors}
+    named -= {*data.target}
     kinds = schema.infer(table, options, [name for name in taken if name not in named])
     table = schema.typed(table, kinds, settled=True)
     data = replace(data, source=table, fields=kinds)

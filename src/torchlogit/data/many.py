@@ -83,6 +83,8 @@ def read_features(x: object) -> Tensor:
     """Dense, with or without a dimension for the fit."""
     if hasattr(x, "toarray") or getattr(x, "layout", torch.strided) != torch.strided:
         raise DataError("x must be dense for many fits. Fit sparse rows one problem at a time.")
+    if isinstance(x, list | tuple) and len({getattr(each, "shape", ()) for each in x}) > 1:
+        raise DataError("x has fits of unequal sizes. Pad them with rows of weight zero.")
     values = x if isinstance(x, Tensor) else as_vector(x, "x")
     if values.ndim not in (2, 3) or not all(values.shape):
         raise DataError(

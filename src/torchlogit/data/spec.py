@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchlogit.data.columns import read_offsets
+from torchlogit.data.columns import read_unlabelled
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_scoring
 from torchlogit.errors import ConfigError, DataError, quote, suggest
@@ -88,7 +88,20 @@ class DataSpec:
     def offsets(self, source: "Array | Table", given: object) -> np.ndarray | None:
         """Of rows to be scored: as given, or from where the training rows had theirs."""
         offset = self._offset(given)
-        return None if offset is None else read_offsets(source, offset)
+        return None if offset is None else read_unlabelled(source, {"offset": offset}).offsets()
+
+    def weights(self, source: "Array | Table", given: object) -> np.ndarray | None:
+        """Of rows with no labels: their weights times their trials, where they have those."""
+        roles = {"sample_weight": self.weight_column, "trials": self.trials}
+        columns = {role: name for role, name in roles.items() if isinstance(name, str)}
+        found = {
+            r: n for r, n in columns.items() if not isinstance(source, Array) and source.has(n)
+        }
+        values = read_unlabelled(
+            source, found | ({} if given is None else {"sample_weight": given})
+        )
+        parts = [part for role in roles if (part := values.numbers(role)) is not None]
+        return np.nan_to_num(np.prod(parts, 0)) if parts else None
 
     def labelled(
         self,

@@ -10,10 +10,19 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import DataError, UnseenValueWarning, count, warn
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    UnseenValueWarning,
+    count,
+    listing,
+    quote,
+    warn,
+)
 from torchlogit.features.graph import Graph
 from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.sparse import Sparse
+from torchlogit.options.groups import Options
 from torchlogit.sources.arrays import Array, canonical_csr
 from torchlogit.sources.protocol import Source
 
@@ -58,6 +67,18 @@ class ArrayEncoder:
 
     def scaled(self) -> np.ndarray:
         return np.full(self.width, not self.sparse)
+
+    def exempt(self, options: Options) -> np.ndarray:
+        """A column is named as in `names`, or by its number alone."""
+        marks = np.zeros(self.width, bool)
+        for name in options.unpenalized or ():
+            number = name.removeprefix("x")
+            place = int(number) - (self.first_index or 0) if number.isdecimal() else -1
+            if not 0 <= place < self.width:
+                known = listing(self.names, 3)
+                raise ConfigError(f"unpenalized names {quote(name)}, but the columns are {known}.")
+            marks[place] = True
+        return marks
 
     def term_names(self) -> list[str]:
         return self.names

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from torchlogit.features.terms.protocol import Entries
+from torchlogit.features.terms.protocol import Entries, flattened
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.sparse import Sparse
 
@@ -27,16 +27,7 @@ def dense_matrix(entries: Sequence[Entries], shape: tuple[int, int], dtype: DTyp
 def sparse_matrix(entries: Sequence[Entries], shape: tuple[int, int], dtype: DTypeLike) -> Sparse:
     from scipy import sparse  # here, so that narrow tables never load it
 
-    lengths = [len(each.rows) for each in entries]
-    rows = _joined([each.rows for each in entries], lengths, np.int32)
-    features = _joined([each.features for each in entries], lengths, np.int32)
-    values = _joined([each.values for each in entries], lengths, dtype)
+    rows, features, values = flattened(entries, dtype)
     matrix = sparse.coo_array((values, (rows, features)), shape).tocsr()
     matrix.eliminate_zeros()
     return Sparse.of(matrix)
-
-
-def _joined(parts: Sequence[ArrayLike], lengths: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """A part that is one number is repeated to its length."""
-    arrays = [np.broadcast_to(part, length) for part, length in zip(parts, lengths, strict=True)]
-    return np.concatenate(arrays, dtype=dtype, casting="unsafe")

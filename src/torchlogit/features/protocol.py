@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchlogit.features.graph import Graph
 from torchlogit.matrix.protocol import Matrix
+from torchlogit.options.groups import Options
 from torchlogit.sources.arrays import Array, require_finite
 from torchlogit.sources.protocol import Source
 
@@ -42,6 +43,9 @@ class Encoder(Protocol):
 
     def scaled(self) -> np.ndarray:
         """Whether `standardize` applies to each feature."""
+
+    def exempt(self, options: Options) -> np.ndarray:
+        """Whether `unpenalized` names each feature."""
 
     def term_names(self) -> list[str]: ...
 

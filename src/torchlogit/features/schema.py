@@ -9,12 +9,14 @@ import polars as pl
 
 from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, warn
 from torchlogit.features.census import own_forms, take_census
+from torchlogit.features.design import products_of
 from torchlogit.features.field import Field, Kind
 from torchlogit.features.guessing import EMPTY, FREE_TEXT, Guesser
 from torchlogit.features.spelling.conventions import Hints, file_convention
 from torchlogit.features.spelling.parsing import Parser
 from torchlogit.features.spelling.stacking import as_text
-from torchlogit.options.groups import FeatureOptions
+from torchlogit.options.formula import parse
+from torchlogit.options.groups import Options
 from torchlogit.runtime.process import require_polars_threads
 from torchlogit.sources.table import ROW_NAMES, Block, Table
 
@@ -31,7 +33,30 @@ class _Selection:
     chosen: set[str]  # those to use even if they look like identifiers
 
 
-def infer(table: Table, options: FeatureOptions, taken: Sequence[str]) -> list[Field]:
+@dataclass(frozen=True)
+class _FormulaColumns:
+    """Those that a formula writes out, in the table's own spelling."""
+
+    used: list[str]
+    categories: list[str]
+    removed: list[str]  # written only to be taken away
+    has_dot: bool
+
+    @classmethod
+    def of(cls, table: Table, text: str) -> "_FormulaColumns":
+        formula = parse(text)
+        names = list(dict.fromkeys(factor.column for factor in formula.factors))
+        spelt = dict(zip(names, table.find(names, "named in the formula"), strict=True))
+        # With "." as every written column and one more, each that can be in a term is in one.
+        dot = [*names, ""]
+        products = formula.products(dot, lambda f: replace(f, column=spelt.get(f.column, "")))
+        factors = [factor for product in products for factor in product if factor.column]
+        used = list(dict.fromkeys(factor.column for factor in factors))
+        categories = [factor.column for factor in factors if factor.shape == "C"]
+        return cls(used, categories, [c for c in spelt.values() if c not in used], formula.has_dot)
+
+
+def infer(table: Table, options: Options, taken: Sequence[str]) -> list[Field]:
     """A field for each column that has no other role (`taken`)."""
     selection = _select(table, options, taken)
     undecided = [name for name in selection.names if name not in selection.given]
@@ -45,7 +70,10 @@ def infer(table: Table, options: FeatureOptions, taken: Sequence[str]) -> list[F
         # With nothing else to learn from, any sentences must be what is meant.
         fields = [Field(each.name, "text") if each.detail == FREE_TEXT else each for each in fields]
     _report_unused(fields, table.name)
-    return fields
+    if options.formula is None:
+        return fields
+    wanted = {factor.column for product in products_of(fields, options) for factor in product}
+    return [field for field in fields if field.name in wanted or not field.used]
 
 
 def typed(table: Table, fields: Sequence[Field], *, settled: bool = False) -> Table:
@@ -60,7 +88,7 @@ def typed(table: Table, fields: Sequence[Field], *, settled: bool = False) -> Ta
     dates = {column: field for column, field in columns.items() if field.kind == "date"}
     parser = Parser(table, None if settled else partial(own_forms, table, [*numbers, *dates]))
 
-    def parse(block: Block) -> pl.DataFrame:
+    def typed_frame(block: Block) -> pl.DataFrame:
         floats = parser.numbers(block, numbers)
         floats |= {column: parser.days(block, column, field) for column, field in dates.items()}
         cells = []
@@ -72,7 +100,7 @@ def typed(table: Table, fields: Sequence[Field], *, settled: bool = False) -> Ta
                 cells.append(read_as(block, column).alias(field.name))
         return pl.DataFrame(cells)
 
-    return table.mapped(names, parse)
+    return table.mapped(names, typed_frame)
 
 
 def _as_lists(block: Block, column: str, items: type[pl.DataType]) -> pl.Series:
@@ -97,12 +125,22 @@ _READERS: dict[Kind, Callable[[Block, str], pl.Series]] = {
 }
 
 
-def _select(table: Table, options: FeatureOptions, taken: Sequence[str]) -> _Selection:
+def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
     features = table.find(options.features or [], "named in features")
     ignore = table.find_all(options.ignore or [], "named in ignore")
     categorical = table.find(options.categorical or [], "named in categorical")
     text = table.find(list(options.text or []), "named in text")
 
+    limited = bool(features)
+    if options.formula is not None:
+        formula = _FormulaColumns.of(table, options.formula)
+        features, categorical = [*features, *formula.used], [*categorical, *formula.categories]
+        ignore, limited = [*ignore, *formula.removed], limited or not formula.has_dot
+        # What a formula takes away is left out, whatever else names it.
+        features, categorical, text = (
+            [name for name in names if name not in formula.removed]
+            for names in (features, categorical, text)
+        )
     named = [*features, *categorical, *text]
     excluded = {*taken, *ignore}
     if clash := [name for name in named if name in excluded]:
@@ -112,7 +150,7 @@ def _select(table: Table, options: FeatureOptions, taken: Sequence[str]) -> _Sel
     if clash := [name for name in categorical if name in text]:
         raise ConfigError(f"{listing(clash)} cannot be both categorical and text.")
 
-    offered = dict.fromkeys(named) if features else table.columns
+    offered = dict.fromkeys(named) if limited else table.columns
     names = [name for name in offered if name not in excluded]
     table.refuse_twins(names)
     given = {name: Field(name, "category") for name in table.categorical}

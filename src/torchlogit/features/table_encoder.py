@@ -17,11 +17,13 @@ from torchlogit.errors import DataError, UnseenValueWarning, quote, warn
 from torchlogit.features import schema
 from torchlogit.features.assembly import dense_matrix, sparse_matrix
 from torchlogit.features.conversion import as_table
+from torchlogit.features.design import Design, is_exempt
 from torchlogit.features.field import Field
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.protocol import Encoded
 from torchlogit.features.spelling.conventions import PLAIN
-from torchlogit.features.terms.catalogue import plan_terms, restore_terms
+from torchlogit.features.terms.catalogue import restore_term, term_state
+from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.oddities import Oddities
 from torchlogit.features.terms.protocol import Encoding, Entries, Learner, Reference, Term
 from torchlogit.options.groups import Options
@@ -62,8 +64,9 @@ class TableEncoder:
         options: Options,
     ) -> "TableEncoder":
         """From the active rows. `scale` makes the weights sum to at least their number."""
-        learners = plan_terms(fields, table, options)
-        encoder = cls(fields, _learn_terms(learners, table, active, weights, scale))
+        design = Design.of(fields, table, options)
+        learnt = _learn_terms(list(design.learners.values()), table, active, weights, scale)
+        encoder = cls(fields, design.terms(learnt))
         if not 0 < encoder.width <= limits.FEATURES:
             raise DataError(
                 f"{table.name} gives {encoder.width:,} features; a model needs from 1 to "
@@ -74,13 +77,13 @@ class TableEncoder:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "TableEncoder":
         fields = [Field(**field) for field in state["fields"]]
-        return cls(fields, restore_terms(fields, state["columns"]))
+        return cls(fields, [restore_term(term) for term in state["terms"]])
 
     def state(self) -> dict[str, Any]:
         return {
             "kind": "table",
             "fields": [asdict(field) for field in self.fields],
-            "columns": [term.state() for term in self.terms],
+            "terms": [term_state(term) for term in self.terms],
         }
 
     @cached_property
@@ -89,7 +92,7 @@ class TableEncoder:
 
     @property
     def width(self) -> int:
-        return self._slices[-1].stop if self.terms else 0
+        return self.slices[-1].stop if self.terms else 0
 
     def wanted(self) -> list[str]:
         return [field.name for field in self.fields if field.used]
@@ -99,10 +102,14 @@ class TableEncoder:
 
     def scaled(self) -> np.ndarray:
         scaled = np.zeros(self.width, bool)
-        for term, features in zip(self.terms, self._slices, strict=True):
+        for term, features in zip(self.terms, self.slices, strict=True):
             for feature in term.standardised:
                 scaled[features.start + feature] = True
         return scaled
+
+    def exempt(self, options: Options) -> np.ndarray:
+        marks = [is_exempt(term.name, term.columns, options) for term in self.terms]
+        return np.repeat(marks, [term.width for term in self.terms])
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.terms]
@@ -112,7 +119,7 @@ class TableEncoder:
         return torch.from_numpy(np.append(features, np.array(list(self._flags), np.int64)))
 
     def categories(self) -> list[tuple[slice, Reference]]:
-        pairs = zip(self._slices, (term.reference_level() for term in self.terms), strict=True)
+        pairs = zip(self.slices, (term.reference_level() for term in self.terms), strict=True)
         return [(span, reference) for span, reference in pairs if reference is not None]
 
     def prepare(self, source: Source) -> Table:
@@ -127,29 +134,31 @@ class TableEncoder:
         entries_per_row = self._entries_per_row if self._is_sparse else width
         entries = max(_CHUNK_ENTRIES, _ENTRIES_PER_FEATURE * width)
         chunk_rows = max(_LEAST_CHUNK_ROWS, entries // entries_per_row)
-        oddities: dict[int, Oddities] = {}  # by the index of each term that has any
+        oddities: dict[str, Oddities] = {}  # by column
         rows = 0
-        for ids, block in _chunks(source, active, chunk_rows):
+        for ids, block in chunks_of(source, active, chunk_rows):
             encodings = [term.encode(block) for term in self.terms]
             dtype = np.float32 if not scoring and _is_float32(block) else np.float64
             x = assemble(self._entries(encodings, scoring), (len(ids), width), dtype)
             rows += len(ids)
-            for at, term in enumerate(self.terms if scoring else ()):
-                if found := term.inspect(block, encodings[at]):
-                    oddities.setdefault(at, Counter()).update(found)
+            for column, (term, at) in self.watchers.items() if scoring else ():
+                if found := term.inspect(
+                    block, term.encode(block) if at is None else encodings[at]
+                ):
+                    oddities.setdefault(column, Counter()).update(found)
             yield Encoded(torch.from_numpy(ids), x)
         self._report(oddities, rows, source.name)
 
     def extend(self, weight: Tensor) -> Tensor:
         flag_weights = [
-            weight[:, self._slices[at]] @ flag.stand_in.to(weight)[:, None]
+            weight[:, self.slices[at]] @ flag.stand_in.to(weight)[:, None]
             for at, flag in self._flags.items()
         ]
         return torch.cat([weight, *flag_weights], 1)
 
     def fold(self, x: Tensor) -> Tensor:
         for at, flag in self._flags.items():
-            x[:, self._slices[at]] += x[:, flag.column, None] * flag.stand_in.to(x)
+            x[:, self.slices[at]] += x[:, flag.column, None] * flag.stand_in.to(x)
         return x[:, : self.width]
 
     def describe(self) -> list[tuple[str, str, str]]:
@@ -172,7 +181,7 @@ class TableEncoder:
         return total
 
     @cached_property
-    def _slices(self) -> list[slice]:
+    def slices(self) -> list[slice]:
         """Each term's features."""
         slices = []
         start = 0
@@ -197,12 +206,23 @@ class TableEncoder:
 
     @cached_property
     def _entries_per_row(self) -> int:
-        """A term is reckoned to give an entry for each of its numbers, or else just one."""
-        return sum(len(term.standardised) or 1 for term in self.terms)
+        return sum(term.entries for term in self.terms)
+
+    @cached_property
+    def watchers(self) -> dict[str, tuple[Term, int | None]]:
+        """For each column, the first term or factor that reads it. A term has its index."""
+        found: dict[str, tuple[Term, int | None]] = {}
+        for at, term in enumerate(self.terms):
+            if isinstance(term, Interaction):
+                for factor in term.factors:
+                    found.setdefault(factor.columns[0], (factor, None))
+            else:
+                found.setdefault(term.columns[0], (term, at))
+        return found
 
     def _span(self, at: int) -> list[int]:
         """A term's columns in a scoring matrix: its features, then its flag if it has one."""
-        features = self._slices[at]
+        features = self.slices[at]
         columns = list(range(features.start, features.stop))
         if at in self._flags:
             columns.append(self._flags[at].column)
@@ -212,7 +232,7 @@ class TableEncoder:
         """Every term's entries, then the flags'."""
         entries = [
             Entries(rows, span.start + features, values)
-            for span, encoding in zip(self._slices, encodings, strict=True)
+            for span, encoding in zip(self.slices, encodings, strict=True)
             for rows, features, values in encoding.entries
         ]
         for at, flag in self._flags.items() if scoring else ():
@@ -220,11 +240,12 @@ class TableEncoder:
                 entries.append(Entries(encodings[at].unseen, flag.column, 1.0))
         return entries
 
-    def _report(self, oddities: dict[int, Oddities], rows: int, source: str) -> None:
+    def _report(self, oddities: dict[str, Oddities], rows: int, source: str) -> None:
         notes = [
-            f"{source}, column {quote(self.terms[at].name)}: {note}"
-            for at, found in sorted(oddities.items())
-            for note in self.terms[at].notes(found, rows)
+            f"{source}, column {quote(column)}: {note}"
+            for column, (term, _) in self.watchers.items()
+            if column in oddities
+            for note in term.notes(oddities[column], rows)
         ]
         if len(notes) > _MOST_NOTES:
             others = len(notes) - _MOST_NOTES
@@ -261,7 +282,7 @@ def _learn_terms(
     return [learner.learn(summary, total_weight) for learner, summary in pairs]
 
 
-def _chunks(
+def chunks_of(
     table: Table, active: np.ndarray | None, most_rows: int
 ) -> Iterator[tuple[np.ndarray, Block]]:
     """As `table.located`, with each block cut into equal parts of at most `most_rows`."""

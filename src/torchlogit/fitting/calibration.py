@@ -22,6 +22,8 @@ from torchlogit.runtime.devices import CPU, own_modes
 
 _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
+_MASK = 500  # times an ordinary logit
+_CERTAIN = 1e3  # a logit
 _FLAT = 1e-9  # a gradient at which to stop
 _SOLVED = 1e-6  # and one that will do, if rounding stops the search first
 _SEPARATED = 1e-6  # a log loss that only rows which are all right can have
@@ -44,6 +46,8 @@ class Calibrator(nn.Module):
         return 1 / self.scale if self.scale.ndim else 1 / float(self.scale)
 
     def forward(self, logits: Tensor) -> Tensor:
+        logits = torch.as_tensor(logits)
+        logits = logits if logits.is_floating_point() else logits.float()
         return logits * self.scale.to(logits) + self.shift.to(logits)
 
 
@@ -62,9 +66,6 @@ def calibrate(
     kind = checked("method", _METHODS, method)
     with own_modes():
         scored = scored_logits(logits, y, sample_weight)
-        if not scored.logits.isfinite().all():
-            row = int((~scored.logits.isfinite()).nonzero()[0, 0])
-            raise DataError(f"A logit is infinite in labelled row {row} (from 0).")
         if kind != "temperature":
             _require_every_class(scored, kind)
         scale, shift = _Scaling.of(scored, kind).solve()
@@ -84,12 +85,29 @@ def _require_every_class(scored: Scored, kind: str) -> None:
         )
 
 
+def _masks(scored: Scored) -> Tensor:
+    """Zero, or a certainty for each logit that only rules a class out, as -1e9 or -inf does."""
+    logits = scored.logits
+    if scored.kind == "softmax":
+        logits = logits - logits.amax(1, keepdim=True)
+    sizes = logits.abs()
+    ordinary = (sizes.kthvalue(2).values if scored.kind == "softmax" else sizes).median()
+    fixed = logits.sign() * _CERTAIN * (sizes > _MASK * ordinary.clamp(1, _CERTAIN))
+    likelihood = likelihood_of(scored.rule.structure, CPU)
+    if (wrong := likelihood.loss(fixed, scored.targets) > _CERTAIN / 2).any():
+        raise DataError(
+            f"The logits of labelled row {int(wrong.nonzero()[0])} (from 0) rule out its label."
+        )
+    return fixed
+
+
 @dataclass(frozen=True, eq=False)
 class _Scaling:
     """The log loss of z * scale + shift, with the parameters as one vector."""
 
     scored: Scored
     z: Tensor  # the logits, standardised so that all the parameters are alike in size
+    fixed: Tensor  # added to the logits, in place of those that are masks
     centre: Tensor
     spread: Tensor
     shares: Tensor  # of the weight, (rows, 1)
@@ -99,11 +117,14 @@ class _Scaling:
     def of(cls, scored: Scored, kind: str) -> "_Scaling":
         logits, outputs = scored.logits, scored.logits.shape[1]
         weights = logits.new_ones(len(logits)) if scored.weights is None else scored.weights
-        centre = logits.mean(0) * (kind != "temperature")
-        spread = (logits - centre).square().mean().sqrt().clamp(min=_RIDGE)
+        fixed = _masks(scored)
+        logits = logits.masked_fill(fixed != 0, torch.nan)
+        centre = logits.nanmean(0).nan_to_num_() * (kind != "temperature")
+        spread = (logits - centre).square().nanmean().sqrt().clamp(min=_RIDGE)
         sizes = (outputs if kind == "vector" else 1, 0 if kind == "temperature" else outputs)
         shares = (weights / weights.sum())[:, None]
-        return cls(scored, (logits - centre) / spread, centre, spread, shares, sizes)
+        z = ((logits - centre) / spread).nan_to_num_()
+        return cls(scored, z, fixed, centre, spread, shares, sizes)
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The scale and shift of the logits themselves, by Steihaug's trust-region method."""
@@ -113,7 +134,9 @@ class _Scaling:
 
         @lru_cache(1)
         def at(point: tuple[float, ...]) -> Derivatives:
-            return likelihood.derivatives(self._logits(np.array(point)), self.scored.targets)
+            return likelihood.derivatives(
+                self._logits(np.array(point)) + self.fixed, self.scored.targets
+            )
 
         def value(point: np.ndarray) -> tuple[float, np.ndarray]:
             losses, residual, _ = at(tuple(point))
@@ -125,7 +148,7 @@ class _Scaling:
             return self._gradient(bent) + _RIDGE * direction
 
         start = np.repeat([1.0, 0.0], self.sizes)
-        found = minimize(value, start, (), "trust-ncg", True, hessp=times, tol=_FLAT)
+        found = minimize(value, start, method="trust-ncg", jac=True, hessp=times, tol=_FLAT)
         if found.fun < _SEPARATED:
             raise SeparationError(
                 "The logits can get every one of these rows right, so the best temperature is 0. "

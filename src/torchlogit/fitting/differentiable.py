@@ -73,7 +73,8 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     labelled = np.ones(len(x), bool) if data.active is None else data.active
     counted = torch.from_numpy(labelled).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
-    return _Solved(weight, bias, Labels(problem.likelihood, targets[None], counted[None]))
+    present = torch.ones_like(bias, dtype=torch.bool)[None, :, None]
+    return _Solved(weight, bias, Labels(problem.likelihood, targets[None], counted[None], present))
 
 
 def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int | None) -> _Solved:
@@ -89,7 +90,9 @@ def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int 
     given = per_row(y, "y", x).expand_as(data.targets)
     labelled = (given >= 0) & (given < data.classes)
     targets = given.where(labelled, 0).long()
-    labels = Labels(likelihood_of(models.structure, x.device), targets, labelled)
+    present = data.class_totals[..., None] > 0
+    present = present.all(1, keepdim=True) if data.classes == 2 else present
+    labels = Labels(likelihood_of(models.structure, x.device), targets, labelled, present)
     return _Solved(weight, bias, labels)
 
 

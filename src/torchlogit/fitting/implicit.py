@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchlogit.fitting.together import ABSENT_BIAS
 from torchlogit.model.likelihood import Likelihood
 from torchlogit.objective.batch import Batch, centred
 from torchlogit.objective.batch_coordinates import Frame
@@ -22,9 +21,12 @@ _ADJOINT_SHARE, _ADJOINT_PRODUCTS = 1e-22, 2000  # of its squared residual; and 
 class Labels:
     """What the labels came to, shaped as a `Batch` has it. torch.func must not look inside."""
 
-    def __init__(self, likelihood: Likelihood, targets: Tensor, counted: Tensor) -> None:
+    def __init__(
+        self, likelihood: Likelihood, targets: Tensor, counted: Tensor, present: Tensor
+    ) -> None:
         self.likelihood, self.targets = likelihood, targets
         self.counted = counted  # (fits, rows): false for a row that has no label
+        self.present = present
 
 
 def pull_back(
@@ -44,9 +46,14 @@ def pull_back(
     pull = with_bias(by_weight, by_bias).reshape(theta.shape)
     counted = (weights * labels.counted)[:, None]
     total, l2 = counted.sum(2, keepdim=True), decay.expand(fits)[:, None, None]
-    present = (bias_part(theta).abs() != -ABSENT_BIAS)[..., None]
     batch = Batch(
-        with_bias(x, 1.0), labels.targets, counted / total, l2, labels.likelihood, present, True
+        with_bias(x, 1.0),
+        labels.targets,
+        counted / total,
+        l2,
+        labels.likelihood,
+        labels.present,
+        True,
     )
     logits = theta @ batch.x.mT
     adjoint = _adjoint(batch, logits, pull)

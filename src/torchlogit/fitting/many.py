@@ -31,7 +31,9 @@ _BATCHED = {"standardize", "intercept", "device", "seed", "label_smoothing"}
 _MOST_OWN_ENTRIES, _MOST_OWN_WORK = 2e5, 2e6  # rows x features, and that x outputs
 _MOST_SHARED_LOGITS, _MOST_SHARED_WORK = 2e4, 1e7  # rows x outputs, and that x features
 _MOST_GPU_WORK = 1e8  # which keeps a GPU busy by itself; not measured
-_DECAYS = checks.either(checks.choice("auto"), checks.number(0), checks.several(checks.number(0)))
+_DECAYS = checks.either(
+    checks.choice("auto", "1se"), checks.number(0), checks.several(checks.number(0))
+)
 
 
 def fit_many(
@@ -153,7 +155,7 @@ def _place(models: Classifiers, index: int, model: Classifier) -> None:
     if len(model.classes) == models.structure.classes:
         models.alone[index] = model
     elif models.structure.kind != "softmax":
-        raise DataError(f"It lacks a class, which a {models.structure.kind} model cannot.")
+        raise DataError("It has no row of some class, and only a softmax can do without.")
     else:
         if model.structure.kind == "binary":
             weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2

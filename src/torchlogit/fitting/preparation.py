@@ -52,7 +52,7 @@ def prepare(
     _check_size(encoder.width, structure.outputs, options)
     rows = data.rows(encoder, device)
     # Minibatches and standard errors speak of every column.
-    every_column = options.minibatch or options.unpenalised
+    every_column = options.minibatch or options.unpenalised or options.unpenalized
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
     rows = occupied.rows(rows)
 
@@ -78,6 +78,8 @@ def prepare(
         intercept=options.intercept,
         firth=options.firth,
     )
+    if options.unpenalized:
+        problem = problem.exempting(torch.from_numpy(encoder.exempt(options)).to(device))
     return Prepared(structure, encoder, problem.standardised() if options.l1 else problem)
 
 

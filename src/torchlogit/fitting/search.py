@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
-from torchlogit.fitting.search_batch import FoldBatch
+from torchlogit.fitting.search_batch import TINY_FOLD, FoldBatch
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options, is_searched
@@ -31,7 +31,6 @@ _AHEAD = 8  # candidates in one batch, which is as many as most walks need
 _CLEARLY_WORSE = 0.02  # one loss this far above the best ends the walk
 _WORSE = 0.001  # and so do two in a row this far above it
 _NEGLIGIBLE = 1e-4  # a relative gain in held-out loss that is not worth another fit
-_TINY_FOLD = 20_000  # entries, below which a rough solution saves no time
 _FAR_WORSE = 0.1  # a loss this far above the best is no plateau
 _NARROW_SHARE = 4  # the narrowest column in this many must be in play before the walk can end,
 _IN_PLAY = 0.01  # at a penalty this small beside its variance, or for l1 its deviation
@@ -70,6 +69,8 @@ def choose_penalty(
             chosen = search.best
             if options.select == "accuracy":
                 chosen = search.most_accurate(extend=not isinstance(candidates, list))
+            elif candidates == "1se":
+                chosen = search.within_one_error()
             return Choice(
                 search.strengths(chosen), search.start_for(prepared, chosen), search.lines
             )
@@ -134,6 +135,16 @@ class Search:
                 return chosen
             self._try(min(self.path) / _RATIO[self.name])
 
+    def within_one_error(self) -> float:
+        """The strongest whose loss is within a standard error of the best (Breiman, 1984)."""
+        best, ratio = self.path[self.best], _RATIO[self.name]
+        bound, furthest = best["val_loss"] + best["val_loss_se"], max(self.path) * _UPWARD_REACH
+        while True:
+            chosen = max(value for value, line in self.path.items() if line["val_loss"] <= bound)
+            if chosen < max(self.path) or chosen >= furthest or not self.path[chosen]["nonzero"]:
+                return chosen
+            self._try(chosen * ratio)
+
     @property
     def _sizes(self) -> list[float]:
         return [fold.validation.rows.total for fold in self.folds]
@@ -149,7 +160,7 @@ class Search:
     def _range(self) -> tuple[float, float]:
         """Where to start, and the strength below which a flat path has nothing more to give."""
         problem = self.folds[0].prepared.problem
-        free = feature_part(problem.coordinates.free)
+        free = problem.penalised
         stretch, rows = problem.stretch[free], problem.rows.count
         if not len(stretch):
             return 1.0, 1.0
@@ -180,11 +191,11 @@ class Search:
 
     @cached_property
     def _spreads(self) -> Tensor:
-        """Of the free columns, in the units in which their coefficients are penalised."""
+        """Of the penalised columns, in the units in which their coefficients are penalised."""
         problem = self.folds[0].prepared.problem
         moments, coordinates = problem.moments, problem.coordinates
         gain = moments.gain if coordinates.intercept else moments.uncentred_gain
-        return (1 / (gain * problem.penalty_scale))[feature_part(coordinates.free)]
+        return (1 / (gain * problem.penalty_scale))[problem.penalised]
 
     def _is_plateau(self, value: float, excess: float) -> bool:
         """Columns of very different sizes come into play one after another, as the penalty weakens,
@@ -229,7 +240,11 @@ class Search:
             fold.validation.loss(*fold.prepared.problem.coefficients(theta))
             for fold, theta in zip(self.folds, thetas, strict=True)
         ]
-        error = np.std(losses, ddof=1) / len(losses) ** 0.5 if len(losses) > 1 else 0
+        if len(losses) > 1:
+            error = np.std(losses, ddof=1) / len(losses) ** 0.5
+        else:
+            (fold,) = self.folds
+            error = fold.validation.error(*fold.prepared.problem.coefficients(thetas[0]), losses[0])
         nonzero = [int(feature_part(theta).count_nonzero()) for theta in thetas]
         self.path[value] = {
             self.name: value,
@@ -251,7 +266,7 @@ class Search:
                 start = leader.theta
             elif leader and earlier and self.name == "weight_decay":
                 start = start + leader.theta - earlier[0]  # the folds' paths run parallel
-            accuracy = accuracy_of(problem) if problem.rows.entries < _TINY_FOLD else SEARCH
+            accuracy = accuracy_of(problem) if problem.rows.entries < TINY_FOLD else SEARCH
             solver = make_solver(problem.objective(self.strengths(value)), start, accuracy)
             if leader:
                 solver.learn_from(leader)

@@ -16,7 +16,8 @@ from torchlogit.sources.arrays import Array
 
 _MOST_WORK = 1.5e6  # rows x features x outputs; past this, warm starts along the path are faster
 _MOST_LOGITS = 2e4
-_GAP = 1e-7  # far less than would show in a held-out loss
+_GAP, _TINY_GAP = 1e-7, 1e-16  # the first is far less than could change a choice
+TINY_FOLD = 20_000  # entries, below which a rough solution saves little time
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class FoldBatch:
         logits = source.rows * structure.outputs
         small = logits <= _MOST_LOGITS and logits * source.x.shape[1] <= _MOST_WORK
         plain = structure.kind in ("binary", "softmax") and not data.soft and data.offsets is None
+        plain = plain and not options.unpenalized
         if not (small and plain and source.ranks.size == 1):
             return None
         weights = torch.from_numpy(np.stack([_weights(data, fold.held) for fold in folds]))
@@ -47,7 +49,8 @@ class FoldBatch:
         every = ManyData(data.x, targets, weights, data.classes)
         strengths = weights.new_tensor(decays).repeat_interleave(size)
         device = self.folds[0].prepared.problem.rows.device
-        groups = list(solve_together(every, strengths, self.options, device, _GAP))
+        gap = _TINY_GAP if data.x.numel() < TINY_FOLD else _GAP
+        groups = list(solve_together(every, strengths, self.options, device, gap))
         weight, bias, solved = (
             torch.cat([getattr(group, name) for group in groups]).unflatten(0, (-1, size))
             for name in ("weight", "bias", "solved")

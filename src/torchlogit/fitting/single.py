@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchlogit.classifier import thresholds
 from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.contrasts import base_class_of
 from torchlogit.classifier.scoring import score
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
@@ -23,7 +24,7 @@ from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.fitting.search import Choice, choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
-from torchlogit.fitting.unpenalised import Unpenalised
+from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions, is_searched
 from torchlogit.options.keywords import FitKeywords, LabelKeywords
@@ -83,6 +84,7 @@ def _fit_on(
 ) -> Classifier:
     structure = structure_of(data, options)
     data_spec = DataSpec.of(data, options)
+    base_class = base_class_of(options.base_class, data.classes, structure)
 
     searches = is_searched(options.weight_decay) or is_searched(options.l1)
     may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
@@ -96,6 +98,10 @@ def _fit_on(
         unpenalised = Unpenalised(prepared.problem, prepared.encoder.names)
         unpenalised.hold_redundant_columns()
         prepared = replace(prepared, problem=unpenalised.problem)
+    elif options.unpenalized:
+        prepared = replace(
+            prepared, problem=with_exempt_checked(prepared.problem, prepared.encoder.names)
+        )
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
     own = Fold.of(prepared, held) if held else None
@@ -144,6 +150,10 @@ def _fit_on(
         caveat=uncertainty.caveat,
         float32=problem.suits_float32,
         intercept=options.intercept,
+        covariances=uncertainty.covariances,
+        base_class=base_class,
+        unpenalized=options.unpenalized or [],
+        labels_digest=data.labels_digest() if uncertainty.statistics else None,
     )
 
 

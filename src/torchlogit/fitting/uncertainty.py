@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
 from torchlogit.inference import statistics
-from torchlogit.inference.covariance import Sampling, estimated, standard_errors
+from torchlogit.inference.covariance import Sampling, covariances, estimated
 from torchlogit.matrix.rows import Rows
 from torchlogit.objective.coordinates import bias_part
 from torchlogit.options.groups import Options
@@ -21,6 +21,7 @@ class Uncertainty:
     errors: dict[str, Tensor] = field(default_factory=dict)  # by kind, in the shape of theta
     statistics: dict[str, float] = field(default_factory=dict)
     caveat: str | None = None  # what `summary` must say of the errors, or of their absence
+    covariances: dict[str, Tensor] = field(default_factory=dict)
 
 
 def uncertainty_of(
@@ -36,7 +37,7 @@ def uncertainty_of(
     objective, outcomes = problem.objective(), _outcomes(data)
     observations = data.size if data.survey else outcomes.observations
     sampling = Sampling(observations, data.clusters, data.trials, data.survey)
-    errors = standard_errors(objective, optimum, sampling)
+    spread, errors = covariances(objective, optimum, sampling, problem.moments.mean)
 
     def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
         log_likelihood = -objective.evaluate(theta).loss * objective.rows.total
@@ -53,7 +54,7 @@ def uncertainty_of(
             found["clusters"] = len(np.unique(data.clusters[rows]))
     elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
-    return Uncertainty(errors, found)
+    return Uncertainty(errors, found, None, spread)
 
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:

@@ -5,6 +5,8 @@ A sample of the rows usually rules out both, and then the rest need not be looke
 
 from torch import Tensor
 
+from torchlogit import limits
+from torchlogit.errors import DataError
 from torchlogit.inference import collinearity, separation
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.problem import Problem
@@ -23,7 +25,7 @@ class Unpenalised:
         self.sample = _sample(self.standardised)
         self.problem = problem  # the one to solve
 
-    def hold_redundant_columns(self) -> None:
+    def hold_redundant_columns(self) -> Tensor:
         """With no penalty to share an effect among collinear columns, the later are held at 0."""
         columns = collinearity.redundant_columns(
             self.standardised.objective(), self.sample, self.names
@@ -32,6 +34,7 @@ class Unpenalised:
             self.problem = self.problem.holding(columns)
             self.standardised = self.standardised.holding(columns)
             self.sample = _sample(self.standardised)
+        return columns
 
     def check_separation(self, optimum: Tensor) -> None:
         problem, standardised = self.problem, self.standardised
@@ -42,6 +45,21 @@ class Unpenalised:
             optimum = make_solver(problem.objective().in_float64(), optimum, FINE).run()
             theta = standardised.theta_from(problem, optimum)
         separation.check_separation(standardised.objective(), theta, self.names)
+
+
+def with_exempt_checked(problem: Problem, names: list[str]) -> Problem:
+    """Only the columns that the penalty spares can be collinear or separate, so fit those alone."""
+    columns = (problem.penalty_scale == 0).nonzero()[:, 0]
+    if (len(columns) + 1) * problem.likelihood.outputs > limits.UNPENALISED_COEFFICIENTS:
+        raise DataError(
+            f"unpenalized covers over {limits.UNPENALISED_COEFFICIENTS:,} coefficients, the limit."
+        )
+    if not len(columns):
+        return problem
+    own = Unpenalised(problem.restricted(columns), [names[at] for at in columns.tolist()])
+    held = own.hold_redundant_columns()
+    own.check_separation(make_solver(own.problem.objective(), own.problem.start(), FINE).run())
+    return problem.holding(columns[held])
 
 
 def _sample(problem: Problem) -> Objective | None:

@@ -1,6 +1,6 @@
-"""Standard errors of a binary or softmax maximum-likelihood fit.
+"""The covariance of a binary or softmax maximum-likelihood fit.
 
-The classical ones invert the Fisher information. The robust and clustered ones put the observed
+The classical one inverts the Fisher information. The robust and clustered ones put the observed
 spread of the scores between two such inverses (White, 1982; Liang and Zeger, 1986). With survey
 weights these are the design-based errors (Binder, 1983).
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchlogit.errors import DataError
 from torchlogit.matrix import kernels
+from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective
 
 
@@ -35,21 +36,42 @@ def estimated(objective: Objective) -> Tensor:
     return free
 
 
-def standard_errors(objective: Objective, theta: Tensor, sampling: Sampling) -> dict[str, Tensor]:
-    """By kind, in the shape of theta and the user's units. NaN where nothing was estimated."""
-    free = estimated(objective)
+def covariances(
+    objective: Objective, theta: Tensor, sampling: Sampling, means: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """By kind, the covariance and the standard errors, in the user's units.
+
+    The errors are in the shape of theta, and NaN where nothing was estimated. The covariance is of
+    theta flattened, and zero there. Its bias is the logit at the columns' `means`, since the logit
+    at zero of a column far from zero would leave no digits for that of any real row.
+    """
+    free, jacobian = estimated(objective), objective.coordinates.jacobian()
     index = free.flatten().nonzero()[:, 0]
-    to_user = torch.block_diag(*[objective.coordinates.jacobian()] * len(free))[:, index]
+    centred = jacobian.clone()
+    bias_part(centred.T).add_(feature_part(jacobian.T) @ means)
+    to_centred = torch.block_diag(*[centred] * len(free))[:, index]
     information = objective.rows.total * objective.hessian(theta)[0][index][:, index]
-    bread = torch.linalg.solve_ex(information, to_user.T).result.T
+    bread = torch.linalg.solve_ex(information, to_centred.T).result.T
     # Survey weights are not counts, so the information alone says nothing about the errors.
-    variances = {} if sampling.survey else {"classical": (bread * to_user).sum(1)}
+    found = {} if sampling.survey else {"classical": bread @ to_centred.T}
     for kind, meat in _meats(objective, theta, index, sampling).items():
-        variances[kind] = (bread @ meat * bread).sum(1)
-    return {
-        kind: variance.sqrt().view(free.shape).masked_fill(~free, torch.nan).cpu()
-        for kind, variance in variances.items()
+        found[kind] = bread @ meat @ bread.T
+    found = {kind: ((each + each.T) / 2).cpu() for kind, each in found.items()}
+    variances = {kind: uncentred(each, means.cpu()).diagonal() for kind, each in found.items()}
+    held = ~free.cpu()
+    errors = {
+        k: v.sqrt().view(held.shape).masked_fill(held, torch.nan) for k, v in variances.items()
     }
+    return found, errors
+
+
+def uncentred(covariance: Tensor, means: Tensor) -> Tensor:
+    """One from `covariances`, with the bias as the logit at zero."""
+    for _ in range(2):  # its rows, then its columns
+        by_output = covariance.unflatten(1, (-1, len(means) + 1))
+        weight = feature_part(by_output)
+        covariance = with_bias(weight, bias_part(by_output) - weight @ means).flatten(1).T
+    return covariance
 
 
 def _meats(

@@ -58,9 +58,9 @@ def likelihood_ratio_test(larger: Model, smaller: Model) -> dict[str, float]:
     if not freedom:
         return {}
     ratio = max(0.0, 2 * (larger.log_likelihood - smaller.log_likelihood))
-    halves = torch.tensor([freedom / 2, ratio / 2], dtype=torch.float64, device="cpu")
-    return {
-        "lr_statistic": ratio,
-        "lr_df": freedom,
-        "lr_p": float(torch.special.gammaincc(*halves)),
-    }
+    return {"lr_statistic": ratio, "lr_df": freedom, "lr_p": chi_squared_tail(ratio, freedom)}
+
+
+def chi_squared_tail(statistic: float, freedom: int) -> float:
+    halves = torch.tensor([freedom / 2, statistic / 2], dtype=torch.float64, device="cpu")
+    return float(torch.special.gammaincc(*halves))

@@ -31,7 +31,7 @@ def coefficient_table(
     shown = bias_first if intercept else feature_part
     coef = shown(coefficients).flatten()
     se = torch.full_like(coef, torch.nan) if errors is None else shown(errors).flatten()
-    p, critical = _tails(coef / se, level, freedom)
+    p, critical = tails(coef / se, level, freedom)
     reach = critical * se
     columns = {
         "coef": coef,
@@ -58,7 +58,7 @@ def coefficient_table(
     return table.fill_nan(None) if errors is None else table
 
 
-def _tails(z: Tensor, level: float, freedom: float | None) -> tuple[Tensor, float]:
+def tails(z: Tensor, level: float, freedom: float | None) -> tuple[Tensor, float]:
     """The two-sided p-values, and how many standard errors an interval reaches."""
     if freedom is None:
         return torch.erfc(z.abs() / math.sqrt(2)), NormalDist().inv_cdf((1 + level) / 2)

@@ -126,6 +126,29 @@ class Problem:
         """The same problem with these columns' coefficients held at zero."""
         return replace(self, coordinates=self.coordinates.holding(columns))
 
+    def exempting(self, columns: Tensor) -> "Problem":
+        """The same problem with no penalty on the columns of a mask."""
+        return replace(self, penalty_scale=self.penalty_scale.masked_fill(columns, 0))
+
+    @property
+    def penalised(self) -> Tensor:
+        """Which columns are free, and touched by a penalty. (features,)"""
+        return self.stretch > 0
+
+    def restricted(self, columns: Tensor) -> "Problem":
+        """The problem of some columns alone, as they are stored and in float64."""
+        own = self.coordinates.of_columns(columns)
+        return replace(
+            self,
+            stored=self.stored.with_columns(columns),
+            rows=self.rows.with_columns(columns).in_float64(),
+            coordinates=Coordinates.stored(own.shift, own.gain > 0, intercept=own.intercept),
+            precision=self.precision.polished(),
+            moments=Moments(self.moments.mean[columns], self.moments.deviation[columns]),
+            penalty_scale=self.penalty_scale[columns],
+            occupied=Occupied(len(columns)),
+        )
+
     def start(self) -> Tensor:
         """The theta of the best model without features."""
         return with_bias(self.rows.zeros(self.likelihood.outputs, self.rows.width), self.base_bias)

@@ -254,4 +254,4 @@ def threshold(value: Any) -> Any:
     return either(number(0, 1), several(number(0, 1)), choice("f1"), goal)(value)
 
 
-penalty = either(number(0), choice("auto"), several(number(0, strict=True)))
+penalty = either(number(0), choice("auto", "1se"), several(number(0, strict=True)))

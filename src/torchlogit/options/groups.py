@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
 from torchlogit import limits
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options import checks as c
+from torchlogit.options.formula import parse
 from torchlogit.options.keywords import Label, LabelTree, PerRow
 
 if TYPE_CHECKING:
@@ -130,6 +131,14 @@ class DataOptions(Settings):
 class FeatureOptions(Settings):
     """Which columns of a table become features, and how."""
 
+    formula: str | None = option(
+        None, c.name, "such as 'y ~ spline(age, 4) * sex + log(fare)'", verbatim=True
+    )
+    splines: int | None = option(
+        None,
+        c.integer(2, limits.CURVE_FREEDOM),
+        "give each numeric column a spline with this many degrees of freedom",
+    )
     features: list[str] | None = option(None, c.names, "use only these columns")
     ignore: list[str] | None = option(None, c.names, "leave these columns out")
     categorical: list[str] | None = option(None, c.names, "treat these columns as categories")
@@ -151,11 +160,12 @@ class ModelOptions(Settings):
     """The objective."""
 
     weight_decay: float | str | list[float] | None = option(
-        None, c.penalty, 'L2 strength, "auto", or a list to choose from (default: 1 / rows)'
+        None, c.penalty, 'L2 strength, "auto", "1se", or a list to choose from (default: 1 / rows)'
     )
     l1: float | str | list[float] = option(
-        0.0, c.penalty, 'L1 strength, "auto", or a list to choose from'
+        0.0, c.penalty, 'L1 strength, "auto", "1se", or a list to choose from'
     )
+    unpenalized: list[str] | None = option(None, c.names, "columns that no penalty touches")
     standardize: bool = option(True, c.boolean, "penalise standardised coefficients")
     intercept: bool = option(True, c.boolean, "fit a bias")
     label_smoothing: float = option(
@@ -166,6 +176,9 @@ class ModelOptions(Settings):
         "softmax",
         c.either(c.choice("softmax", "ovr"), c.nesting),
         "softmax, ovr, or a nesting such as [[A, B], C]",
+    )
+    base_class: Label | None = option(
+        None, c.label, "the class that a softmax's others are measured against", verbatim=True
     )
     inference: bool | None = option(
         None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
@@ -252,6 +265,10 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.formula is not None:
+            self._follow_formula(self.formula)
+        if self.select == "accuracy" and "1se" in (self.weight_decay, self.l1):
+            raise ConfigError('"1se" chooses by log loss, so select cannot be "accuracy".')
         if self.firth and (self.weight_decay or self.l1 or self.minibatch):
             raise ConfigError("firth=True takes no weight_decay or l1, and needs solver auto.")
         if is_searched(self.weight_decay) and is_searched(self.l1):
@@ -268,6 +285,22 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
             raise ConfigError("max_epochs and trainer.max_epochs differ. Give only one of them.")
         if self.survey and self.sample_weight is None:
             raise ConfigError("survey says what sample_weight holds, so give that too.")
+
+    def _follow_formula(self, text: str) -> None:
+        """Take the target and the intercept from it."""
+        formula = parse(text)
+        if self.splines:
+            raise ConfigError("splines is for a model with no formula. Write spline(x, 4) in it.")
+        if self.features and not formula.has_dot:
+            raise ConfigError('The formula names its own columns. features can only limit a ".".')
+        if formula.targets:
+            given = [self.target] if isinstance(self.target, str) else self.target
+            if given and [*map(str.casefold, given)] != [*map(str.casefold, formula.targets)]:
+                raise ConfigError("target and the left side of the formula differ. Give one.")
+            several = len(formula.targets) > 1
+            object.__setattr__(self, "target", formula.targets if several else formula.targets[0])
+        if not formula.intercept:
+            object.__setattr__(self, "intercept", False)
 
     @property
     def unpenalised_optimum(self) -> bool:

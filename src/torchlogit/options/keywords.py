@@ -16,7 +16,7 @@ LabelTree: TypeAlias = "Label | Sequence[LabelTree]"
 Vector: TypeAlias = "Tensor | ArrayLike"
 PerRow: TypeAlias = "str | Vector"  # a column's name, or a value for each row
 Names: TypeAlias = str | Sequence[str]
-Strength: TypeAlias = 'float | Literal["auto"] | Sequence[float] | Vector'
+Strength: TypeAlias = 'float | Literal["auto", "1se"] | Sequence[float] | Vector'
 Threshold: TypeAlias = float | Sequence[float] | Literal["f1"] | Mapping[str, float]
 ByLabel: TypeAlias = Mapping[str, float] | Mapping[int, float] | Mapping[Label, float]
 Renaming: TypeAlias = Mapping[str, Label] | Mapping[int, Label] | Mapping[Label, Label]
@@ -63,6 +63,8 @@ class FitKeywords(LabelKeywords, total=False):
     groups: "PerRow | None"
     cluster: "PerRow | None"
 
+    formula: str | None
+    splines: int | None
     features: Names | None
     ignore: Names | None
     categorical: Names | None
@@ -72,6 +74,8 @@ class FitKeywords(LabelKeywords, total=False):
 
     weight_decay: "Strength | None"
     l1: "Strength"
+    unpenalized: Names | Sequence[int] | None
+    base_class: Label | None
     standardize: bool
     intercept: bool
     label_smoothing: float

@@ -8,13 +8,14 @@ from torchlogit.plots.boundary import decision_boundary
 from torchlogit.plots.cells import confusion
 from torchlogit.plots.curves import calibration, precision_recall, roc, score_distributions
 from torchlogit.plots.training import layers, learning_curves, penalty_path
-from torchlogit.plots.weights import coefficients
+from torchlogit.plots.weights import coefficients, effect
 
 __all__ = [
     "calibration",
     "coefficients",
     "confusion",
     "decision_boundary",
+    "effect",
     "layers",
     "learning_curves",
     "penalty_path",

@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import printable
-from torchlogit.plots.style import MOST_TICKS, TICK_WIDTH, new_axes, ticks
+from torchlogit.plots.style import TICK_WIDTH, name_ticks, new_axes, ticks
 
 MOST_NUMBERED = 15  # a confusion matrix of more classes has no room for its numbers
-_MOST_LEVEL_TEXT = 45  # characters that fit along an axis without being slanted
 _DARK_SHARE = 0.35  # a cell of a larger share is dark enough to need white text
 
 
@@ -40,12 +39,9 @@ def confusion(
 
 
 def _name_cells(ax: Axes, across: list[str], down: list[str]) -> None:
-    columns, rows = ticks(len(across)), ticks(len(down))
-    ax.set_xticks(columns, [across[at] for at in columns], parse_math=False)
+    rows = ticks(len(down))
     ax.set_yticks(rows, [down[at] for at in rows], parse_math=False)
-    if sum(map(len, across[:MOST_TICKS])) > _MOST_LEVEL_TEXT:
-        for text in ax.get_xticklabels():
-            text.set(rotation=45, ha="right")
+    name_ticks(ax, across)
 
 
 def _number_cells(ax: Axes, counts: np.ndarray, shares: np.ndarray) -> None:

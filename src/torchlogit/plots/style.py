@@ -8,6 +8,7 @@ BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#8a94a0"
 _GRID_GREY = "#e8ebef"
 MOST_CURVES = 10  # the palette's size; beyond this many classes, only the hardest are drawn
 MOST_TICKS = 20  # more names than this along an axis would overlap
+_MOST_LEVEL_TEXT = 45  # characters that fit along an axis without being slanted
 POINTS = 300  # along a curve, which keeps a page small however many rows there are
 # Characters of a user's text that fit in each place.
 TICK_WIDTH = 18
@@ -54,3 +55,12 @@ def palette(size: int) -> list[ColorType]:
 
 def ticks(size: int) -> range:
     return range(0, size, 1 + (size - 1) // MOST_TICKS)
+
+
+def name_ticks(ax: Axes, names: list[str]) -> None:
+    """Along the bottom, slanted if they would run into each other."""
+    places = ticks(len(names))
+    ax.set_xticks(places, [names[at] for at in places], parse_math=False)
+    if sum(map(len, names[:MOST_TICKS])) > _MOST_LEVEL_TEXT:
+        for text in ax.get_xticklabels():
+            text.set(rotation=45, ha="right")

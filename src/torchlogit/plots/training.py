@@ -15,9 +15,9 @@ from torchlogit.plots.style import (
     NAME_WIDTH,
     ORANGE,
     POINTS,
+    name_ticks,
     new_axes,
     palette,
-    ticks,
     with_legend,
 )
 
@@ -77,7 +77,5 @@ def layers(table: "pl.DataFrame", metric: str = "accuracy", ax: Axes | None = No
         ax.plot(lines[metric], "o-", color=colour, label=pool)
         if f"control_{metric}" in lines:
             ax.plot(lines[f"control_{metric}"], ":", color=colour, label=f"{pool}, shuffled labels")
-    names = [printable(name or "output", NAME_WIDTH) for name in pools[0]["layer"]]
-    places = ticks(len(names))
-    ax.set_xticks(places, [names[at] for at in places], rotation=30, ha="right", parse_math=False)
+    name_ticks(ax, [printable(name or "output", NAME_WIDTH) for name in pools[0]["layer"]])
     return with_legend(ax)

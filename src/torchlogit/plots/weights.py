@@ -1,12 +1,28 @@
 """What the model has learnt."""
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.effects import effect_of
 from torchlogit.errors import printable
-from torchlogit.plots.style import BLUE, NAME_WIDTH, ORANGE, TICK_WIDTH, new_axes
+from torchlogit.plots.style import (
+    AXIS_WIDTH,
+    BLUE,
+    GREY,
+    NAME_WIDTH,
+    ORANGE,
+    TICK_WIDTH,
+    name_ticks,
+    new_axes,
+    palette,
+    with_legend,
+)
+
+_LEVEL_WIDTH = 0.6  # of the space between two levels, that one level's dots may take
+_SECONDS_IN_DAY = 86_400
 
 
 def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) -> Axes:
@@ -38,3 +54,28 @@ def _coefficient_names(classifier: Classifier, places: Tensor) -> list[str]:
             name += f" → {printable(outputs[output], TICK_WIDTH)}"
         names.append(name)
     return names
+
+
+def effect(classifier: Classifier, term: str, ax: Axes | None = None) -> Axes:
+    """What a term or column adds to the log-odds, with its 95% interval if the fit has one."""
+    column, along, lines = effect_of(classifier, term)
+    ax = new_axes(ax, printable(column, AXIS_WIDTH), "log-odds, against the average row")
+    ax.axhline(0, color=GREY, linewidth=1)
+    colours = palette(len(lines))
+    for at, ((name, values, reach), colour) in enumerate(zip(lines, colours, strict=True)):
+        label = printable(name, AXIS_WIDTH)
+        if isinstance(along, list):
+            places = np.arange(len(along)) + _LEVEL_WIDTH * ((at + 0.5) / len(lines) - 0.5)
+            ax.plot(places, values, "o", color=colour, label=label)
+            if reach is not None:
+                ax.vlines(places, values - reach, values + reach, color=colour)
+            continue
+        is_date = any(row[:2] == (column, "date") for row in classifier.encoder.describe())
+        places = (along * _SECONDS_IN_DAY).astype("datetime64[s]") if is_date else along
+        ax.plot(places, values, color=colour, label=label)
+        if reach is not None:
+            ax.fill_between(places, values - reach, values + reach, color=colour, alpha=0.15, lw=0)
+    if isinstance(along, list):
+        name_ticks(ax, [printable(level, TICK_WIDTH) for level in along])
+        ax.set_xlim(-0.5, len(along) - 0.5)
+    return with_legend(ax)

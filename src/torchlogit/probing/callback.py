@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, DataError, MetricWarning, printable, quote, suggest, warn
 from torchlogit.metrics.evaluation import METRICS
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
-from torchlogit.probing.extraction import Extractor, Pools, Unpack
+from torchlogit.probing.extraction import Extractor, Pools, Unpack, split
 from torchlogit.probing.features import Recipe, labelled_features, probe
 from torchlogit.probing.network import find_layers
 from torchlogit.probing.pooling import read_pools
@@ -87,7 +88,7 @@ class LinearProbe(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """One batch of each loader shows most mistakes."""
-        how = (self.layer, self.pools, self.normalize, self.unpack, pl_module)
+        how = (self.layer, self.pools, self.normalize, self._unpacking(trainer), pl_module)
         extractor = Extractor.of(self._backbone(pl_module), *how)
         with trainer.precision_plugin.forward_context():
             for loader in self.loaders:
@@ -95,61 +96,81 @@ class LinearProbe(Callback):
                     labelled_features(extractor, loader, most_batches=1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A callback that monitors a score would end the run if it looked before there was one."""
+        """Whatever monitors a score would end the run if the first probe failed and left none."""
         for watcher in self._watchers(trainer):
-            worst = torch.tensor(_WORST if watcher.mode == "min" else -_WORST)
+            mode = getattr(watcher, "scheduler", watcher).mode
+            worst = torch.tensor(_WORST if mode == "min" else -_WORST)
             trainer.callback_metrics.setdefault(watcher.monitor, worst)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
-        if self.by_steps and trainer.global_step and trainer.global_step % self.every == 0:
-            self._probe(trainer, pl_module)
+        periods = [getattr(each, "_every_n_train_steps", 0) for each in self._watchers(trainer)]
+        periods.append(self.every if self.by_steps else 0)
+        if trainer.global_step and any(n and trainer.global_step % n == 0 for n in periods):
+            self._probe(trainer, pl_module, in_batch=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A callback that looks after a validation must find the score of these very weights.
-        watched = bool(self._watchers(trainer))
-        due = watched if self.by_steps else self._in_due_epoch(trainer)
-        wanted = due and (watched or trainer.is_last_batch) and not trainer.sanity_checking
-        if wanted or trainer.state.fn == "validate":
+        wanted = self._is_watched(trainer) or (self._is_due(trainer) and trainer.is_last_batch)
+        if trainer.state.fn == "validate" or (wanted and not trainer.sanity_checking):
             self._probe(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.by_steps and self._in_due_epoch(trainer):
+        if self._is_due(trainer) or self._is_watched(trainer):
             self._probe(trainer, pl_module)
 
-    def _in_due_epoch(self, trainer: Trainer) -> bool:
-        return (trainer.current_epoch + 1) % self.every == 0
+    def _is_due(self, trainer: Trainer) -> bool:
+        return not self.by_steps and (trainer.current_epoch + 1) % self.every == 0
+
+    def _is_watched(self, trainer: Trainer) -> bool:
+        """Whether something looks in this epoch. It must find the score of these very weights."""
+        periods = (getattr(each, "every_n_epochs", 1) for each in self._watchers(trainer))
+        return any(n and (trainer.current_epoch + 1) % n == 0 for n in periods)
 
     def _watchers(self, trainer: Trainer) -> list[Any]:
+        """The callbacks and schedulers that monitor one of our scores."""
         names = [f"{self._logged_as}/{name}" for name in self.metrics]
-        callbacks = getattr(trainer, "callbacks", ())
-        return [each for each in callbacks if getattr(each, "monitor", None) in names]
+        schedulers = [each for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+        everyone = [*getattr(trainer, "callbacks", ()), *schedulers]
+        return [each for each in everyone if getattr(each, "monitor", None) in names]
+
+    def _unpacking(self, trainer: Trainer) -> Unpack:
+        """With the inputs in the trainer's precision."""
+
+        def unpack(batch: object) -> tuple[Any, Any]:
+            x, y = (self.unpack or split)(batch)
+            return trainer.precision_plugin.convert_input(x), y
+
+        return unpack
 
     def _backbone(self, module: LightningModule) -> Callable[..., Any]:
         return module if self.features is None else partial(self.features, module)
 
-    def _probe(self, trainer: Trainer, module: LightningModule) -> None:
+    def _probe(self, trainer: Trainer, module: LightningModule, *, in_batch: bool = False) -> None:
         moment = (0 if self.by_steps else trainer.current_epoch, trainer.global_step)
         if moment == self._probed_at:
             return
         self._probed_at = moment
         train, val, test = self.loaders
         how: dict[str, Any] = {"layer": self.layer, "pool": self.pools, "normalize": self.normalize}
-        how |= {"test_loader": test, "unpack": self.unpack, "owner": module}
+        how |= {"test_loader": test, "unpack": self._unpacking(trainer), "owner": module}
         try:
             with trainer.precision_plugin.forward_context():
                 self.classifier = probe(self._backbone(module), train, val, **how, **self.keywords)
         except Exception as error:  # whatever went wrong, the host's run matters more
             cause = printable(f"{type(error).__name__}: {error}", 500)
             warn(MetricWarning, f"The probe at step {trainer.global_step} failed. {cause}")
+            for watcher in self._watchers(trainer):
+                if isinstance(watcher, EarlyStopping):  # which is about to count the old score
+                    watcher.wait_count -= 1
             return
-        self._log(trainer, module, self.classifier.metrics)
+        self._log(trainer, module, self.classifier.metrics, directly=in_batch)
 
-    def _log(self, trainer: Trainer, module: LightningModule, found: dict[str, Any]) -> None:
+    def _log(
+        self, trainer: Trainer, module: LightningModule, found: dict[str, Any], *, directly: bool
+    ) -> None:
         if absent := [name for name in self.metrics if name not in found]:
             warn(MetricWarning, f"A probe of these labels has no metric {quote(absent[0])}.")
         values = {f"{self._logged_as}/{n}": found[n] for n in self.metrics if n in found}
         # Lightning would pass a step's values to the loggers only every `log_every_n_steps`.
-        directly = self.by_steps and trainer.state.fn == "fit"
         module.log_dict(values, logger=False if directly else None, sync_dist=True)
         for logger in trainer.loggers if directly else ():
             logger.log_metrics(values, trainer.global_step)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, product
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,14 +20,13 @@ from torchlogit.probing.network import Layers
 from torchlogit.probing.pooling import Pool, main_tensor, pooled, read_pools
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.arrays import as_vector
-from torchlogit.sources.batches import as_batches, as_tensor, pair, random_state_kept, unpadded_rows
+from torchlogit.sources.batches import as_batches, pair, random_state_kept, unpadded_rows
 from torchlogit.sources.row_store import RowStore
 
 Unpack: TypeAlias = Callable[[Any], tuple[Any, Any]]
 Pools: TypeAlias = Pool | Sequence[Pool]
 Key: TypeAlias = tuple[str | None, Pool]
 _LABEL_KEYS = ("labels", "label")  # as Hugging Face's collators and data sets name them
-_MASK_KEY = "attention_mask"
 
 
 class Extracted(NamedTuple):
@@ -71,11 +70,15 @@ class Extractor:
         module = getattr(backbone, "__self__", backbone) if owner is None else owner
         module = module if isinstance(module, nn.Module) else nn.Module()
         found = network.find_layers(module, layers)
-        return cls(backbone, module, found, read_pools(pool), normalize, unpack or _split)
+        return cls(backbone, module, found, read_pools(pool), normalize, unpack or split)
 
     @property
     def keys(self) -> list[Key]:
         return list(product(self.layers, self.pools))
+
+    @cached_property
+    def mask_takers(self) -> list[tuple[nn.Module, list[str]]]:
+        return network.mask_takers(self.module)
 
     def only(self, key: Key) -> "Extractor":
         return replace(self, layers=[key[0]], pools=[key[1]])
@@ -93,6 +96,8 @@ class Extractor:
                 if one.labels is not None:
                     labels.append(one.labels)
         features = {key: store.joined() for key, store in stores.items()}
+        if len({each.shape[1:] for each in labels}) > 1:
+            raise DataError('The labels differ in shape. For one on each token, set pool="tokens".')
         y = np.concatenate(labels) if labels else None
         if most_batches is None:
             features, y = _from_all_ranks(features, y, np.concatenate(sizes), loader)
@@ -115,7 +120,7 @@ class _Pass:
         backbone, module = self.extractor.backbone, self.extractor.module
         self._note_mask(self.x)
         with self._listening():
-            as_keywords = isinstance(self.x, Mapping) and backbone is module
+            as_keywords = isinstance(self.x, Mapping) and backbone in (module, module.forward)
             output = backbone(**self.x) if as_keywords else backbone(self.x)
         if None in self.extractor.layers:
             self._take(None, output)
@@ -131,7 +136,7 @@ class _Pass:
             if len(each) != (wanted := rows if self.labels is None else len(self.labels)):
                 raise DataError(
                     f"A batch of {wanted:,} has {len(each):,} rows from {_name(layer)}. The batch "
-                    "must be the first dimension of its output."
+                    "must be the first dimension of its output, or else leave that layer out."
                 )
         return self.found
 
@@ -143,14 +148,14 @@ class _Pass:
                 if layer is not None:
                     take = partial(self._take, layer)
                     hooks.enter_context(network.tapped(module.get_submodule(layer), take))
-            # A function may tokenise its texts itself, and then only its module sees the mask.
-            if self.extractor.backbone is not module and self.mask is None:
-                hooks.enter_context(network.overhearing(module, self._note_mask))
+            # A function or a wrapper may make the mask itself, and then only what it calls sees it.
+            for taker, names in self.extractor.mask_takers if self.mask is None else ():
+                hooks.enter_context(network.overhearing(taker, names, self._note_mask))
             yield
 
     def _note_mask(self, inputs: object) -> None:
-        if isinstance(inputs, Mapping) and inputs.get(_MASK_KEY) is not None:
-            self.mask = as_tensor(inputs[_MASK_KEY]) != 0
+        if (mask := network.real_tokens(inputs)) is not None:
+            self.mask = mask
 
     def _tokens(self) -> Tensor | None:
         """Those that become rows: not padding, and with a label if any has one."""
@@ -166,6 +171,8 @@ class _Pass:
 
     def _take(self, layer: str | None, output: object) -> None:
         values = main_tensor(output, _name(layer))
+        if values.is_nested and self.mask is not None:  # as inside torch's own TransformerEncoder
+            values = values.to_padded_tensor(0, (*self.mask.shape, values.size(-1)))
         for pool in self.extractor.pools:
             rows = pooled(
                 values, pool, self._tokens() if pool == "tokens" else self.mask, _name(layer)
@@ -179,7 +186,7 @@ def _name(layer: str | None) -> str:
     return "the backbone" if layer is None else f"the layer {quote(layer)}"
 
 
-def _split(batch: object) -> tuple[Any, Any]:
+def split(batch: object) -> tuple[Any, Any]:
     """An (x, y) pair, or a mapping of inputs that may also hold the labels."""
     if not isinstance(batch, Mapping):
         return pair(batch)

@@ -24,6 +24,7 @@ from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
 
+_OPTIMISTIC = "These rows also tuned the classifier. Pass a test_loader for a clean score."
 _ROW_OPTIONS = ("sample_weight", "groups", "cluster")
 
 
@@ -44,7 +45,10 @@ def probe(
     found = probe_layers(
         backbone, train_loader, val_loader, layer, pool, test_loader=test_loader, **keywords
     )
-    return found[found.best]
+    best = found[found.best]
+    if len(found.probes) > 1:  # so the validation rows chose among them
+        best.validation_metrics |= {"optimistic": True, "note": _OPTIMISTIC}
+    return best
 
 
 def probe_layers(
@@ -130,9 +134,7 @@ class Recipe:
         source = "validation" if val else "cross-validation"
         found = {"scored_on": source, "optimistic": tuned, **self._score(classifier, train, val)}
         if tuned:
-            found["note"] = (
-                "These rows also tuned the classifier. Pass a test_loader for a clean score."
-            )
+            found["note"] = _OPTIMISTIC
         control = self._control(classifier, train, test or val) if self.control else None
         if self.refit and val:
             train = Features(

@@ -1,5 +1,6 @@
 """Finding a network's layers and listening to them, without changing it."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from torchlogit.errors import ConfigError, quote, suggest
 
 Layers = str | Sequence[str | None] | None  # None is the network's own output
+#: The arguments that mark padding, each with whether it is the real tokens that are not zero.
+_MASKS = {"attention_mask": True, "src_key_padding_mask": False}
 
 
 def find_layers(module: nn.Module, layers: Layers) -> list[str | None]:
@@ -24,7 +27,8 @@ def find_layers(module: nn.Module, layers: Layers) -> list[str | None]:
 
 
 def _matches(module: nn.Module, pattern: str) -> list[str]:
-    names = [name for name, _ in module.named_modules()]
+    layers = dict(module.named_modules())
+    names = list(layers)
     if len(names) == 1 or isinstance(module, torch.jit.ScriptModule):
         raise ConfigError("layer needs an unscripted module, as the backbone or as its owner.")
     expression = re.compile("[^.]*".join(map(re.escape, re.split(r"\*+", pattern))))
@@ -33,6 +37,8 @@ def _matches(module: nn.Module, pattern: str) -> list[str]:
         raise ConfigError(
             f"There is no layer {quote(pattern)}. {suggest(pattern, filter(None, names))}"
         )
+    if isinstance(layers[found[0]], nn.ModuleList | nn.ModuleDict):
+        raise ConfigError(f'{quote(found[0])} only holds layers. For those, name "{found[0]}.*".')
     return found
 
 
@@ -60,14 +66,37 @@ def tapped(layer: nn.Module, take: Callable[[object], None]) -> Iterator[None]:
         yield
 
 
+def mask_takers(module: nn.Module) -> list[tuple[nn.Module, list[str]]]:
+    """The module, and those in it that take a mask of padding, with their arguments' names."""
+    found = []
+    for each in module.modules():
+        if not isinstance(each, torch.jit.ScriptModule):
+            names = list(inspect.signature(each.forward).parameters)
+            if each is module or _MASKS.keys() & names:
+                found.append((each, names))
+    return found
+
+
 @contextmanager
-def overhearing(module: nn.Module, take: Callable[[object], None]) -> Iterator[None]:
-    """Give `take` the keywords of each call to the module. A scripted one cannot be overheard."""
-    if isinstance(module, torch.jit.ScriptModule):
+def overhearing(
+    module: nn.Module, names: list[str], take: Callable[[object], None]
+) -> Iterator[None]:
+    """Give `take` the arguments of each call to the module, by their `names`."""
+
+    def hear(_module: nn.Module, given: tuple[object, ...], named: dict[str, object]) -> None:
+        take(dict(zip(names, given, strict=False)) | named)
+
+    with module.register_forward_pre_hook(hear, with_kwargs=True):
         yield
-        return
-    with module.register_forward_pre_hook(lambda _m, _a, named: take(named), with_kwargs=True):
-        yield
+
+
+def real_tokens(inputs: object) -> Tensor | None:
+    """From a mask among some named inputs, if there is one. (batch, tokens)"""
+    for name, real in _MASKS.items() if isinstance(inputs, Mapping) else ():
+        mask = inputs.get(name)  # type: ignore[attr-defined]
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            return (mask != 0) == real
+    return None
 
 
 def moved(x: Any, device: torch.device | None) -> Any:

@@ -1,10 +1,11 @@
 """What probing gives: a classifier that knows its network, and a table of many such."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.data.labelled import LabelledData
@@ -67,7 +68,8 @@ class Probe(Classifier):
 def _is_loader(data: object) -> bool:
     """Or a list of batches, each of which has a tensor somewhere in it."""
     if not isinstance(data, list) or not data:
-        return isinstance(data, DataLoader | Dataset)
+        plain = hasattr(data, "shape") or isinstance(data, str | tuple | list | Mapping)
+        return isinstance(data, Dataset) or (isinstance(data, Iterable) and not plain)
     first = data[0]
     members = first.values() if hasattr(first, "items") else first
     nested = hasattr(first, "items") or isinstance(first, tuple | list)

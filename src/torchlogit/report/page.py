@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from torchlogit import plots
 from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.effects import drawable_terms
 from torchlogit.classifier.thresholds import Threshold
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import LeakWarning, printable
@@ -31,6 +32,7 @@ from torchlogit.sources.overlap import refuse_overlap
 
 _MOST_ROWS = 200  # of any table, so that the page stays small
 _MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
+_MOST_EFFECTS = 8  # each takes a tenth of a second to draw
 _FIGURE_INCHES = (5.2, 3.7)  # two fit side by side
 _SLIDER_STEPS = 200  # about one for every other pixel
 _FINE_STEPS = 10_000  # within the first of those steps, for a rare class
@@ -94,9 +96,28 @@ def render(
         weakest_first=len(scored.classes) > _MOST_UNSORTED,
         confusions=wording.worst_confusions(scored) if unnumbered else [],
         model=wording.model(classifier),
+        effects=[
+            (name, _svg(partial(plots.effect, classifier, name))) for name in _effects(classifier)
+        ],
+        odds=_odds_ratios(classifier),
+        odds_notes=wording.coefficient_notes(classifier, None, 0.95),
         columns=classifier.encoder.describe(),
         most=_MOST_ROWS,
     )
+
+
+def _effects(classifier: Classifier) -> list[str]:
+    """The terms to draw. A straight line with no interval says no more than its coefficient."""
+    plain = {*classifier.encoder.wanted()}
+    return [
+        name for name in drawable_terms(classifier) if classifier.covariances or name not in plain
+    ][:_MOST_EFFECTS]
+
+
+def _odds_ratios(classifier: Classifier) -> tuple[list[str], list[list[str]], int] | None:
+    if not classifier.standard_errors:
+        return None
+    return wording.coefficient_table(classifier, classifier.summary().head(_MOST_ROWS))
 
 
 def _class_rows(scored: Scored) -> list[dict[str, object]]:

@@ -1,12 +1,15 @@
 """What the report and the terminal say about a set of results."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import count, quote
+from torchlogit.errors import count, listing, quote
 from torchlogit.metrics.decisions import amount
 from torchlogit.metrics.evaluation import Scored
+
+if TYPE_CHECKING:
+    import polars as pl
 
 NAMES = {
     "accuracy": "Accuracy",
@@ -85,6 +88,8 @@ def model(classifier: Classifier) -> str:
         text += f", with weight decay {classifier.weight_decay:.3g}"
     if classifier.l1:
         text += f" and L1 penalty {classifier.l1:.3g}"
+    if classifier.unpenalized:
+        text += f", but no penalty on {listing(classifier.unpenalized)}"
     if not classifier.intercept:
         text += ". It has no intercept"
     return f"{text}."
@@ -120,3 +125,38 @@ def worst_confusions(scored: Scored) -> list[list[object]]:
         if size:
             rows.append([scored.classes[actual], scored.classes[predicted], amount(size)])
     return rows
+
+
+def coefficient_table(
+    classifier: Classifier, table: "pl.DataFrame"
+) -> tuple[list[str], list[list[str]], int]:
+    """The heading and rows for a `summary`, and how many of the columns are text."""
+    texts = [name for name in ("class", "term", "reference") if name in table.columns]
+    numbers = ["coef", "se", "z", "p", "odds_ratio", "odds_low", "odds_high"]
+    if not classifier.standard_errors:
+        numbers = ["coef", "odds_ratio"]
+    rows = [[cell(value) for value in row] for row in table.select(*texts, *numbers).iter_rows()]
+    return [*texts, *numbers], rows, len(texts)
+
+
+def coefficient_notes(classifier: Classifier, errors: str | None, level: float) -> list[str]:
+    notes, kind = [], classifier.structure.kind
+    if kind in ("binary", "softmax"):
+        subject = quote(classifier.positive) if kind == "binary" else "each class"
+        base = classifier.classes[0] if classifier.base_class is None else classifier.base_class
+        notes.append(f"Log-odds of {subject} against {quote(base)}.")
+    if classifier.standard_errors:
+        errors = errors or classifier.default_errors
+        if "classical" not in classifier.standard_errors:
+            errors += ", design-based for survey weights"
+        notes.append(
+            f"Standard errors: {errors}. odds_low and odds_high bound the {100 * level:g}% "
+            "interval of the odds ratio."
+        )
+    return notes
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -74,7 +74,8 @@ class ProximalNewton(Solver):
         """The worst breach of the optimality conditions over all columns, as a share of l1."""
         penalty = self.objective.penalty
         violation = feature_part(penalty.violation(point.theta, point.gradient)).abs()
-        return float((violation / feature_part(penalty.l1).clamp(min=1e-300)).max())
+        l1 = feature_part(penalty.l1)
+        return float((violation / l1.where(l1 > 0, l1.max()).clamp(min=1e-300)).max())
 
     def _newton_point(self, point: Point) -> Tensor:
         columns = self._working_set(point)
@@ -90,7 +91,7 @@ class ProximalNewton(Solver):
     def _working_set(self, point: Point) -> Tensor:
         """The columns in use, and as many again of those that most want to be."""
         violation = self.objective.penalty.violation(point.theta, point.gradient)
-        used = (feature_part(point.theta) != 0).any(0)
+        used = feature_part((point.theta != 0).any(0) | (self.objective.penalty.l1 == 0))
         urgency = feature_part(violation).abs().amax(0).masked_fill(used, torch.inf)
         in_use, wanted = torch.stack([used.sum(), (urgency > 0).sum()]).tolist()
         size = max(1, min(wanted, max(2 * in_use, _SMALLEST_SET, wanted // _FIRST_SHARE)))

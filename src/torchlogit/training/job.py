@@ -1,5 +1,6 @@
 """What is to be trained, and what comes back. Nothing here imports Lightning."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -36,10 +37,18 @@ class Validation:
     likelihood: Likelihood
 
     def loss(self, weight: Tensor, bias: Tensor) -> float:
+        return self._mean(weight, bias, lambda losses: losses)
+
+    def error(self, weight: Tensor, bias: Tensor, loss: float) -> float:
+        """The standard error of their `loss`, from its spread over the rows."""
+        variance = self._mean(weight, bias, lambda losses: (losses - loss).square())
+        return (variance / max(1, self.rows.total - 1)) ** 0.5
+
+    def _mean(self, weight: Tensor, bias: Tensor, of: Callable[[Tensor], Tensor]) -> float:
         weight, total = self.encoder.extend(weight), self.rows.zeros()
         for chunk in self.rows:
             losses = self.likelihood.loss(chunk.logits(weight, bias), chunk.targets)
-            total += chunk.weighted(losses).sum()
+            total += chunk.weighted(of(losses)).sum()
         return self.rows.ranks.sum(total)[0].item() / self.rows.total
 
 

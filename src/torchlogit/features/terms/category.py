@@ -55,6 +55,7 @@ class Category:
     baseline: int = 0  # the level that odds ratios are measured against, if every one has a feature
 
     standardised = ()
+    entries = 1
 
     @property
     def columns(self) -> list[str]:
@@ -82,6 +83,9 @@ class Category:
         rows = (slots >= 0).nonzero()[0]
         unseen = (slots == _UNSEEN).nonzero()[0]
         return Encoding([Entries(rows, slots[rows], 1.0)], unseen)
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         found: Oddities = Counter()
@@ -196,7 +200,6 @@ class CategoryLearner:
 
     name: str
     case_sensitive: bool
-    drops_reference: bool  # whether the reference level gets no feature
     reference: object = None  # the level that the user named; else it is the first
     order: Sequence[object] = ()  # that the column's own type declares
     has_nulls: bool = False  # whether the source has its own, so that NA is a level like any other
@@ -217,8 +220,7 @@ class CategoryLearner:
         first = 0
         if self.reference is not None:
             first = find(self.reference, _shown(levels), f"reference for {quote(self.name)}")
-        reference = first if self.drops_reference else None
-        return Category(self.name, levels, shares, reference, self.case_sensitive, first)
+        return Category(self.name, levels, shares, None, self.case_sensitive, first)
 
     def _within_limit(self, tally: Tally) -> Tally:
         if len(tally) - (None in tally) > limits.LEVELS:

@@ -11,6 +11,7 @@ from torchlogit.errors import count
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.oddities import SURPRISE, Oddities, Oddity, blank_notes
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries
+from torchlogit.features.terms.values import onnx_values
 from torchlogit.sources.table import Block
 
 _VALUE = 0  # the feature that holds the number
@@ -38,6 +39,7 @@ class Number:
     is_date: bool = False
 
     standardised = (_VALUE,)
+    entries = 1
 
     @property
     def columns(self) -> list[str]:
@@ -66,12 +68,15 @@ class Number:
         numbers = Entries(block.rows, _VALUE, values)
         if self.indicator:
             return Encoding([numbers, Entries(missing, _INDICATOR, 1.0)])
-        return Encoding([numbers], unseen=missing)
+        return Encoding([numbers]) if self.blank_share else Encoding([numbers], unseen=missing)
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return [Entries((~np.isnan(block.numbers_in(column))).nonzero()[0], _VALUE, 1.0)]
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
-        missing = encoding.entries[_INDICATOR].rows if self.indicator else encoding.unseen
-        found: Oddities = Counter({Oddity.BLANK: len(missing)} if len(missing) else None)
         values, low, high = block.numbers_in(self.name), self.low, self.high
+        missing = np.isnan(values).nonzero()[0]
+        found: Oddities = Counter({Oddity.BLANK: len(missing)} if len(missing) else None)
         # A constant column has no weight, so its new values change nothing.
         if low is None or high is None or low == high or len(missing) == len(values):
             return found
@@ -90,7 +95,7 @@ class Number:
         return found
 
     def notes(self, oddities: Oddities, rows: int) -> Iterator[str]:
-        if self.indicator:
+        if self.indicator or self.blank_share:
             yield from blank_notes(oddities, rows, self.blank_share)
         elif blank := oddities[Oddity.BLANK]:
             yield (
@@ -117,8 +122,7 @@ class Number:
         return {key: value for key, value in vars(self).items() if key != "name"}
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
-        cells = graph.numbers(self.name)
-        missing = graph.node("Not", graph.node("Equal", cells, cells))  # only NaN is not itself
+        cells, missing = onnx_values(graph, self.name, ())
         if_missing = self.mean * weight[_VALUE]
         if self.indicator:
             if_missing = if_missing + weight[_INDICATOR]
@@ -137,7 +141,7 @@ class Number:
         return f"{value:.6g}"
 
 
-class _Summary(NamedTuple):
+class NumberSummary(NamedTuple):
     weight: float = 0.0  # of the rows that have a value
     mean: float = 0.0
     low: float = np.inf
@@ -150,7 +154,7 @@ class NumberLearner:
     name: str
     is_date: bool = False
 
-    def summarise(self, block: Block, weights: np.ndarray) -> _Summary:
+    def summarise(self, block: Block, weights: np.ndarray) -> NumberSummary:
         values, blank_weight = block.numbers_in(self.name), 0.0
         low = values.min()
         if low != low:  # NaN, as a missing value is
@@ -158,19 +162,19 @@ class NumberLearner:
             blank_weight = float(weights[missing].sum())
             values, weights = values[~missing], weights[~missing]
             if not len(values):
-                return _Summary(blank_weight=blank_weight)
+                return NumberSummary(blank_weight=blank_weight)
             low = values.min()
         weight = float(weights.sum())
         mean = float(np.einsum("i,i", values, weights)) / weight
-        return _Summary(weight, mean, float(low), float(values.max()), blank_weight)
+        return NumberSummary(weight, mean, float(low), float(values.max()), blank_weight)
 
-    def merge(self, ours: _Summary, theirs: _Summary) -> _Summary:
+    def merge(self, ours: NumberSummary, theirs: NumberSummary) -> NumberSummary:
         weight = ours.weight + theirs.weight
         mean = (ours.weight * ours.mean + theirs.weight * theirs.mean) / weight if weight else 0.0
         low, high = min(ours.low, theirs.low), max(ours.high, theirs.high)
-        return _Summary(weight, mean, low, high, ours.blank_weight + theirs.blank_weight)
+        return NumberSummary(weight, mean, low, high, ours.blank_weight + theirs.blank_weight)
 
-    def learn(self, summary: _Summary, total_weight: float) -> Number:
+    def learn(self, summary: NumberSummary, total_weight: float) -> Number:
         low, high = (summary.low, summary.high) if summary.weight else (0.0, 0.0)
         # Clipped, or rounding could make a constant column vary where it was filled.
         mean = min(max(summary.mean, low), high)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.oddities import Oddities
@@ -52,6 +53,10 @@ class Term(Protocol):
         """The number of features."""
 
     @property
+    def entries(self) -> int:
+        """About how many of them a row has that are not zero."""
+
+    @property
     def features(self) -> list[str]:
         """Their names."""
 
@@ -71,6 +76,9 @@ class Term(Protocol):
 
     def encode(self, block: Block) -> Encoding:
         """Of a typed block. `block.place` words the place of a bad value."""
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        """The features' derivatives by a column that it reads. Entries of one place add up."""
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         """How rows that are being scored differ from the training rows."""
@@ -104,7 +112,33 @@ class Learner(Protocol[Summary]):
         """From the summary of all training rows."""
 
 
+def whole_entries(term: Term, encoding: Encoding) -> list[Entries]:
+    """With the stand-in's features written out for the unseen rows, in place of a flag."""
+    stand_in, unseen = term.stand_in(), encoding.unseen
+    if stand_in is None or not len(unseen):
+        return encoding.entries
+    features, values = (np.tile(each, len(unseen)) for each in (np.arange(term.width), stand_in))
+    return [*encoding.entries, Entries(unseen.repeat(term.width), features, values)]
+
+
 def merge_tallies(ours: Tally, theirs: Tally) -> Tally:
     for value, weight in theirs.items():
         ours[value] = ours.get(value, 0.0) + weight
     return ours
+
+
+def flattened(
+    entries: Sequence[Entries], dtype: DTypeLike
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, feature and value of every entry."""
+    entries = entries or [Entries(np.zeros(0, np.int32), 0, 0.0)]
+    lengths = [len(each.rows) for each in entries]
+    rows = _joined([each.rows for each in entries], lengths, np.int32)
+    features = _joined([each.features for each in entries], lengths, np.int32)
+    return rows, features, _joined([each.values for each in entries], lengths, dtype)
+
+
+def _joined(parts: Sequence[ArrayLike], lengths: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """A part that is one number is repeated to its length."""
+    arrays = [np.broadcast_to(part, length) for part, length in zip(parts, lengths, strict=True)]
+    return np.concatenate(arrays, dtype=dtype, casting="unsafe")

@@ -25,6 +25,7 @@ class Tags:
     tags: list[str]
 
     standardised = ()
+    entries = 1
 
     @property
     def columns(self) -> list[str]:
@@ -48,6 +49,9 @@ class Tags:
         known = block.derived(self.name, _counted_tags).of_known(pl.Enum(self.tags))
         rows, places = known.tocoo().coords
         return Encoding([Entries(rows, places, 1.0)])
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         tags = block.derived(self.name, _counted_tags).tokens

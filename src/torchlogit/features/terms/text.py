@@ -34,6 +34,7 @@ class Text:
     blank_share: float | None  # of the training rows. A model file before format 3 lacks it
 
     standardised = ()
+    entries = 1
 
     @classmethod
     def restore(cls, name: str, tokeniser: dict[str, Any], **state: Any) -> "Text":
@@ -68,6 +69,9 @@ class Text:
         lengths = np.sqrt(np.bincount(rows, values**2))
         unknown = (np.diff(known.indptr) == 0) & (np.diff(counted.matrix.indptr) > 0)
         return Encoding([Entries(rows, places, values / lengths[rows])], unknown.nonzero()[0])
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         lengths = np.diff(block.derived(self.name, self.tokeniser).matrix.indptr)

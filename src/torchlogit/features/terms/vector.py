@@ -32,6 +32,10 @@ class Vector:
         return len(self.means)
 
     @property
+    def entries(self) -> int:
+        return self.width
+
+    @property
     def features(self) -> list[str]:
         return [f"{self.name}[{at}]" for at in range(self.width)]
 
@@ -52,6 +56,9 @@ class Vector:
             values = np.where(missing, self.means, values)
         entries = [Entries(block.rows, at, column) for at, column in enumerate(values.T)]
         return Encoding(entries, unseen=missing.any(1).nonzero()[0])
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         return Counter({Oddity.BLANK: len(encoding.unseen)})

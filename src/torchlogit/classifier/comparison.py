@@ -1,0 +1,65 @@
+"""`lr_test`: whether a larger model fits the same rows better than chance would let it."""
+
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.errors import ConfigError, DataError, InferenceWarning, listing, quote, warn
+from torchlogit.features.array_encoder import ArrayEncoder
+from torchlogit.inference.statistics import Model, likelihood_ratio_test
+
+_ROUNDING = 1e-6  # of a column's mean, in its deviations; and of a log-likelihood
+
+
+def lr_test(smaller: Classifier, larger: Classifier) -> dict[str, float]:
+    """The likelihood-ratio test of two nested, unpenalised models: `statistic`, `df` and `p`."""
+    small, large = _likelihood_of(smaller, "smaller"), _likelihood_of(larger, "larger")
+    _require_same_rows(smaller, larger)
+    if large.parameters <= small.parameters:
+        raise ConfigError(
+            f"The larger model, which comes second, must have more parameters. It has "
+            f"{large.parameters:,}, and the smaller has {small.parameters:,}."
+        )
+    if extra := sorted({*smaller.encoder.wanted()} - {*larger.encoder.wanted()}):
+        raise ConfigError(f"The models are not nested: only the smaller has {listing(extra)}.")
+    if large.log_likelihood < small.log_likelihood - _ROUNDING * abs(small.log_likelihood):
+        raise ConfigError("The models are not nested: the smaller fits better.")
+    if "cluster" in (smaller.default_errors, larger.default_errors):
+        warn(
+            InferenceWarning,
+            "A likelihood-ratio test takes the rows to be independent. For clusters, use anova.",
+        )
+    found = likelihood_ratio_test(large, small)
+    return {name.removeprefix("lr_"): value for name, value in found.items()}
+
+
+def _likelihood_of(model: Classifier, name: str) -> Model:
+    if not isinstance(model, Classifier):
+        raise ConfigError(f"lr_test takes two classifiers, not a {type(model).__name__}.")
+    if not model.statistics:
+        raise ConfigError(f"The {name} model has no likelihood to test. {model.caveat}")
+    if "lr_p" not in model.statistics:
+        raise ConfigError(
+            f"The {name} model does not maximise a likelihood, as it has firth or survey weights. "
+            "Use anova."
+        )
+    if model.labels_digest is None:
+        raise ConfigError(f"The {name} model was saved with no record of its rows. Fit it again.")
+    return Model(model.statistics["log_likelihood"], int(model.statistics["parameters"]))
+
+
+def _require_same_rows(first: Classifier, second: Classifier) -> None:
+    sizes = [model.statistics["observations"] for model in (first, second)]
+    cause = None
+    if sizes[0] != sizes[1]:
+        cause = f"one has {sizes[0]:,g}, and the other {sizes[1]:,g}"
+    elif first.labels_digest != second.labels_digest:
+        cause = "their labels or weights differ, or are in another order"
+    elif not isinstance(first.encoder, ArrayEncoder):  # a matrix's columns are known only by place
+        theirs = dict(zip(second.feature_names, second.feature_means.tolist(), strict=True))
+        ours = zip(first.feature_names, first.feature_means, first.feature_deviations, strict=True)
+        for name, mean, deviation in ours:
+            if abs(theirs.get(name, mean) - mean) > _ROUNDING * deviation > 0:
+                cause = f"the mean of {quote(name)} differs"
+    if cause:
+        raise DataError(
+            f"The models were fitted to different rows: {cause}. Each leaves out rows that lack "
+            "a value in its own columns, so drop all such rows first."
+        )

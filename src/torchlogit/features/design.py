@@ -1,0 +1,172 @@
+"""Which terms a table gets: one for each column, or those of a formula."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, combinations
+from typing import Any
+
+from torchlogit import limits
+from torchlogit.errors import ConfigError, DataError, listing, quote, suggest
+from torchlogit.features.field import Field
+from torchlogit.features.terms.bins import Bins
+from torchlogit.features.terms.catalogue import learner_of
+from torchlogit.features.terms.category import Category
+from torchlogit.features.terms.curve import Curve
+from torchlogit.features.terms.interaction import Interaction
+from torchlogit.features.terms.number import Number
+from torchlogit.features.terms.protocol import Learner, Term
+from torchlogit.options.factors import Factor
+from torchlogit.options.formula import NO_TERM, Product, parse
+from torchlogit.options.groups import Options
+from torchlogit.sources.cells import fold
+from torchlogit.sources.table import Table
+
+_NUMERIC = ("number", "date")
+
+
+def products_of(fields: Sequence[Field], options: Options) -> list[Product]:
+    """The model's terms, each as the factors that it multiplies."""
+    used = [field for field in fields if field.used]
+    if options.formula is None:
+        curved = {field.name for field in used if options.splines and field.kind in _NUMERIC}
+        spline = Factor("", shape="spline", size=options.splines or 0)
+        plain = (Factor(field.name) for field in used)
+        return [(replace(spline, column=f.column) if f.column in curved else f,) for f in plain]
+    case_sensitive = options.read.case_sensitive
+    by_name = {fold(field.name, case_sensitive): field for field in fields}
+
+    def resolve(factor: Factor) -> Factor:
+        field = by_name.get(fold(factor.column, case_sensitive))
+        if field is None or not field.used:  # which is only taken away, or else is refused below
+            return factor
+        if not factor.is_plain and field.kind not in _NUMERIC:
+            raise DataError(
+                f"{quote(factor.name)} needs numbers, but {quote(field.name)} is read as "
+                f"{field.kind}."
+            )
+        return Factor(field.name) if factor.is_plain else replace(factor, column=field.name)
+
+    products = parse(options.formula).products([field.name for field in used], resolve)
+    if not products:
+        raise ConfigError(NO_TERM)
+    if unusable := {factor.column for factor in chain(*products)} - {each.name for each in used}:
+        raise ConfigError(
+            f"The formula has {listing(sorted(unusable))}, which is empty, ignored, or has another "
+            "role such as the target."
+        )
+    return products
+
+
+def is_exempt(name: str, columns: Sequence[str], options: Options) -> bool:
+    """Whether `unpenalized` names a term, or all of its columns."""
+    named = {fold(each) for each in options.unpenalized or ()}
+    return bool(named) and (fold(name) in named or {*map(fold, columns)} <= named)
+
+
+def check_exempt(terms: Sequence[Term], options: Options) -> None:
+    known = [name for term in terms for name in (*term.columns, term.name)]
+    for name in options.unpenalized or ():
+        if fold(name) not in map(fold, known):
+            hint = suggest(name, dict.fromkeys(known))
+            raise ConfigError(f"unpenalized names {quote(name)}, which the model lacks. {hint}")
+
+
+@dataclass(frozen=True)
+class Design:
+    """Each factor is learnt once, with all its levels, and the terms are then made of those."""
+
+    products: list[Product]
+    learners: dict[Factor, Learner[Any]]
+    references: Mapping[str, object]  # the levels that the user named, by column
+    options: Options
+
+    @classmethod
+    def of(cls, fields: Sequence[Field], table: Table, options: Options) -> "Design":
+        products, by_name = products_of(fields, options), {field.name: field for field in fields}
+        categories = [field.name for field in fields if field.kind == "category"]
+        named = _match_references(options.reference or {}, categories)
+        learners = {
+            factor: learner_of(
+                factor, by_name[factor.column], table, options, named.get(factor.column)
+            )
+            for factor in dict.fromkeys(chain(*products))
+        }
+        return cls(products, learners, named, options)
+
+    def terms(self, learnt: Sequence[Term]) -> list[Term]:
+        """`learnt` has what each of the learners gave."""
+        factors = dict(zip(self.learners, learnt, strict=True))
+        spanned = _Spanned(intercept=self.options.intercept)
+        flagged: set[str] = set()  # the columns that already have an indicator for missing
+        terms: list[Term] = []
+        for product in self.products:
+            parts = [factors[factor] for factor in product]
+            name = ":".join(part.name for part in parts)
+            columns = [factor.column for factor in product]
+            free = self.options.unpenalised or is_exempt(name, columns, self.options)
+            if len(parts) > 1:
+                _check_width(name, parts)
+                dropped = spanned.add(parts) if free else []
+                terms.append(Interaction([_unflagged(part) for part in parts], dropped))
+                continue
+            (term,) = parts
+            if isinstance(term, Number | Curve):
+                term = _unflagged(term) if columns[0] in flagged else term
+                flagged.add(columns[0])
+            # With no intercept, the first category that has no named reference stands in for one.
+            named = self.references.get(columns[0]) is not None
+            if free and (named or spanned.add(parts)) and isinstance(term, Category | Bins):
+                spanned.add(parts, whole=False)
+                term = replace(term, reference=term.baseline)
+            terms.append(term)
+        check_exempt(terms, self.options)
+        return terms
+
+
+class _Spanned:
+    """What the unpenalised terms so far can express, so that later ones add only what is new.
+
+    A product of categories spans a piece for each subset of them: the cells in which just those are
+    off their reference levels. Giving each piece to the first term that has it makes the design of
+    full rank, and is R's treatment coding wherever that has full rank.
+    """
+
+    def __init__(self, *, intercept: bool) -> None:
+        self.pieces: set[frozenset[str]] = {frozenset()} if intercept else set()
+
+    def add(self, factors: Sequence[Term], *, whole: bool = True) -> list[list[int]]:
+        """The patterns of this product that were already spanned, as `Interaction` takes them.
+
+        Unless it is `whole`, it lacks the cell in which every category is at its reference.
+        """
+        levelled = [at for at, each in enumerate(factors) if each.reference_level() is not None]
+        numeric = {each.name for at, each in enumerate(factors) if at not in levelled}
+        known = []
+        for size in range(0 if whole else 1, len(levelled) + 1):
+            for pattern in combinations(levelled, size):
+                piece = frozenset(numeric | {factors[at].name for at in pattern})
+                if piece in self.pieces:
+                    known.append(list(pattern))
+                self.pieces.add(piece)
+        return known
+
+
+def _unflagged(term: Term) -> Term:
+    return replace(term, indicator=False) if isinstance(term, Number | Curve) else term
+
+
+def _check_width(name: str, factors: Sequence[Term]) -> None:
+    if (width := math.prod(factor.width for factor in factors)) > limits.FEATURES:
+        raise DataError(f"{quote(name)} has {width:,} features; the limit is {limits.FEATURES:,}.")
+
+
+def _match_references(references: Mapping[str, object], categories: list[str]) -> dict[str, object]:
+    """`references`, under the table's own spelling of each column."""
+    columns = {fold(name): name for name in categories}
+    if unknown := [name for name in references if fold(name) not in columns]:
+        raise ConfigError(
+            f"reference names {listing(unknown)}, but the category columns are "
+            f"{listing(columns.values()) or 'none'}."
+        )
+    return {columns[fold(name)]: level for name, level in references.items()}

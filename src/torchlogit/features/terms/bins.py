@@ -1,0 +1,108 @@
+"""A number cut into intervals, which then act as the levels of a category."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from torchlogit.errors import count
+from torchlogit.features.graph import Graph
+from torchlogit.features.terms.curve import OfNumber, Summary, ValuesLearner
+from torchlogit.features.terms.number import Number
+from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries, Reference
+from torchlogit.features.terms.values import onnx_places, onnx_values, untransformed
+from torchlogit.sources.table import Block
+
+
+@dataclass(frozen=True)
+class Bins(OfNumber):
+    """A bin includes its upper edge. Missing is a last level, if training had any."""
+
+    edges: list[float]
+    shares: list[float]  # of the training rows; a missing value that was unseen scores as this mix
+    reference: int | None = None  # 0 if the first bin has no indicator
+
+    baseline = 0
+    standardised = ()
+    entries = 1
+
+    @classmethod
+    def restore(cls, name: str, source: dict[str, Any], **state: Any) -> "Bins":
+        return cls(name, Number(**source), **state)
+
+    @property
+    def levels(self) -> list[str]:
+        digits = next(
+            d for d in (4, 8, 17) if len({f"{e:.{d}g}" for e in self.edges}) == len(self.edges)
+        )
+        bounds = ["-inf", *(f"{edge:.{digits}g}" for edge in self.edges), "inf"]
+        return [*(f"({a}, {b}]" for a, b in pairwise(bounds)), MISSING_LEVEL][: len(self.shares)]
+
+    @property
+    def examples(self) -> list[float]:
+        """A value of the column in each level."""
+        bounds = untransformed(np.array(self.edges), self.transforms)
+        ends = np.array([self.source.low, *bounds, self.source.high])
+        return [*((ends[:-1] + ends[1:]) / 2).tolist(), np.nan][: len(self.shares)]
+
+    @property
+    def width(self) -> int:
+        return len(self.shares) - self._dropped
+
+    @property
+    def features(self) -> list[str]:
+        return [self._feature(level) for level in self.levels[self._dropped :]]
+
+    def reference_level(self) -> Reference:
+        first = self.levels[0]
+        return Reference(first, self._feature(first), None if self._dropped else 0)
+
+    def stand_in(self) -> np.ndarray:
+        return np.array(self.shares[self._dropped :])
+
+    def encode(self, block: Block) -> Encoding:
+        values = self.values(block)
+        places = np.where(
+            np.isnan(values), len(self.edges) + 1, np.searchsorted(self.edges, values)
+        )
+        slots = places - self._dropped
+        rows = ((slots >= 0) & (slots < self.width)).nonzero()[0]
+        return Encoding([Entries(rows, slots[rows], 1.0)], (slots == self.width).nonzero()[0])
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
+
+    def describe(self) -> str:
+        return count(len(self.edges) + 1, "bin")
+
+    def onnx(self, graph: Graph, weight: np.ndarray) -> str:
+        values, missing = onnx_values(graph, self.source.name, self.transforms)
+        by_level = np.pad(weight, ((self._dropped, 0), (0, 0)))  # and last the flag
+        places = onnx_places(graph, values, np.array(self.edges or [np.inf]))
+        shares = graph.node("Gather", by_level, places)
+        return graph.node("Where", missing, by_level[len(self.edges) + 1], shares)
+
+    @property
+    def _dropped(self) -> int:
+        return int(self.reference is not None)
+
+    def _feature(self, level: str) -> str:
+        return f"{self.name}={level}"
+
+
+@dataclass(frozen=True)
+class BinsLearner(ValuesLearner):
+    def learn(self, summary: Summary, total_weight: float) -> Bins:
+        source, spread = self.plain.learn(summary[0], total_weight), summary[1]
+        self.require_values(spread, 1)
+        size = self.factor.size
+        edges = spread.cuts(size) if isinstance(size, int) else np.array(size)
+        # A bin with no training row joins the next one, or else the last.
+        used, places = np.unique(np.searchsorted(edges, spread.values), return_inverse=True)
+        shares = (np.bincount(places, spread.weights) / total_weight).tolist()
+        if source.indicator:
+            shares.append(source.blank_share)
+        return Bins(
+            self.factor.name, source, self.factor.transforms, edges[used[:-1]].tolist(), shares
+        )
