@@ -90,7 +90,7 @@ def test_margins_follow_a_column_through_all_its_terms():
 
         x, z = ((mean(**{c: data[c] + 1e-5}) - mean(**{c: data[c] - 1e-5})) / 2e-5 for c in "xz")
         s, t = (mean(b=level) - mean(b="r") for level in "st")
-        return np.array([x, s, t, z, mean(school=30) - mean(school=1)])
+        return np.array([x, s, t, z, mean(school=30) - mean(school=15)])
 
     assert found["effect"].to_numpy() == approx(effects(), rel=1e-6)
     gradient = []
@@ -151,7 +151,8 @@ def test_a_held_coefficient_has_no_covariance_and_no_freedom():
     ("larger", "error", "message"),
     [
         ({"data": DATA[1:]}, DataError, "different rows: one has 600, and the other 599"),
-        ({"data": DATA.assign(y=DATA["y"][::-1].to_numpy())}, DataError, "labels or weights"),
+        ({"data": DATA.assign(y=DATA["y"][::-1].to_numpy())}, DataError, "labels, weights or"),
+        ({"offset": "k"}, DataError, "offsets differ"),
         ({"data": DATA.assign(x=DATA["x"] * 2)}, DataError, 'mean of "x" differs'),
         ({"formula": "y ~ z + b"}, ConfigError, "not nested"),
         ({"formula": "y ~ z"}, ConfigError, "more parameters"),

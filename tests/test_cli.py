@@ -227,7 +227,7 @@ def test_a_config_can_set_any_lightning_logger(cli, logger, written):
     spec = {"class_path": logger, "init_args": {"save_dir": "logs"}}
     Path("c.yaml").write_text(yaml.safe_dump({"trainer": {"logger": spec}, "validation": 0.2}))
     assert cli(*TRAIN, "--config", "c.yaml", "--out", "run")[0] == 0
-    (file,) = Path("logs").rglob(written)
+    file = min(Path("logs").rglob(written))  # TensorBoard has a second, for the final scores
     if logger == "CSVLogger":
         logged = pl.read_csv(file)["val_loss"].drop_nulls().to_list()
     else:

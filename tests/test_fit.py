@@ -226,4 +226,6 @@ def test_start_up_loads_only_what_is_needed():
 
 def test_the_typed_keywords_are_the_options():
     for keywords, options in ((FitKeywords, Options), (ReadKeywords, ReadOptions)):
-        assert set(keywords.__annotations__) == {each.name for each in fields(options)}
+        assert keywords.__annotations__.keys() - {"config"} == {
+            each.name for each in fields(options)
+        }

@@ -213,3 +213,38 @@ def test_an_effect_is_drawn_with_its_interval():
     shares = torch.tensor([(data["b"] == level).mean() for level in "st"], dtype=torch.float64)
     error = (shares @ fitted.covariance[5:7, 5:7] @ shares).sqrt()
     assert high - low == approx(2 * 1.959964 * error)
+
+
+def test_a_penalised_interaction_does_not_depend_on_a_numbers_zero_or_unit():
+    data = table()
+    moved = data.with_columns(pl.col("x") + 2000, pl.col("z") * 1e4)
+    ours, theirs = (fit("y ~ x * a * z", rows).predict_proba(rows) for rows in (data, moved))
+    assert ours == approx(theirs)
+
+
+def test_a_rare_level_does_not_escape_the_penalty_in_an_interaction():
+    train, test = (table(600, seed).with_columns(i=np.arange(600) % 200) for seed in (0, 1))
+    losses = [fit(f"y ~ C(i) {sign} z", train).evaluate(test)["log_loss"] for sign in "+*"]
+    assert losses[1] < losses[0] + 0.05
+
+
+@pytest.mark.parametrize("formula", ["y ~ x:a", "y ~ x * a", "y ~ a + x:z:a", "y ~ x * z - 1"])
+def test_a_weak_penalty_leaves_the_model_that_the_formula_names(formula):
+    weak, none = (fit(formula, weight_decay=d).predict_proba(table()) for d in (1e-10, 0))
+    assert weak == approx(none, abs=1e-4)
+
+
+def test_a_column_in_an_interaction_is_drawn_with_its_partners():
+    ax = plots.effect(fit("y ~ x * a + b"), "X", Figure().subplots())
+    assert [line.get_label() for line in ax.lines[1:]] == ["a=p", "a=q"]
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.InferenceWarning")
+def test_margins_name_every_bin_and_leave_out_missing_numbers():
+    data = table(gaps=True)
+    fitted = fit("y ~ bins(x, [2.25]) + bins(x, [3.5]) + z", data, weight_decay=0, missing="mean")
+    found, complete = (fitted.margins(rows) for rows in (data, data.drop_nans()))
+    assert found["term"].to_list() == ["x=(2.25, 3.5]", "x=(3.5, inf]", "z"]
+    assert found["effect"].to_list() == approx(complete["effect"].to_list())
+    with pytest.raises(DataError, match=r"sqrt\(k\) has no slope"):
+        fit("y ~ sqrt(k)", weight_decay=0).margins(data)

@@ -16,6 +16,13 @@ from support import mixed_table, problem
 import torchlogit
 from torchlogit import ConfigError, plots
 
+#: The middle of each marker that the slider moves, from the corner of its plot.
+PLACES = """[...document.querySelectorAll("[id^=marker-]")].flatMap(marker => {
+    const own = marker.getBoundingClientRect();
+    const plot = marker.closest("svg").getBoundingClientRect();
+    return [own.x - plot.x, own.y - plot.y];
+})"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -68,6 +75,42 @@ def test_the_slider_shows_what_evaluate_gives(browser, soft):
     check(0.3125)
     assert "Decision boundary" in page.inner_text("body")
     assert len(events) == 1  # the request for the page itself
+
+
+def test_the_slider_shows_the_cost_and_moves_the_points_to_where_a_report_would_draw_them(browser):
+    x, y = problem(500, 3, signal=3)
+    fitted = torchlogit.fit(x, y, threshold={"cost_fp": 1, "cost_fn": 5})
+
+    torchlogit.write_report(fitted, x[1:], y[1:], path="report.html", threshold=0.8)
+    page, _ = opened(browser)
+    expected = page.evaluate(PLACES)
+    torchlogit.write_report(fitted, x[1:], y[1:], path="report.html")
+    page, events = opened(browser)
+    page.fill("#slider", "161")
+    cost = fitted.evaluate(x[1:], y[1:], threshold=0.8)["expected_cost"]
+    assert float(page.inner_text("#expected_cost")) == approx(cost, abs=6e-5) and len(events) == 1
+    assert len(expected) == 8 and page.evaluate(PLACES) == approx(expected, abs=1.5)
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.MetricWarning")
+def test_no_alarm_rests_on_a_few_unlucky_rows_and_no_rare_level_leads_the_coefficients():
+    table = mixed_table(600).with_row_index()
+    rare = pl.when(pl.col("index") < 60, bought="yes", city="Oslo").then(pl.lit("Rare"))
+    table = table.with_columns(city=rare.otherwise("city")).drop("index")
+    fitted = torchlogit.fit(table, target="bought", weight_decay=1e-5)
+    names = [
+        text.get_text()
+        for text in plots.coefficients(fitted, Figure().subplots(), 1).get_yticklabels()
+    ]
+    assert fitted.feature_names[fitted.weight.argmax()] == "city=Rare" and names != ["city=Rare"]
+    new = mixed_table(200, seed=1).with_columns(guess=fitted.predict(mixed_table(200, seed=1)))
+    unlucky = new.group_by("bought", "guess", maintain_order=True).head(6)
+    torchlogit.write_report(fitted, unlucky, path="report.html")
+    assert 'class="alarm"' not in Path("report.html").read_text(encoding="utf-8")
+    x, y = problem(1000, signal=3)
+    dots = plots.calibration(torchlogit.fit(x, y), x, y, Figure().subplots()).lines[1].get_xdata()
+    p = np.sort(torchlogit.fit(x, y).predict_proba(x)[:, 1])
+    assert dots == approx(p.reshape(10, 100).mean(1))
 
 
 def test_users_text_stays_text(browser):

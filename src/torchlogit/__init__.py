@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchlogit.classifier.comparison import lr_test
     from torchlogit.classifier.export import export_onnx
     from torchlogit.fitting.calibration import calibrate
+    from torchlogit.fitting.cross_validation import cross_validate
     from torchlogit.fitting.differentiable import differentiable_fit
     from torchlogit.fitting.few_shot import few_shot
     from torchlogit.fitting.many import fit_many
@@ -54,6 +55,7 @@ _HOMES = {
     "fit_many": "fitting.many",
     "lr_test": "classifier.comparison",
     "load": "classifier.classifier",
+    "cross_validate": "fitting.cross_validation",
     "probe": "probing.features",
     "probe_layers": "probing.features",
     "extract": "probing.extraction",
@@ -83,6 +85,7 @@ __all__ = [
     "TorchlogitWarning",
     "UnseenValueWarning",
     "calibrate",
+    "cross_validate",
     "differentiable_fit",
     "export_onnx",
     "extract",

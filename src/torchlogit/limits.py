@@ -22,3 +22,6 @@ INTERACTION_FACTORS = 8
 CURVE_FREEDOM = 100  # of a spline
 POLYNOMIAL_DEGREE = 12  # higher powers lose their digits
 BINS = 1000
+SUBGROUPS = 1000  # that metrics are given for
+SWEEP_RUNS = 1000
+REASONS = 100  # for each row

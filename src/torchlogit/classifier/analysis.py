@@ -121,7 +121,7 @@ class Analysis:
         self, source: Source, offsets: np.ndarray | None, weights: np.ndarray | None
     ) -> pl.DataFrame:
         """`source` is prepared, and its rows have been counted."""
-        from torchlogit.classifier.margins import Model, average_effects  # which load scipy
+        from torchlogit.classifier.margins import Linear, average_effects  # which load scipy
         from torchlogit.features.variations import varied
 
         model = self.model
@@ -129,7 +129,7 @@ class Analysis:
         if model.caveat:
             warn(InferenceWarning, model.caveat)
         effects, rows = average_effects(
-            Model(model.structure, model.weight, model.bias),
+            Linear(model.structure, model.weight, model.bias),
             varied(model.encoder, source),
             offsets,
             weights,

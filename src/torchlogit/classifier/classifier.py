@@ -1,7 +1,7 @@
 """The fitted model that users hold."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from torchlogit import limits
-from torchlogit.classifier import model_file
+from torchlogit.classifier import storage
 from torchlogit.classifier.layers import class_names, read_layer
-from torchlogit.classifier.scoring import logit_chunks, score
+from torchlogit.classifier.scoring import logit_chunks, score, subgroups_of
 from torchlogit.classifier.thresholds import (
     chosen_rule,
     fixed_rule,
@@ -22,7 +22,6 @@ from torchlogit.classifier.thresholds import (
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import DataSpec, require_binary_offset
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
-from torchlogit.features import encoder
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.sparse import Sparse
@@ -32,7 +31,7 @@ from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.options import checks
 from torchlogit.options.groups import checked
-from torchlogit.options.keywords import Label, LabelKeywords, PerRow, ReadKeywords, Threshold
+from torchlogit.options.keywords import Label, PerRow, ReadKeywords, ScoringKeywords, Threshold
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.sources.arrays import Array
@@ -44,12 +43,6 @@ if TYPE_CHECKING:
     from torchlogit.sources.table import Table
 
 _LEVEL = checks.number(0, 1, strict=True)
-_TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
-_PLAIN = (
-    *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
-    *("metrics", "validation_metrics", "float32", "intercept"),
-    *("base_class", "unpenalized", "labels_digest"),
-)
 
 
 @dataclass(eq=False, repr=False)
@@ -84,6 +77,7 @@ class Classifier:
     base_class: Label | None = None  # that `summary` measures a softmax against; else the first
     unpenalized: list[str] = field(default_factory=list)
     labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
+    source_digest: int | None = None  # of the data that they came from, for `trained_on`
 
     @classmethod
     def from_linear(
@@ -145,6 +139,11 @@ class Classifier:
     @threshold.setter
     def threshold(self, value: Threshold | None) -> None:
         self.rule = self._rule(value)
+
+    @property
+    def goal(self) -> str | dict[str, float] | None:
+        """That `threshold` was chosen for, if it was."""
+        return self.rule.goal
 
     @property
     def output_names(self) -> list[Label]:
@@ -210,9 +209,12 @@ class Classifier:
         *,
         intervals: bool | float = False,
         threshold: Threshold | None = None,
-        **how: Unpack[LabelKeywords],
+        **how: Unpack[ScoringKeywords],
     ) -> dict[str, Any]:
-        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level."""
+        """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level.
+
+        `by` is a column or vector, for each level of which `groups` has the same metrics.
+        """
         level = None
         if intervals:
             level = 0.95 if intervals is True else checked("intervals", _LEVEL, intervals)
@@ -220,7 +222,7 @@ class Classifier:
             return self.scored(data, y, threshold=threshold, **how).results(level)
 
     def choose_threshold(
-        self, goal: Threshold, data: object, y: object = None, **how: Unpack[LabelKeywords]
+        self, goal: Threshold, data: object, y: object = None, **how: Unpack[ScoringKeywords]
     ) -> Any:
         """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
         goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
@@ -306,6 +308,30 @@ class Classifier:
             return table
         return table.with_columns(**{"(offset)" if "offset" in table else "offset": offsets})
 
+    def reasons(
+        self,
+        data: object,
+        count: int = 3,
+        *,
+        offset: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
+    ) -> "pl.DataFrame":
+        """`reason_1` and so on: the terms that push each row most toward its prediction."""
+        import polars as pl
+
+        return pl.concat(self.reason_chunks(self.open(data, read), count, offset))
+
+    def drift(self, data: object, *, read: ReadKeywords | None = None) -> "pl.DataFrame":
+        """How far each column has moved from the training rows, the worst first."""
+        from torchlogit.classifier.drift import drift_of
+
+        with own_modes():
+            return drift_of(self, self.encoder.prepare(self.open(data, read)))
+
+    def trained_on(self, data: object, y: object = None, **how: Unpack[ScoringKeywords]) -> bool:
+        """Whether this is the data that the training rows came from, in the same order."""
+        return self.labelled(data, y, **how).source_digest() == self.source_digest
+
     def encode(self, data: object, *, read: ReadKeywords | None = None) -> Tensor:
         """The dense features that `module` takes. (rows, features)"""
         source = self.open(data, read)
@@ -322,12 +348,7 @@ class Classifier:
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
-        tensors = {name: getattr(self, name) for name in _TENSORS}
-        tensors |= {f"errors.{kind}": errors for kind, errors in self.standard_errors.items()}
-        tensors |= {f"covariance.{kind}": each for kind, each in self.covariances.items()}
-        model = {name: getattr(self, name) for name in _PLAIN} | {"rule": asdict(self.rule)}
-        model |= {"encoder": self.encoder.state(), "reading": self.data_spec.state()}
-        model_file.write(checked("path", checks.path, path), tensors, model)
+        storage.save(self, path)
 
     def open(self, data: object, read: ReadKeywords | None = None) -> "Array | Table":
         """`data` as a source of rows for `logit_chunks`."""
@@ -342,24 +363,35 @@ class Classifier:
         chunks = logit_chunks(self.encoder, self.weight, self.bias, prepared, offsets)
         return (logits for _, logits in chunks)
 
+    def reason_chunks(
+        self, source: "Array | Table", count: int, offset: "PerRow | None" = None
+    ) -> Iterator["pl.DataFrame"]:
+        """`reasons`, a chunk at a time."""
+        from torchlogit.classifier.explanations import reasons
+
+        count = checked("reasons", checks.integer(1, limits.REASONS), count)
+        model = (self.encoder, self.weight, self.bias, self.feature_means, self.rule)
+        return reasons(*model, self._encoded(source), self._offsets(source, offset), count)
+
     def scored(
         self,
         data: object,
         y: object = None,
         *,
         threshold: Threshold | None = None,
-        **how: Unpack[LabelKeywords],
+        **how: Unpack[ScoringKeywords],
     ) -> Scored:
         """Logits beside their labels: what metrics, plots and reports are made from."""
         rule = self._rule(threshold)
         if isinstance(data, Scored):
-            return data if threshold is None else replace(data, rule=rule)
+            return data if threshold is None else replace(data, rule=rule, decided=None)
         with own_modes():
-            rows = score(self.encoder, self.weight, self.bias, self.labelled(data, y, **how))
-            return Scored(rule, self.classes, *rows)
+            labelled = self.labelled(data, y, **how)
+            rows = score(self.encoder, self.weight, self.bias, labelled)
+            return Scored(rule, self.classes, *rows, subgroups=subgroups_of(labelled))
 
     def labelled(
-        self, data: object, y: object = None, **how: Unpack[LabelKeywords]
+        self, data: object, y: object = None, **how: Unpack[ScoringKeywords]
     ) -> LabelledData:
         """`data`, read as the training data was."""
         if isinstance(data, LabelledData):
@@ -399,33 +431,10 @@ class Classifier:
         threshold = checked("threshold", checks.threshold, threshold)
         if is_goal(threshold):
             raise ConfigError("A threshold goal needs rows to choose on: use choose_threshold.")
-        return replace(fixed_rule(self.structure, threshold), class_weights=self.rule.class_weights)
+        fixed = fixed_rule(self.structure, threshold)
+        return replace(self.rule, thresholds=fixed.thresholds, goal=None)
 
 
 def load(path: files.PathLike) -> Classifier:
     """Open a model file, or the run folder that holds one."""
-    with own_modes():
-        tensors, model = model_file.read(checked("path", checks.path, path))
-    try:
-        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}}
-        for name in tensors.keys() - _TENSORS:
-            group, _, kind = name.partition(".")
-            by_kind[group][kind] = tensors[name]
-        rule = model["rule"] | {"structure": Structure(**model["rule"]["structure"])}
-        stored: dict[str, Any] = {**model, **tensors}
-        classifier = Classifier(
-            rule=Rule(**rule),
-            encoder=encoder.restore(model["encoder"]),
-            data_spec=DataSpec.restore(model["reading"]),
-            standard_errors=by_kind["errors"],
-            covariances=by_kind["covariance"],
-            **{name: stored[name] for name in _TENSORS + _PLAIN},
-        )
-        outputs, width = classifier.structure.outputs, classifier.encoder.width
-        shapes = [(outputs, width), (outputs,), (width,), (width,)]
-        for name, shape in zip(_TENSORS, shapes, strict=True):
-            if tensors[name].shape != shape or not tensors[name].isfinite().all():
-                raise ValueError(f"{name} has the wrong shape, or is not finite")
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise model_file.damaged(path, error) from None
-    return classifier
+    return Classifier(**storage.restored(path))

@@ -51,7 +51,7 @@ def _require_same_rows(first: Classifier, second: Classifier) -> None:
     if sizes[0] != sizes[1]:
         cause = f"one has {sizes[0]:,g}, and the other {sizes[1]:,g}"
     elif first.labels_digest != second.labels_digest:
-        cause = "their labels or weights differ, or are in another order"
+        cause = "their labels, weights or offsets differ, or are in another order"
     elif not isinstance(first.encoder, ArrayEncoder):  # a matrix's columns are known only by place
         theirs = dict(zip(second.feature_names, second.feature_means.tolist(), strict=True))
         ours = zip(first.feature_names, first.feature_means, first.feature_deviations, strict=True)

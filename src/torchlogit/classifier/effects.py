@@ -11,6 +11,7 @@ from torch import Tensor
 from torchlogit.classifier.analysis import Analysis
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.features.design import term_key
 from torchlogit.features.table_encoder import TableEncoder
 from torchlogit.features.terms.curve import OfNumber
 from torchlogit.features.terms.number import Number
@@ -20,7 +21,6 @@ from torchlogit.sources.table import Block
 _POINTS = 80  # along a number
 _MOST_LEVELS = 20  # along an axis
 _MOST_LINES = 10
-_PLACES = (0.1, 0.5, 0.9)  # in a second number's range, at which to draw a line each
 
 
 class Line(NamedTuple):
@@ -54,15 +54,17 @@ def drawable_terms(model: Classifier) -> list[str]:
 
 
 def effect_of(model: Classifier, name: str) -> Effect:
-    """Of the term or column of that name, with every term that reads only its columns."""
+    """Of the term or column of that name, together with all that it interacts with."""
     encoder = model.encoder
     if not isinstance(encoder, TableEncoder):
         raise ConfigError("Effects are drawn for a table's terms, but this model has a matrix.")
     known = {column: [column] for column, (term, _) in encoder.watchers.items() if is_varied(term)}
     known |= {term.name: term.columns for term in encoder.terms if is_varied(term)}
-    if name not in known:
+    by_key = {term_key(each): columns for each, columns in known.items()}
+    if term_key(name) not in by_key:
         raise ConfigError(f"There is no term {quote(name)} to draw. {suggest(name, known)}")
-    first, *others = columns = sorted(known[name], key=lambda c: levels_of(encoder, c) is not None)
+    named = sorted(by_key[term_key(name)], key=lambda c: levels_of(encoder, c) is not None)
+    first, *others = columns = _with_partners(encoder, named)
     terms = [at for at, term in enumerate(encoder.terms) if {*term.columns} <= {*columns}]
     own = torch.isin(encoder.owners()[: encoder.width], torch.tensor(terms))
     levels = levels_of(encoder, first)
@@ -79,6 +81,19 @@ def effect_of(model: Classifier, name: str) -> Effect:
             model, torch.from_numpy(x) - model.feature_means * own, [n for n, _ in chosen]
         )
     return Effect(first, along, lines[:_MOST_LINES])
+
+
+def _with_partners(encoder: TableEncoder, columns: list[str]) -> list[str]:
+    """The first column, those that any of them interacts with, and then the others.
+
+    An effect depends on the partners' values, so every line must name them.
+    """
+    found = list(columns)
+    for column in found:  # which grows meanwhile
+        for term in encoder.terms:
+            if column in term.columns and is_varied(term):
+                found += [each for each in term.columns if each not in found]
+    return [columns[0], *found[len(columns) :], *columns[1:]]
 
 
 def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
@@ -99,10 +114,15 @@ def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
     return lines
 
 
-def _range(encoder: TableEncoder, column: str) -> np.ndarray:
+def _number(encoder: TableEncoder, column: str) -> Number:
     term = encoder.watchers[column][0]
     number = term.source if isinstance(term, OfNumber) else term
     assert isinstance(number, Number)
+    return number
+
+
+def _range(encoder: TableEncoder, column: str) -> np.ndarray:
+    number = _number(encoder, column)
     if number.low is None or number.high is None:
         raise ConfigError("This model was saved before the ranges of columns were. Fit it again.")
     return np.linspace(number.low, number.high, _POINTS)
@@ -112,5 +132,7 @@ def _few(encoder: TableEncoder, column: str) -> list[tuple[str, object]]:
     """Some cells of a column, each with its name."""
     levels = levels_of(encoder, column)
     if levels is None:
-        levels = {f"{v:.3g}": v for v in np.quantile(_range(encoder, column), _PLACES).tolist()}
+        number = _number(encoder, column)
+        cuts = number.cuts or [number.mean]  # its deciles: take the first, the middle and the last
+        levels = {number.shown(cuts[at]): cuts[at] for at in (0, len(cuts) // 2, -1)}
     return [(f"{column}={name}", cell) for name, cell in levels.items()]

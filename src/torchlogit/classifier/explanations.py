@@ -1,14 +1,23 @@
 """Each term's share of each row's logit."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import DataError
+from torchlogit.data.labelled import row_index
+from torchlogit.errors import ConfigError, DataError
 from torchlogit.features.protocol import Encoded, Encoder
+from torchlogit.matrix.chunk import logits_of
+from torchlogit.metrics.rule import Rule
+from torchlogit.model.structure import Structure
+from torchlogit.runtime.devices import CPU
+
+_REASON_CELLS = 2**21  # rows x terms at a time
+_NO_PUSH = 1e-12  # of a logit: rounding
 
 
 def contributions(
@@ -43,6 +52,58 @@ def contributions(
     baselines = bias + average.sum(1)
     leading[_heading("baseline", terms)] = baselines.tolist() * rows
     return pl.concat([pl.DataFrame(leading), table], how="horizontal")
+
+
+def reasons(
+    encoder: Encoder,
+    weight: Tensor,
+    bias: Tensor,
+    means: Tensor,
+    rule: Rule,
+    pieces: Iterable[Encoded],
+    offsets: np.ndarray | None,
+    count: int,
+) -> Iterator[pl.DataFrame]:
+    """The terms that most favour each row's decision, against the average training row.
+
+    A cell is null once no further term favours it.
+    """
+    names, owners = pl.Series(encoder.term_names()), encoder.owners()
+    toward = _directions(rule.structure) @ weight  # (classes, features)
+    average = toward.new_zeros(len(toward), len(names))
+    average.index_add_(1, owners[: encoder.width], toward * means)
+    toward, weight = encoder.extend(toward), encoder.extend(weight)
+    headings = [f"reason_{number}" for number in range(1, count + 1)]
+    yield pl.DataFrame(schema=dict.fromkeys(headings, pl.String))  # for a source with no rows
+    for ids, matrix in pieces:
+        step = 1 + _REASON_CELLS // len(names)
+        for start in range(0, len(ids), step):
+            part = slice(start, start + step)
+            x = matrix.take(part).moved(Tensor.cpu).cast(torch.float64)
+            offset = None if offsets is None else torch.from_numpy(offsets[row_index(ids[part])])
+            decided = rule.decide(logits_of(x, weight, bias, offset))
+            pushes = average.new_zeros(len(decided), max(count, len(names)))
+            for label in decided.unique().tolist():
+                rows = (decided == label).nonzero()[:, 0]
+                shares = x.take(rows).grouped(toward[label], owners, len(names))
+                pushes[rows, : len(names)] = shares - average[label]
+            sizes, places = pushes.topk(count)
+            places = places.double().masked_fill(sizes <= _NO_PUSH, torch.nan)
+            chosen = (pl.Series(each.numpy(), nan_to_null=True).cast(pl.Int64) for each in places.T)
+            yield pl.DataFrame(dict(zip(headings, map(names.gather, chosen), strict=True)))
+
+
+def _directions(structure: Structure) -> Tensor:
+    """The combination of the outputs that argues for each class. (classes, outputs)"""
+    if structure.kind == "multilabel":
+        raise ConfigError(
+            "reasons needs one prediction for each row. For multi-label, use explain."
+        )
+    if structure.kind == "binary":
+        return torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
+    if structure.kind == "nested":
+        return structure.signs(CPU).double()
+    return torch.eye(structure.classes, dtype=torch.float64) - 1 / structure.classes
 
 
 def _shares(pieces: Iterable[Encoded], weight: Tensor, owners: Tensor, average: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from torchlogit.features.variations import Variation, Varied
 from torchlogit.model.structure import Structure
 
 
-class Model(NamedTuple):
+class Linear(NamedTuple):
     structure: Structure
     weight: Tensor
     bias: Tensor
 
 
-class Effect(NamedTuple):
+class Margin(NamedTuple):
     """For each class, or for the positive one of two; with its gradient."""
 
     values: Tensor  # (classes,)
@@ -27,15 +27,15 @@ class Effect(NamedTuple):
 
 
 def average_effects(
-    model: Model,
+    model: Linear,
     pieces: Iterable[Varied],
     offsets: np.ndarray | None,
     weights: np.ndarray | None,
     *,
     gradients: bool,
-) -> tuple[dict[str, Effect], int]:
+) -> tuple[dict[str, Margin], int]:
     """By name, and the number of rows that they are over."""
-    sums: dict[str, Effect] = {}
+    sums: dict[str, Margin] = {}
     rows, total = 0, 0.0
     for ids, x, variations in pieces:
         logits = _times(x, model.weight) + model.bias
@@ -46,20 +46,20 @@ def average_effects(
         for variation in variations:
             effect = _summed(model, x, logits, shares, variation, gradients)
             if variation.name in sums:
-                effect = Effect(*map(torch.add, effect, sums[variation.name]))
+                effect = Margin(*map(torch.add, effect, sums[variation.name]))
             sums[variation.name] = effect
-    return {name: Effect(*(part / total for part in each)) for name, each in sums.items()}, rows
+    return {name: Margin(*(part / total for part in each)) for name, each in sums.items()}, rows
 
 
 @torch.enable_grad()
 def _summed(
-    model: Model,
+    model: Linear,
     x: sparse.csr_array,
     logits: Tensor,
     shares: Tensor,
     variation: Variation,
     gradients: bool,
-) -> Effect:
+) -> Margin:
     """Autograd gives the derivatives by each product with the weights, and the rest is linear."""
     matrices = [x, variation.change]
     if variation.to_reference is not None:
@@ -73,14 +73,14 @@ def _summed(
         _, effects = torch.autograd.functional.jvp(probabilities, z, change, create_graph=True)
     values = (shares @ effects)[1 if model.structure.kind == "binary" else 0 :]
     if not gradients:
-        return Effect(values.detach(), torch.zeros(0), torch.zeros(0))
+        return Margin(values.detach(), torch.zeros(0), torch.zeros(0))
     by_weight, by_bias = [], []
     for value in values:
         pulls = torch.autograd.grad(value, products, retain_graph=True)
         pairs = zip(matrices, pulls, strict=True)
         by_weight.append(np.sum([matrix.T @ pull.numpy() for matrix, pull in pairs], 0).T)
         by_bias.append(pulls[0].sum(0))
-    return Effect(values.detach(), torch.from_numpy(np.array(by_weight)), torch.stack(by_bias))
+    return Margin(values.detach(), torch.from_numpy(np.array(by_weight)), torch.stack(by_bias))
 
 
 def _times(x: sparse.csr_array, weight: Tensor) -> Tensor:

@@ -129,7 +129,12 @@ def _from_version_3(model: dict[str, Any]) -> dict[str, Any]:
             {"term": field["kind"].replace("date", "number"), "name": field["name"], **state}
             for field, state in zip(used, encoder.pop("columns"), strict=True)
         ]
-    return model | {"base_class": None, "unpenalized": [], "labels_digest": None}
+    return model | {
+        "base_class": None,
+        "unpenalized": [],
+        "labels_digest": None,
+        "source_digest": None,
+    }
 
 
 def _digest(tensors: dict[str, Tensor], model: dict[str, Any]) -> str:

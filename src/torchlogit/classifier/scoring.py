@@ -12,6 +12,7 @@ from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.matrix.chunk import logits_of
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.protocol import Matrix
+from torchlogit.metrics.evaluation import Subgroups
 from torchlogit.sources.arrays import require_finite
 from torchlogit.sources.protocol import Source
 
@@ -70,6 +71,14 @@ def _at_most(pieces: Iterable[Encoded], rows: int) -> Iterator[Encoded]:
         for start in range(0, len(ids), rows):
             part = slice(start, start + rows)
             yield Encoded(ids[part], x.take(part))
+
+
+def subgroups_of(data: LabelledData) -> Subgroups | None:
+    """Of the active rows."""
+    if data.subgroups is None:
+        return None
+    codes = data.subgroups.codes if data.active is None else data.subgroups.codes[data.active]
+    return Subgroups(data.subgroups.values, torch.from_numpy(codes.astype(np.int64)))
 
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:

@@ -112,7 +112,10 @@ def chosen_rule(
         _choose(goal, p[:, place].contiguous(), outcomes.column(place), label)
         for place, label in enumerate(classes[-structure.outputs :])
     ]
-    return Rule(structure, thresholds)
+    costs = None
+    if isinstance(goal, dict) and "cost_fp" in goal:
+        costs = [goal["cost_fp"], goal["cost_fn"]]
+    return Rule(structure, thresholds, goal=goal, costs=costs)
 
 
 def _choose(goal: Goal, p: Tensor, outcomes: Outcomes, label: object) -> float:
@@ -148,8 +151,7 @@ def _best_point(goal: Goal, cells: Cells, label: object) -> int:
     if isinstance(goal, str):  # "f1"
         return int(cells.f1().argmax())
     if "cost_fp" in goal:
-        costs = goal["cost_fp"] * cells.fp + goal["cost_fn"] * cells.fn
-        return int(costs.argmin())
+        return int(cells.cost(goal["cost_fp"], goal["cost_fn"]).argmin())
     ((name, bound),) = goal.items()
     return _best_within(name, bound, cells, label)
 

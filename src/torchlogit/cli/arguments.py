@@ -126,11 +126,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         DATA=data,
         out={"metavar": "FILE", "help": "instead of standard output"},
         keep={"metavar": "COLUMN", "action": "append", "help": "carry this column through"},
+        reasons={"metavar": "N", "help": "add the N columns that most favour each prediction"},
     )
     command(
         "evaluate",
         "score a model on labelled data",
-        ["threshold", *labelling, *reading],
+        ["threshold", "by", *labelling, *reading],
         MODEL=model,
         DATA=data,
         json={"action": "store_true", "help": "print JSON instead of tables"},
@@ -156,6 +157,21 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         base_class={"metavar": "LABEL", "help": _RUN["base_class"].metadata["help"]},
         level={"default": 0.95, "help": "of the intervals (default: 0.95)"},
         csv={"action": "store_true", "help": "print every term as CSV"},
+    )
+    as_csv = {"action": "store_true", "help": "print CSV"}
+    command(
+        "drift",
+        "show how far each column has moved from the training rows",
+        reading,
+        MODEL=model,
+        DATA=data,
+        csv=as_csv,
+    )
+    command(
+        "compare",
+        "tabulate the options that differ among runs, and their metrics",
+        RUN={"nargs": "+", "help": "a run folder, or a folder of them"},
+        csv=as_csv,
     )
     command(
         "export", "write a model as ONNX", MODEL=model, FILE={"help": "the .onnx file to write"}

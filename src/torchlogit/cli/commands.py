@@ -7,11 +7,14 @@ from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 
-from torchlogit.errors import ConfigError, quote
-from torchlogit.options import config_file
-from torchlogit.options.groups import Run
+from torchlogit import limits
+from torchlogit.cli import sweeps
+from torchlogit.errors import ConfigError, MetricWarning, quote, warn
+from torchlogit.options import checks, config_file
+from torchlogit.options.groups import Run, checked
 from torchlogit.runtime import files
 
+_WAYS_TO_SCORE = {"holdout", "test", "cv"}
 _NOT_CSV = (
     *(".safetensors", ".yaml", ".json", ".jsonl", ".html", ".onnx", ".xlsx"),
     *(".parquet", ".feather", ".arrow", ".gz", ".bz2", ".xz", ".zst", ".zip"),
@@ -22,21 +25,24 @@ def train(args: Namespace, notes: list[Warning]) -> None:
     if args.data and args.options.get("data") not in (None, args.data):
         raise ConfigError("The data is named twice, as DATA and as --data. Give one of them.")
     given = args.options | ({"data": args.data} if args.data else {})
-    if "holdout" in given:  # the flag overrides a config's test file too
-        given.setdefault("test", None)
-    elif "test" in given:  # and the other way round
-        given["holdout"] = None
+    if chosen := given.keys() & _WAYS_TO_SCORE:  # a flag for one overrides a config's other
+        given = dict.fromkeys(_WAYS_TO_SCORE - chosen) | given
     configs = args.config or []
     values = reduce(config_file.merged, [*map(config_file.load, configs), given])
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
+    planned = sweeps.runs_of(values) if run and run.sweep else {}
+    from torchlogit.cli import comparison, display, runs, tables
 
-    from torchlogit.cli import display, runs
-
+    if run and planned:
+        folder = runs.train_all(planned, run, configs=configs, notes=notes)
+        tables.show_frame(comparison.table([folder / name for name in planned]), left=1)
+        tables.line(f"\nSaved {len(planned):,} runs in {folder}.")
+        return
     run = run or runs.resumed(args.resume, values)
     outcome = runs.train(run, resume=bool(args.resume), configs=configs, notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
-        display.line(
+        tables.line(
             f"\nSaved to {outcome.folder}. Open {outcome.folder / 'report.html'} for the plots."
         )
 
@@ -47,12 +53,14 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
 
     if Path(args.out or "").suffix.lower() in _NOT_CSV:
         raise ConfigError(f"predict writes CSV, so --out cannot be {args.out}.")
+    reasons = checked("reasons", checks.integer(0, limits.REASONS), args.reasons or 0)
     classifier = load(args.model)
     classifier.threshold = args.options.get("threshold")
     out = args.out and _output(args.out, args)
     source = classifier.open(args.data, args.options.get("read"))
     with files.replacing(out) if out else nullcontext(sys.stdout.buffer) as file:
-        write_predictions(classifier, source, file, args.keep or (), args.options.get("offset"))
+        offset = args.options.get("offset")
+        write_predictions(classifier, source, file, args.keep or (), offset, reasons)
     if classifier.positive is not None:
         positive = f"{quote(classifier.positive)}, above {classifier.threshold:.4g}"
         print(f"The positive class is {positive}.", file=sys.stderr)
@@ -67,10 +75,15 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
     data = classifier.labelled(args.data, **args.options)
     scored = classifier.scored(data)
     results = classifier.evaluate(scored, intervals=args.intervals)
+    known = {"scored_on": "source"} if classifier.trained_on(data) else {}
+    if known:
+        warn(MetricWarning, f"{data.name} trained this model, so these metrics are optimistic.")
     if args.report:
         from torchlogit.report.page import render
 
-        files.write(_output(args.report, args), render(classifier, data, scored, results, notes))
+        files.write(
+            _output(args.report, args), render(classifier, data, scored, known | results, notes)
+        )
     if args.json:
         print(json.dumps(without_nan(results), indent=2))
     else:
@@ -84,18 +97,22 @@ def threshold(args: Namespace, notes: list[Warning]) -> None:
 
     out = _output(args.out, args, model=True)
     classifier = load(args.model)
-    chosen = classifier.choose_threshold(
-        args.options.pop("threshold", None), args.data, **args.options
-    )
+    goal = args.options.pop("threshold", classifier.goal)
+    data = classifier.labelled(args.data, **args.options)
+    chosen = classifier.choose_threshold(goal, data)
+    if classifier.trained_on(data):
+        warn(MetricWarning, f"{data.name} trained this model, so new rows may miss the goal.")
     classifier.save(out)
-    print(json.dumps({"positive": classifier.positive, "threshold": chosen}))
+    print(
+        json.dumps({"positive": classifier.positive, "threshold": chosen, "goal": classifier.goal})
+    )
 
 
 def summary(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
     from torchlogit.classifier.contrasts import base_class_of
     from torchlogit.cli import display
-    from torchlogit.cli.predictions import write_table
+    from torchlogit.cli.tables import write_table
 
     classifier = load(args.model)
     if args.base_class is not None:
@@ -107,6 +124,28 @@ def summary(args: Namespace, notes: list[Warning]) -> None:
         write_table(table, sys.stdout.buffer)
     else:
         display.summary(classifier, table, args.errors, float(args.level))
+
+
+def drift(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.classifier.classifier import load
+    from torchlogit.cli import tables
+
+    table = load(args.model).drift(args.data, read=args.options.get("read"))
+    if args.csv:
+        tables.write_table(table, sys.stdout.buffer)
+    else:
+        tables.line("A psi under 0.1 is usually little change, and one over 0.25 a large one.")
+        tables.show_frame(table.select("column", "change", "psi"), left=2)
+
+
+def compare(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.cli import comparison, tables
+
+    table = comparison.table(comparison.run_folders(args.run))
+    if args.csv:
+        tables.write_table(table, sys.stdout.buffer)
+    else:
+        tables.show_frame(table, left=1)
 
 
 def export(args: Namespace, notes: list[Warning]) -> None:

@@ -1,22 +1,19 @@
 """Predictions as CSV: one row for each input row, in order."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import polars as pl
 from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import ConfigError, listing
+from torchlogit.cli.tables import inert
+from torchlogit.errors import ConfigError, listing, muted
 from torchlogit.features.spelling.stacking import as_text
 from torchlogit.sources.arrays import Array
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Table
-
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"  # how a cell that a spreadsheet would run begins
-_SIGNED_NUMBER = r"^\s*[+-]([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?\s*$"
-_CONTROL_CHARACTER = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"  # which a terminal would obey
 
 
 def write_predictions(
@@ -25,14 +22,22 @@ def write_predictions(
     file: BinaryIO,
     keep: Sequence[str] = (),
     offset: str | None = None,
+    reasons: int = 0,
 ) -> None:
     """`keep` names input columns to carry through, such as an id."""
-    kept = _KeptColumns(source, keep)
+    kept_names, kept = _kept_columns(source, keep)
+    why = _InStep(classifier.reason_chunks(source, reasons, offset) if reasons else ())
     labels = [str(label) for label in classifier.classes]
-    header = _header(kept.names, labels, multilabel=classifier.structure.kind == "multilabel")
+    header = _header(
+        kept_names, labels, reasons, multilabel=classifier.structure.kind == "multilabel"
+    )
     started = False
     for logits in classifier.logit_chunks(source, offset):
-        columns = [*kept.take(len(logits)), *_scores(classifier, logits, labels)]
+        columns = [
+            *kept.take(len(logits)),
+            *_scores(classifier, logits, labels),
+            *why.take(len(logits)),
+        ]
         if not started:  # the header waits until the input has proved readable
             _write(header, file)
             started = True
@@ -41,70 +46,56 @@ def write_predictions(
         _write(header, file)
 
 
-def write_table(table: pl.DataFrame, file: BinaryIO) -> None:
-    columns = {}
-    for cells in table:
-        columns[cells.name] = _inert(cells) if cells.dtype == pl.String else cells
-    file.write(pl.DataFrame(columns).write_csv().encode())
+class _InStep:
+    """Columns of text, handed out in step with the logits, whose chunks are of other lengths."""
 
-
-class _KeptColumns:
-    """Input columns, handed out in step with the logits, whose chunks are not the blocks."""
-
-    def __init__(self, source: Source, names: Sequence[str]) -> None:
-        self.names: list[str] = []
-        self._frames: Iterator[pl.DataFrame] = iter(())
-        if names:
-            if not isinstance(source, Table):
-                raise ConfigError(f"--keep names table columns, but {source.name} is a matrix.")
-            self.names = source.find(names, "named in --keep")
-            self._frames = self._read(source)
-        self._waiting = _frame_of([pl.Series(dtype=pl.String) for _ in self.names])
+    def __init__(self, frames: Iterable[pl.DataFrame]) -> None:
+        self._frames = iter(frames)
+        self._waiting = pl.DataFrame()
 
     def take(self, rows: int) -> list[pl.Series]:
-        """The next rows of each column."""
-        if not self.names:
-            return []
-        while self._waiting.height < rows:
-            self._waiting = pl.concat([self._waiting, next(self._frames)])
+        """The next rows of each column; none if there are no frames."""
+        with muted():  # scoring says what there is to say of these rows
+            while self._waiting.height < rows and (frame := next(self._frames, None)) is not None:
+                self._waiting = pl.concat([self._waiting, frame], how="diagonal")
         taken = self._waiting.head(rows)
         self._waiting = self._waiting.slice(rows)
-        return [_inert(cells) for cells in taken]
-
-    def _read(self, table: Table) -> Iterator[pl.DataFrame]:
-        for block in table.blocks():
-            yield _frame_of([as_text(block, name) for name in self.names])
+        return [inert(cells) for cells in taken]
 
 
-def _header(kept: list[str], labels: list[str], *, multilabel: bool) -> pl.DataFrame:
+def _kept_columns(source: Source, names: Sequence[str]) -> tuple[list[str], _InStep]:
+    if not names:
+        return [], _InStep(())
+    if not isinstance(source, Table):
+        raise ConfigError(f"--keep names table columns, but {source.name} is a matrix.")
+    found = source.find(names, "named in --keep")
+    frames = (_frame_of([as_text(block, name) for name in found]) for block in source.blocks())
+    return found, _InStep(frames)
+
+
+def _header(kept: list[str], labels: list[str], reasons: int, *, multilabel: bool) -> pl.DataFrame:
     """As a row, because labels need not make distinct column names."""
     names = [*kept, "prediction"]
     if multilabel:
         names += labels
     names += [f"p_{label}" for label in labels]
+    names += [f"reason_{number + 1}" for number in range(reasons)]
     if clashes := sorted({name for name in kept if names.count(name) > 1}):
         raise ConfigError(f"--keep {listing(clashes)} would appear twice in the output.")
-    return pl.DataFrame([_inert(pl.Series(names)).to_list()], orient="row")
+    return pl.DataFrame([inert(pl.Series(names)).to_list()], orient="row")
 
 
 def _scores(classifier: Classifier, logits: Tensor, labels: list[str]) -> list[pl.Series]:
     """The prediction, then each label's decision if there are several, then the probabilities."""
     decisions = classifier.rule.decide(logits).cpu().numpy()
     if decisions.ndim == 1:
-        columns = [_inert(pl.Series(labels)).gather(decisions)]
+        columns = [inert(pl.Series(labels)).gather(decisions)]
     else:
         chosen = ["|".join(itertools.compress(labels, row)) for row in decisions]
-        columns = [_inert(pl.Series(chosen, dtype=pl.String))]
+        columns = [inert(pl.Series(chosen, dtype=pl.String))]
         columns += [pl.Series(column) for column in decisions.T]
     probabilities = classifier.structure.probabilities(logits).cpu().numpy()
     return columns + [pl.Series(column) for column in probabilities.T]
-
-
-def _inert(cells: pl.Series) -> pl.Series:
-    """A leading apostrophe stops a spreadsheet from running a cell as a formula."""
-    runs = cells.str.contains(_FORMULA) & ~cells.str.contains(_SIGNED_NUMBER)
-    cells = ("'" + cells).zip_with(runs.fill_null(False), cells)
-    return cells.str.replace_all(_CONTROL_CHARACTER, "\N{REPLACEMENT CHARACTER}")
 
 
 def _frame_of(columns: Sequence[pl.Series]) -> pl.DataFrame:

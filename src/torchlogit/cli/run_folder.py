@@ -71,7 +71,7 @@ def claimed(out: str | None, name: str, *, overwrite: bool, resume: bool) -> Ite
         made = [
             path for path in (wanted.absolute(), *wanted.absolute().parents) if not path.exists()
         ]
-        folder = Folder(wanted if out else _new_folder(name))
+        folder = Folder(wanted if out else new_folder(name))
         made = made if out else [folder.path, *made]
         with _removed_on_refusal(made), _locked(folder):
             fresh = False
@@ -93,7 +93,7 @@ def claimed(out: str | None, name: str, *, overwrite: bool, resume: bool) -> Ite
         ) from error
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
     for number in itertools.count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")

@@ -3,42 +3,37 @@
 import json
 import os
 import re
+import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torchlogit import examples
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.model_file import FILE_NAME, file_of
 from torchlogit.cli import display
+from torchlogit.cli.datasets import Reader
 from torchlogit.cli.progress import Progress
-from torchlogit.cli.run_folder import Folder, claimed
-from torchlogit.data import splits
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.loading import load_training
-from torchlogit.data.spec import DataSpec
-from torchlogit.errors import ConfigError, OptionWarning, listing, warn
+from torchlogit.cli.run_folder import Folder, claimed, new_folder
+from torchlogit.errors import ConfigError, DataWarning, LeakWarning, listing
+from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.metrics.evaluation import Scored, without_nan
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run, TrainingOptions
-from torchlogit.options.keywords import LabelKeywords
 from torchlogit.report.page import render
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.data_file import STANDARD_INPUT, locate
 from torchlogit.sources.overlap import refuse_overlap
-from torchlogit.sources.partitions import parquet_files
 from torchlogit.training.entry import join_ranks
 from torchlogit.training.job import Job, Trained
+from torchlogit.training.loggers import Loggers
 from torchlogit.training.trainer import under_trainer
-
-_HOLDOUT = 0.2  # of the rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,12 @@ class Outcome:
 
 
 def train(
-    run: Run, *, resume: bool = False, configs: Sequence[str] = (), notes: Sequence[Warning] = ()
+    run: Run,
+    *,
+    resume: bool = False,
+    configs: Sequence[str] = (),
+    notes: Sequence[Warning] = (),
+    reader: Reader | None = None,
 ) -> Outcome | None:
     """None on ranks other than 0, which write nothing.
 
@@ -61,29 +61,56 @@ def train(
         refuse_overlap(
             Folder(files.expanded(run.out)).own_files(), [*_paths(run).values(), *configs]
         )
-    ranks = join_ranks(run)
-    name = re.sub(r"[^\w-]+", "_", Path(str(run.data).removeprefix("example:")).stem)[:40]
-    name = "stdin" if run.data in STANDARD_INPUT else name
-    claim = claimed(run.out, name, overwrite=run.overwrite, resume=resume)
+    ranks, reader = join_ranks(run), reader or Reader()
+    claim = claimed(run.out, _name_of(run), overwrite=run.overwrite, resume=resume)
     with own_modes(), claim if ranks.rank == 0 else nullcontext(Folder(Path())) as folder:
         if ranks.rank == 0:
-            _record_inputs(folder, run, ranks, resume=resume)
-        data, test, scored_on = _datasets(run, ranks)
-        in_view = partial(_train_in_view, folder.checkpoint)
-        classifier = fit_labelled(data, run, in_view, held_out=scored_on == "holdout")
-        scored = classifier.scored(test)
+            _record_inputs(folder, run, ranks, reader.checksum, resume=resume)
+        data, test, scored_on = reader.datasets(run, ranks)
+        folds = CrossValidation.of(data, run, run.cv) if run.cv else None
+        in_view = _InView(folder.checkpoint)
+        classifier = fit_labelled(
+            data, run, in_view, held_out=scored_on == "holdout" or bool(folds)
+        )
+        scored = folds.pooled(classifier.rule) if folds else classifier.scored(test)
         if ranks.rank != 0:
             return None
         used = {key: getattr(classifier, key) for key in ("weight_decay", "l1", "best_epoch")}
         results = {"scored_on": scored_on, **scored.results(), "train_rows": data.size, **used}
         results["epochs"] = len(classifier.history)
-
+        results |= {"folds": folds.lines} if folds else {}
+        if scored_on != "training":
+            in_view.loggers.log_scores("cv" if folds else "test", scored.numbers())
         files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
         files.write(folder.work / "history.csv", _history_csv(classifier.history))
         files.write(folder.work / "report.html", render(classifier, test, scored, results, notes))
         classifier.save(folder.work / FILE_NAME)
+        if in_view.chosen:
+            _record_inputs(
+                folder, Run.of(run.values() | in_view.chosen), ranks, reader.checksum, resume=False
+            )
         folder.publish()
     return Outcome(folder.path, classifier, scored, results)
+
+
+def train_all(
+    runs: dict[str, Run], base: Run, *, configs: Sequence[str], notes: list[Warning]
+) -> Path:
+    """A sweep's runs, each in a folder of its name. Returns the folder of them all."""
+    if any({"devices", "strategy"} & {*(_resolved(run).trainer or ())} for run in runs.values()):
+        raise ConfigError(
+            "A sweep runs in one process, so it takes no trainer.devices or strategy."
+        )
+    parent = files.expanded(base.out) if base.out else new_folder(_name_of(base))
+    for name in () if base.overwrite else runs:
+        Folder(parent / name).refuse_if_used()
+    reader = Reader()
+    for number, (name, run) in enumerate(runs.items(), 1):
+        print(f"Run {number:,} of {len(runs):,}: {name}", file=sys.stderr)
+        train(replace(run, out=str(parent / name)), configs=configs, notes=notes, reader=reader)
+        # What was said of the data holds for the next run too, which does not read it again.
+        notes[:] = [note for note in notes if isinstance(note, DataWarning | LeakWarning)]
+    return parent
 
 
 def resumed(path: str, changes: dict[str, Any]) -> Run:
@@ -110,12 +137,27 @@ def resumed(path: str, changes: dict[str, Any]) -> Run:
     return Run.of({**after, "out": path})
 
 
-def _train_in_view(checkpoint: Path, job: Job, options: TrainingOptions) -> Trained:
-    """Say how the columns were read, then train with a progress bar and a checkpoint."""
-    if job.problem.rows.ranks.rank == 0:
-        display.columns(job.prepared.encoder)
-    progress = Progress(options.epochs if options.minibatch else None)
-    return under_trainer(job, options, [progress], checkpoint)
+class _InView:
+    """Says how the columns were read, then trains with a progress bar and a checkpoint."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint = checkpoint
+        self.chosen: dict[str, float] = {}  # these two as `Trained` has them
+        self.loggers = Loggers()
+
+    def __call__(self, job: Job, options: TrainingOptions) -> Trained:
+        if job.problem.rows.ranks.rank == 0:
+            display.columns(job.prepared.encoder)
+        progress = Progress(options.epochs if options.minibatch else None)
+        trained = under_trainer(job, options, [progress], self.checkpoint)
+        self.chosen, self.loggers = trained.chosen, trained.loggers
+        return trained
+
+
+def _name_of(run: Run) -> str:
+    if run.data in STANDARD_INPUT:
+        return "stdin"
+    return re.sub(r"[^\w-]+", "_", Path(str(run.data).removeprefix("example:")).stem)[:40]
 
 
 def _resolved(run: Run) -> Run:
@@ -147,11 +189,13 @@ def _paths(run: Run) -> dict[str, str]:
     return {k: v for k, v in given.items() if isinstance(v, str) and not examples.is_example(v)}
 
 
-def _record_inputs(folder: Folder, run: Run, ranks: Ranks, *, resume: bool) -> None:
+def _record_inputs(
+    folder: Folder, run: Run, ranks: Ranks, checksum: Callable[[Path], int], *, resume: bool
+) -> None:
     config, record = config_file.dump(run), folder.work / "inputs.json"
     inputs = {"the settings": zlib.crc32(config.encode()), "the number of processes": ranks.size}
     paths = [path for path in _paths(run).values() if path not in STANDARD_INPUT]
-    inputs |= {path: _checksum(Path(path)) for path in paths}
+    inputs |= {path: checksum(Path(path)) for path in paths}
     if resume:
         if len(paths) < len(_paths(run)):
             raise ConfigError("Cannot resume a run that read standard input. Start it again.")
@@ -163,38 +207,6 @@ def _record_inputs(folder: Folder, run: Run, ranks: Ranks, *, resume: bool) -> N
             raise ConfigError(f"Cannot resume: {changed[0]} changed since the run began.")
     files.write(folder.work / "config.yaml", config)
     files.write(record, json.dumps(inputs))
-
-
-def _checksum(path: Path) -> int:
-    total = 0
-    for file in parquet_files(path) if path.is_dir() else [path]:
-        total = zlib.crc32(os.fsencode(file.relative_to(path)), total)
-        with file.open("rb") as stream:
-            while content := stream.read(2**22):
-                total = zlib.crc32(content, total)
-    return total
-
-
-def _datasets(run: Run, ranks: Ranks) -> tuple[LabelledData, LabelledData, str]:
-    """The rows to train on, those to score, and what to call the latter."""
-    data = load_training(run.data, None, run, ranks)
-    if run.test:  # read now, so that a fault in it does not waste the training
-        if run.holdout:
-            warn(OptionWarning, "holdout had no effect, as the model is scored on the test file.")
-        return (
-            data,
-            DataSpec.of(data, run).like(
-                data, run.test, None, cast("LabelKeywords", {"read": run.read.values()})
-            ),
-            "test",
-        )
-    holdout = run.holdout
-    if holdout is None:  # an estimate and its p-value should rest on every row
-        tested = run.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
-        holdout = 0 if tested else _HOLDOUT
-    if holdout:
-        return *splits.hold_out(data, holdout, run.seed, "holdout"), "holdout"
-    return data, data, "training"
 
 
 def _history_csv(history: list[dict[str, float]]) -> str:

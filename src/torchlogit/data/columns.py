@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torchlogit import limits
 from torchlogit.data import vectors
 from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
@@ -43,6 +44,22 @@ class RowValues:
             return None
         self.refuse("offset", ~np.isfinite(offsets), active, "is missing or not finite")
         return offsets if active is None else np.where(active, offsets, 0)
+
+    def times(self, active: np.ndarray | None) -> np.ndarray | None:
+        times = self.numbers("split_by")
+        if times is not None:
+            self.refuse("split_by", np.isnan(times), active, "is missing")
+        return times
+
+    def subgroups(self) -> Coded | None:
+        column = self.values.get("by")
+        if not isinstance(column, Coded):
+            return None
+        if len(column.values) > limits.SUBGROUPS:
+            raise DataError(
+                f"by has {len(column.values):,} levels; the limit is {limits.SUBGROUPS:,}."
+            )
+        return column
 
     def group_codes(self, role: str, active: np.ndarray | None) -> np.ndarray | None:
         column = self.values.get(role)
@@ -99,7 +116,7 @@ def read_columns(
     source = open_source(data, options.read, [*(target if y is None else []), *wanted], ranks=ranks)
 
     roles = (*vectors.NUMERIC_ROLES, *vectors.GROUP_ROLES)
-    given = {role: value for role in roles if (value := getattr(options, role)) is not None}
+    given = {role: value for role in roles if (value := getattr(options, role, None)) is not None}
     if weight_column and _has(source, weight_column):
         given.setdefault("sample_weight", weight_column)
     named, beside = _by_origin(source, given)
@@ -119,7 +136,9 @@ def read_columns(
         taken = source.find([n for n in target if y is None or source.has(n)], "the target")
         target = taken if y is None else []
         labels, values = read_roles(source, target, named, rules)
-        taken = [*taken, *named.values(), *vectors.own_columns(data, paired)]
+        # A column that only divides the metrics can be a feature too.
+        own = vectors.own_columns(data, {role: v for role, v in paired.items() if role != "by"})
+        taken = [*taken, *(name for role, name in named.items() if role != "by"), *own]
         order = source.orders.get(target[0]) if target else None
     if source.rows == 0:
         raise DataError(f"{source.name} has no rows.")

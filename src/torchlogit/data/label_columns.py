@@ -12,8 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from torchlogit.data import labels
-from torchlogit.data.labels import NO_LABEL, Coded
+from torchlogit.data.labels import Coded
 from torchlogit.errors import DataError
+from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import key
 

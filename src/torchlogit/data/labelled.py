@@ -1,15 +1,17 @@
 """A source with its targets, weights, offsets and groups."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.data.labels import tally
+from torchlogit.data.labels import Coded, tally
 from torchlogit.data.spool import spooled
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from torchlogit.sources.table import Table
 
 _CHUNK_LOGITS = 2**20
+_DIGESTED_LABELS, _DIGESTED_ROWS = 2**14, 8  # enough to tell files apart, and no time to read
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class LabelledData:
     offsets: np.ndarray | None = None
     groups: np.ndarray | None = None
     clusters: np.ndarray | None = None
+    times: np.ndarray | None = None  # from `split_by`
+    subgroups: Coded | None = None  # from `by`
     active: np.ndarray | None = None  # None is every row
     fields: "list[Field]" = field(default_factory=list)
     copy_subsets: bool = False  # masked rows may hold anything, so they must not be multiplied
@@ -74,12 +79,25 @@ class LabelledData:
         return float(self.weights.sum(where=True if self.active is None else self.active))
 
     def labels_digest(self) -> str:
-        """Of the active rows' targets and weights, in order."""
+        """Of the active rows' targets, weights and offsets, in order."""
         rows = slice(None) if self.active is None else self.active
         digest = hashlib.sha256(np.ascontiguousarray(self.targets[rows], np.float64).data)
         if self.weights is not None and (self.weights[rows] != 1).any():
             digest.update(np.ascontiguousarray(self.weights[rows], np.float64).data)
+        if self.offsets is not None and self.offsets[rows].any():
+            digest.update(np.ascontiguousarray(self.offsets[rows], np.float64).data)
         return digest.hexdigest()
+
+    def source_digest(self) -> int:
+        """Of the source's size, its first labels and its first rows, by which it is known again."""
+        labels = np.ascontiguousarray(self.targets[:_DIGESTED_LABELS], np.float32)
+        digest = zlib.crc32(labels.data, len(self.targets) % 2**32)
+        if isinstance(self.source, Array):
+            first = self.source.x.take(slice(_DIGESTED_ROWS)).values.flatten()[:_DIGESTED_LABELS]
+            return zlib.crc32(first.cpu().float().numpy().tobytes(), digest)
+        blocks = islice(self.source.blocks(), 1)
+        own = [block.frame.head(_DIGESTED_ROWS).rows() for block in blocks]
+        return zlib.crc32(repr(self.source.ranks.gather(own)[0]).encode(), digest)
 
     def subset(self, mask: np.ndarray) -> "LabelledData":
         return replace(self, active=mask if self.active is None else mask & self.active)

@@ -10,13 +10,13 @@ import numpy as np
 
 from torchlogit import limits
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
+from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import commonest, is_missing_mark, key, places_of, whole_number
 
 _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them than this
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
-NO_LABEL = -100  # torch's `ignore_index`, which Hugging Face's data sets use too
 PROBABILITY_ROUNDING = 0.02  # how far from 1 a row may sum, when written to two decimals
 _STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
 

@@ -18,7 +18,7 @@ from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array
 from torchlogit.sources.formats import is_workbook
-from torchlogit.sources.opening import is_frame
+from torchlogit.sources.opening import Opened, is_frame
 
 if TYPE_CHECKING:
     from torchlogit.sources.table import Table
@@ -33,7 +33,8 @@ def load_training(
     if is_frame(data):
         require_polars_threads()
     columns = read_columns(data, y, options, ranks)
-    if options.read.sheet is not None and not is_workbook(data):
+    origin = data.origin if isinstance(data, Opened) else data
+    if options.read.sheet is not None and not is_workbook(origin):
         warn(OptionWarning, f"read.sheet had no effect, as {columns.source.name} is no workbook.")
     active = targets.usable_rows(columns)
     if not (options.classes or columns.order):
@@ -103,6 +104,8 @@ def _labelled(
         offsets=columns.rows.offsets(active),
         groups=columns.rows.group_codes("groups", active),
         clusters=columns.rows.group_codes("cluster", active),
+        times=columns.rows.times(active),
+        subgroups=columns.rows.subgroups(),
         active=active,
         copy_subsets=active is not None,
     )

@@ -13,11 +13,13 @@ from torchlogit.data.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels import Coded
 from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
+from torchlogit.features import schema
 from torchlogit.features.census import own_forms
 from torchlogit.features.field import Field
 from torchlogit.features.spelling.numbers import number_readings
 from torchlogit.features.spelling.parsing import Parser
 from torchlogit.features.spelling.stacking import as_text, present
+from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import is_missing_mark, key
 from torchlogit.sources.table import Block, Table, distinct
@@ -32,9 +34,10 @@ def read_roles(
 ) -> tuple[dict[Label, LabelColumn], dict[str, Coded | np.ndarray]]:
     """In one pass: the labels by column, and the values for each role in `named`."""
     parser = Parser(table, partial(own_forms, table, [*target, *named.values()]))
+    times = _time_field(table, named["split_by"]) if "split_by" in named else None
 
     def extract(block: Block) -> list[Any]:
-        found: list[Any] = [_block_role(parser, block, *pair) for pair in named.items()]
+        found: list[Any] = [_block_role(parser, block, *pair, times) for pair in named.items()]
         if len(target) == 1 and _holds_lists(block, target[0]):
             return [block.cells(target[0]).cast(pl.List(pl.String)), *found]
         return [_block_labels(table, parser, block, column, rules) for column in target] + found
@@ -112,7 +115,18 @@ def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
     return None
 
 
-def _block_role(parser: Parser, block: Block, role: str, column: str) -> Coded | np.ndarray:
+def _time_field(table: Table, column: str) -> Field:
+    (field,) = schema.infer(table, Options(features=[column]), [])
+    if field.kind not in ("number", "date"):
+        raise DataError(f"{_where(table, column)}: split_by needs dates or numbers.")
+    return field
+
+
+def _block_role(
+    parser: Parser, block: Block, role: str, column: str, times: Field | None
+) -> Coded | np.ndarray:
+    if role == "split_by" and times and times.kind == "date":
+        return parser.days(block, column, times)
     if role not in NUMERIC_ROLES:
         return _coded(block, column)
     values = _numbers(parser, block, column)
@@ -129,7 +143,12 @@ def _joined_role(
         return np.concatenate([np.zeros(0), *(p for p in parts if isinstance(p, np.ndarray))])
     coded = Coded.joined(part for part in parts if isinstance(part, Coded))
     keys = [key(value, table.read.case_sensitive) for value in coded.values]
-    return coded.recoded([None if is_missing_mark(k) and not table.typed else k for k in keys])
+    spellings: dict[str | None, object] = {}  # the first of each
+    for each, value in zip(keys, coded.values, strict=True):
+        missing = each is None or (is_missing_mark(each) and not table.typed)
+        spelt = value.strip() if isinstance(value, str) else value
+        spellings.setdefault(each, None if missing else spelt)
+    return coded.recoded([spellings[each] for each in keys])
 
 
 def _coded(block: Block, column: str) -> Coded:

@@ -9,11 +9,11 @@ import numpy as np
 from torchlogit.data.columns import read_unlabelled
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_scoring
-from torchlogit.errors import ConfigError, DataError, quote, suggest
+from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, suggest, warn
 from torchlogit.features.protocol import Encoder
 from torchlogit.options import checks
-from torchlogit.options.groups import DataOptions, ReadOptions, checked
-from torchlogit.options.keywords import Label, LabelKeywords, ReadKeywords
+from torchlogit.options.groups import DataOptions, ReadOptions, ScoringOptions, checked
+from torchlogit.options.keywords import Label, ReadKeywords, ScoringKeywords
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array
 from torchlogit.sources.batches import require_order
@@ -97,6 +97,8 @@ class DataSpec:
         found = {
             r: n for r, n in columns.items() if not isinstance(source, Array) and source.has(n)
         }
+        if given is None and (absent := [name for r, name in columns.items() if r not in found]):
+            warn(DataWarning, f"{source.name} lacks {listing(absent)}, so its rows count alike.")
         values = read_unlabelled(
             source, found | ({} if given is None else {"sample_weight": given})
         )
@@ -109,13 +111,13 @@ class DataSpec:
         y: object,
         encoder: Encoder,
         classes: list[Label],
-        changes: LabelKeywords,
+        changes: ScoringKeywords,
         *,
         multilabel: bool,
         ranks: Ranks = ONE_PROCESS,
     ) -> LabelledData:
         """`changes` override what was done in training."""
-        known = LabelKeywords.__annotations__
+        known = ScoringKeywords.__annotations__
         if unknown := [key for key in changes if key not in known]:
             raise ConfigError(f"Unknown option {quote(unknown[0])}. {suggest(unknown[0], known)}")
         given: dict[str, object] = {
@@ -133,7 +135,7 @@ class DataSpec:
             )
         given["offset"] = self._offset(changes.get("offset"))
         given["read"] = self.read.updated(changes.get("read"))
-        options = DataOptions.of(given)
+        options = ScoringOptions.of(given)
         loaded = load_scoring(
             data, y, options, encoder, classes, self.weight_column, ranks, multilabel=multilabel
         )
@@ -147,7 +149,7 @@ class DataSpec:
         return loaded
 
     def like(
-        self, training: LabelledData, data: object, y: object, changes: LabelKeywords
+        self, training: LabelledData, data: object, y: object, changes: ScoringKeywords
     ) -> LabelledData:
         """Validation or test data, read before there is a model."""
         known = (training.blank_encoder(), training.classes, changes)

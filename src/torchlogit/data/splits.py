@@ -14,17 +14,23 @@ _STREAMS = {"folds": 0, "holdout": 7, "validation": 10}  # so that one seed give
 def hold_out(
     data: LabelledData, fraction: float, seed: int, option: str
 ) -> tuple[LabelledData, LabelledData]:
-    """The rest, and about `fraction` of each class. A class of one row stays with the rest."""
+    """The rest, and about `fraction` of the rows: the latest, or else that much of each class.
+
+    A class of one row stays with the rest.
+    """
 
     def parts(before: int, size: int) -> np.ndarray:
         held = round(fraction * (before + size)) - round(fraction * before)
         held = min(size - 1, max(held, round(fraction * size) > 0))
         return np.repeat(np.array([1, 0], np.uint8), [held, size - held])
 
-    held = _deal(data, parts, np.random.default_rng([seed, _STREAMS[option]])) == 1
+    if data.times is None:
+        held = _deal(data, parts, np.random.default_rng([seed, _STREAMS[option]])) == 1
+    else:
+        held = _latest(data, data.times, fraction)
     if not held.any():
         raise DataError(
-            f"{data.name} has too few rows or groups to set {fraction:.0%} aside. "
+            f"{data.name} has too few rows, groups or times to set {fraction:.0%} aside. "
             f"Change {option}" + (" or set it to 0." if option != "validation" else ".")
         )
     rest = data.subset(~held)
@@ -64,6 +70,19 @@ def require_every_class(data: LabelledData, place: str) -> None:
         label = quote(data.classes[int(rarest.argmin())])
         fault = f"the label {label} never varies" if data.multilabel else f"no row is {label}"
         raise DataError(f"{data.name}: {fault} {place}, so it cannot be learnt.")
+
+
+def _latest(data: LabelledData, times: np.ndarray, fraction: float) -> np.ndarray:
+    """Rows of one time stay together, and a group counts as its latest row."""
+    active = np.ones(len(times), bool) if data.active is None else data.active
+    if data.groups is not None:
+        latest = np.full(int(data.groups.max()) + 1, -np.inf)
+        np.maximum.at(latest, data.groups[active], times[active])
+        times = latest[data.groups]
+    moments, sizes = np.unique(times[active], return_counts=True)
+    later = 1 - sizes.cumsum()[:-1] / sizes.sum()  # the share of the rows after each moment
+    last_kept = np.abs(later - fraction).argmin() if len(later) else 0
+    return active & (times > moments[last_kept])
 
 
 def _deal(

@@ -16,8 +16,8 @@ from torchlogit.sources.data_file import locate
 from torchlogit.sources.numpy_files import load_array
 from torchlogit.sources.protocol import Source
 
-NUMERIC_ROLES = ("sample_weight", "offset", "trials")
-GROUP_ROLES = ("groups", "cluster")
+NUMERIC_ROLES = ("sample_weight", "offset", "trials", "split_by")
+GROUP_ROLES = ("groups", "cluster", "by")
 
 
 def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, LabelColumn]:
@@ -51,6 +51,8 @@ def read_role(values: object, role: str, source: Source) -> np.ndarray | Coded:
     _check_length(vector, role, source)
     if role not in NUMERIC_ROLES:
         return Coded.of(vector)
+    if vector.dtype.kind == "M":  # times
+        return (vector - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     try:
         numbers = vector.astype(np.float64)
     except (TypeError, ValueError) as error:

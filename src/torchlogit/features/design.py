@@ -1,8 +1,11 @@
 """Which terms a table gets: one for each column, or those of a formula."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, combinations
 from typing import Any
 
@@ -16,7 +19,7 @@ from torchlogit.features.terms.curve import Curve
 from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import Learner, Term
-from torchlogit.options.factors import Factor
+from torchlogit.options.factors import LINE, Factor
 from torchlogit.options.formula import NO_TERM, Product, parse
 from torchlogit.options.groups import Options
 from torchlogit.sources.cells import fold
@@ -30,9 +33,8 @@ def products_of(fields: Sequence[Field], options: Options) -> list[Product]:
     used = [field for field in fields if field.used]
     if options.formula is None:
         curved = {field.name for field in used if options.splines and field.kind in _NUMERIC}
-        spline = Factor("", shape="spline", size=options.splines or 0)
-        plain = (Factor(field.name) for field in used)
-        return [(replace(spline, column=f.column) if f.column in curved else f,) for f in plain]
+        splines = {name: Factor(name, (), "spline", options.splines or 0) for name in curved}
+        return [(splines.get(field.name, Factor(field.name)),) for field in used]
     case_sensitive = options.read.case_sensitive
     by_name = {fold(field.name, case_sensitive): field for field in fields}
 
@@ -50,6 +52,9 @@ def products_of(fields: Sequence[Field], options: Options) -> list[Product]:
     products = parse(options.formula).products([field.name for field in used], resolve)
     if not products:
         raise ConfigError(NO_TERM)
+    written = Counter(map(_name, products))
+    if twice := [name for name, times in written.items() if times > 1]:
+        raise ConfigError(f"{listing(twice)} is both a column and a term. Rename the column.")
     if unusable := {factor.column for factor in chain(*products)} - {each.name for each in used}:
         raise ConfigError(
             f"The formula has {listing(sorted(unusable))}, which is empty, ignored, or has another "
@@ -60,14 +65,19 @@ def products_of(fields: Sequence[Field], options: Options) -> list[Product]:
 
 def is_exempt(name: str, columns: Sequence[str], options: Options) -> bool:
     """Whether `unpenalized` names a term, or all of its columns."""
-    named = {fold(each) for each in options.unpenalized or ()}
-    return bool(named) and (fold(name) in named or {*map(fold, columns)} <= named)
+    named = {*map(term_key, options.unpenalized or ())}
+    return bool(named) and (term_key(name) in named or {*map(term_key, columns)} <= named)
+
+
+def term_key(name: str) -> frozenset[str]:
+    """The same for any spelling of a term, in case, spaces and the order of its factors."""
+    return frozenset(re.sub(r"C\((.*?)\)", r"\1", name).replace(" ", "").casefold().split(":"))
 
 
 def check_exempt(terms: Sequence[Term], options: Options) -> None:
     known = [name for term in terms for name in (*term.columns, term.name)]
     for name in options.unpenalized or ():
-        if fold(name) not in map(fold, known):
+        if term_key(name) not in map(term_key, known):
             hint = suggest(name, dict.fromkeys(known))
             raise ConfigError(f"unpenalized names {quote(name)}, which the model lacks. {hint}")
 
@@ -76,7 +86,7 @@ def check_exempt(terms: Sequence[Term], options: Options) -> None:
 class Design:
     """Each factor is learnt once, with all its levels, and the terms are then made of those."""
 
-    products: list[Product]
+    parts: dict[Product, Product]  # for each term, the factors that are learnt for it
     learners: dict[Factor, Learner[Any]]
     references: Mapping[str, object]  # the levels that the user named, by column
     options: Options
@@ -86,13 +96,17 @@ class Design:
         products, by_name = products_of(fields, options), {field.name: field for field in fields}
         categories = [field.name for field in fields if field.kind == "category"]
         named = _match_references(options.reference or {}, categories)
+
+        def as_curve(factor: Factor) -> Factor:
+            plain_number = factor.is_plain and by_name[factor.column].kind in _NUMERIC
+            return replace(factor, shape=LINE) if plain_number else factor
+
+        parts = {p: tuple(map(as_curve, p)) if _is_scaled(p, options) else p for p in products}
         learners = {
-            factor: learner_of(
-                factor, by_name[factor.column], table, options, named.get(factor.column)
-            )
-            for factor in dict.fromkeys(chain(*products))
+            each: learner_of(each, by_name[each.column], table, options, named.get(each.column))
+            for each in dict.fromkeys(chain(*parts.values()))
         }
-        return cls(products, learners, named, options)
+        return cls(parts, learners, named, options)
 
     def terms(self, learnt: Sequence[Term]) -> list[Term]:
         """`learnt` has what each of the learners gave."""
@@ -100,28 +114,55 @@ class Design:
         spanned = _Spanned(intercept=self.options.intercept)
         flagged: set[str] = set()  # the columns that already have an indicator for missing
         terms: list[Term] = []
-        for product in self.products:
-            parts = [factors[factor] for factor in product]
-            name = ":".join(part.name for part in parts)
-            columns = [factor.column for factor in product]
-            free = self.options.unpenalised or is_exempt(name, columns, self.options)
+        for product, own in self.parts.items():
+            parts = [factors[factor] for factor in own]
             if len(parts) > 1:
-                _check_width(name, parts)
-                dropped = spanned.add(parts) if free else []
-                terms.append(Interaction([_unflagged(part) for part in parts], dropped))
+                terms.append(self._interaction(product, parts, spanned))
                 continue
-            (term,) = parts
+            (term,), column = parts, product[0].column
             if isinstance(term, Number | Curve):
-                term = _unflagged(term) if columns[0] in flagged else term
-                flagged.add(columns[0])
-            # With no intercept, the first category that has no named reference stands in for one.
-            named = self.references.get(columns[0]) is not None
-            if free and (named or spanned.add(parts)) and isinstance(term, Category | Bins):
-                spanned.add(parts, whole=False)
-                term = replace(term, reference=term.baseline)
+                term = _unflagged(term) if column in flagged else term
+                flagged.add(column)
+            if _is_free(product, self.options):
+                # With no intercept, the first category with no named reference stands in for one.
+                whole = self.references.get(column) is None and not spanned.has_constant
+                spanned.add(parts, whole=whole or term.reference_level() is None)
+                if isinstance(term, Category | Bins) and not whole:
+                    term = replace(term, reference=term.baseline)
             terms.append(term)
         check_exempt(terms, self.options)
         return terms
+
+    def _interaction(self, product: Product, parts: list[Term], spanned: "_Spanned") -> Interaction:
+        _check_width(_name(product), parts)
+        dropped = spanned.add(parts) if _is_free(product, self.options) else []
+        if _is_scaled(product, self.options):
+            curves = [f for f, part in zip(product, parts, strict=True) if isinstance(part, Curve)]
+            # Centring adds the products without those factors, so the model must have them already.
+            without = (
+                each for size in range(len(curves)) for each in combinations(curves, size + 1)
+            )
+            centred = all(frozenset(product) - {*each} in self._present for each in without)
+            parts = [p.scaled(centred=centred) if isinstance(p, Curve) else p for p in parts]
+        return Interaction([_unflagged(part) for part in parts], dropped)
+
+    @cached_property
+    def _present(self) -> set[frozenset[Factor]]:
+        return {*map(frozenset, self.parts), *([frozenset()] if self.options.intercept else [])}
+
+
+def _name(product: Product) -> str:
+    return ":".join(factor.name for factor in product)
+
+
+def _is_free(product: Product, options: Options) -> bool:
+    """Of any penalty."""
+    columns = [factor.column for factor in product]
+    return options.unpenalised or is_exempt(_name(product), columns, options)
+
+
+def _is_scaled(product: Product, options: Options) -> bool:
+    return len(product) > 1 and options.standardize and not _is_free(product, options)
 
 
 class _Spanned:
@@ -134,6 +175,10 @@ class _Spanned:
 
     def __init__(self, *, intercept: bool) -> None:
         self.pieces: set[frozenset[str]] = {frozenset()} if intercept else set()
+
+    @property
+    def has_constant(self) -> bool:
+        return frozenset() in self.pieces
 
     def add(self, factors: Sequence[Term], *, whole: bool = True) -> list[list[int]]:
         """The patterns of this product that were already spanned, as `Interaction` takes them.

@@ -120,7 +120,13 @@ class TableEncoder:
 
     def categories(self) -> list[tuple[slice, Reference]]:
         pairs = zip(self.slices, (term.reference_level() for term in self.terms), strict=True)
-        return [(span, reference) for span, reference in pairs if reference is not None]
+        found = [(span, reference) for span, reference in pairs if reference is not None]
+        # Where products have every level too, a category's own weights are no contrast.
+        crossed = {f.name for t in self.terms if isinstance(t, Interaction) for f in t.factors}
+        whole = [
+            span for span, term in zip(self.slices, self.terms, strict=True) if term.name in crossed
+        ]
+        return [(span, each) for span, each in found if each.place is None or span not in whole]
 
     def prepare(self, source: Source) -> Table:
         return schema.typed(as_table(source, self.fields), self.fields)

@@ -17,6 +17,8 @@ from torchlogit.features.terms.curve import Curve
 from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Entries, Term, whole_entries
+from torchlogit.features.terms.values import untransformed
+from torchlogit.matrix.sparse import Sparse
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Block, Table
 
@@ -32,7 +34,7 @@ class Variation(NamedTuple):
 
 
 class Varied(NamedTuple):
-    """Some rows that hold nothing which training never saw."""
+    """Some rows that hold no missing number, and nothing which training never saw."""
 
     ids: np.ndarray
     x: sparse.csr_array
@@ -43,7 +45,8 @@ def varied(encoder: Encoder, source: Source) -> Iterator[Varied]:
     """Of a prepared source."""
     if not isinstance(encoder, TableEncoder):
         for places, x in scoring_rows(encoder, source, None):
-            rows = sparse.csr_array(x.dense().double().cpu().numpy())
+            stored = x.scipy() if isinstance(x, Sparse) else x.dense().double().cpu().numpy()
+            rows = sparse.csr_array(stored, dtype=np.float64)
             yield Varied(np.array(places), rows, _unit_slopes(encoder.names, len(places)))
         return
     assert isinstance(source, Table)
@@ -53,6 +56,9 @@ def varied(encoder: Encoder, source: Source) -> Iterator[Varied]:
         for term in encoder.terms:
             if is_varied(term):
                 known[term.encode(block).unseen] = False
+        for column in encoder.watchers:
+            if block.stored[column].dtype.is_float():  # a missing number has no slope
+                known &= ~np.isnan(block.numbers_in(column))
         block = block if known.all() else block.filter(known)
         if known.any():
             yield Varied(ids[known], features_of(encoder, every, block), _of_table(encoder, block))
@@ -74,7 +80,14 @@ def levels_of(encoder: TableEncoder, column: str) -> dict[str, object] | None:
         levels: dict[str, object] = {level or MISSING_LEVEL: level for level in term.levels}
         first = term.reference_level().level
         return {first: levels[first]} | levels
-    return dict(zip(term.levels, term.examples, strict=True)) if isinstance(term, Bins) else None
+    if not isinstance(term, Bins):
+        return None
+    # The column's own values, cut wherever any term cuts them.
+    cuts = (untransformed(np.array(e.edges), e.transforms) for e in readers if isinstance(e, Bins))
+    edges = np.unique(np.concatenate([*cuts]))
+    ends = np.array([term.source.low, *edges, term.source.high])
+    names = replace(term, transforms=(), edges=edges.tolist(), shares=[0] * (len(edges) + 1)).levels
+    return dict(zip(names, ((ends[:-1] + ends[1:]) / 2).tolist(), strict=True))
 
 
 def cells_of(column: str, values: Sequence[object], encoder: TableEncoder) -> pl.Series:

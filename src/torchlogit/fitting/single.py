@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache, partial
-from typing import Unpack, cast
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -15,39 +15,55 @@ from torchlogit.classifier import thresholds
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.contrasts import base_class_of
 from torchlogit.classifier.scoring import score
-from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
-from torchlogit.errors import ConfigError, ConvergenceWarning, OptionWarning, TorchlogitError, warn
+from torchlogit.errors import (
+    ConfigError,
+    ConvergenceWarning,
+    OptionWarning,
+    TorchlogitError,
+    muted,
+    warn,
+)
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.fitting.search import Choice, choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
+from torchlogit.fitting.validation import split_validation
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions, is_searched
-from torchlogit.options.keywords import FitKeywords, LabelKeywords
+from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime.devices import exact_products, own_modes
 from torchlogit.training import placement
 from torchlogit.training.entry import join_ranks, train
 from torchlogit.training.job import Job, Prepared, Trained
 
-_EARLY_STOPPING_SHARE = 0.1  # of the rows, where early stopping is given no validation rows
-_VALIDATION_PARTS = ("x", "y", "sample_weight")
 
-
-def fit(x: object, y: object = None, **keywords: Unpack[FitKeywords]) -> Classifier:
+def fit(x: object = None, y: object = None, **keywords: Unpack[FitKeywords]) -> Classifier:
     """Fit a logistic regression.
 
     `x` is a tensor, an array, a sparse matrix, a data frame, a path, a `Dataset` or a
     `DataLoader`. Give the labels as `y`, or name their column with `target`. docs/configs.md
-    describes the keywords.
+    describes the keywords. `config` is a YAML file of them, which those given here override.
     """
-    options = Options.of(keywords)
     with own_modes():
-        ranks = join_ranks(options)
-        return fit_labelled(load_training(x, y, options, ranks), options)
+        return fit_labelled(*read_arguments(x, y, keywords))
+
+
+def read_arguments(
+    x: object, y: object, keywords: Mapping[str, object]
+) -> tuple[LabelledData, Options]:
+    if keywords.get("config") is None:
+        options, named = Options.of({k: v for k, v in keywords.items() if k != "config"}), None
+    else:
+        from torchlogit.options import config_file  # here, so that other fits load no YAML
+
+        options, named = config_file.under(keywords)
+    if x is None and named is None:
+        raise ConfigError("Give the data, or a config that names it.")
+    return load_training(named if x is None else x, y, options, join_ranks(options)), options
 
 
 def fit_labelled(
@@ -90,7 +106,7 @@ def _fit_on(
     may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
     if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
         data = data.resident_on(device)
-    data, held = _split(data, data_spec, options)
+    data, held = split_validation(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)
     prepared = prepare(data, structure, options, device)
     unpenalised = None
@@ -126,12 +142,11 @@ def _fit_on(
             scores = out_of_fold(folds(), choice.strengths, options)
         rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
 
-    cross_validated = folds.cache_info().currsize > 0
-    was_split = held_out or cross_validated or (held is not None and held.source is data.source)
-    _report_idle_options(options, cross_validated=cross_validated, was_split=was_split)
+    was_split = held_out or (held is not None and held.source is data.source)
+    _report_idle_options(options, folded=folds.cache_info().currsize > 0, was_split=was_split)
 
     problem = prepared.problem
-    return Classifier(
+    classifier = Classifier(
         weight=trained.weight,
         bias=trained.bias,
         classes=data.classes,
@@ -154,53 +169,29 @@ def _fit_on(
         base_class=base_class,
         unpenalized=options.unpenalized or [],
         labels_digest=data.labels_digest() if uncertainty.statistics else None,
+        source_digest=data.source_digest(),
     )
+    if trained.loggers.each:
+        with muted():
+            final = classifier.scored(held or data).numbers()
+        trained.loggers.log_scores("val" if held else "train", final)
+    return classifier
 
 
-def _report_idle_options(options: Options, *, cross_validated: bool, was_split: bool) -> None:
-    if options.folds is not None and not cross_validated:
+def _report_idle_options(options: Options, *, folded: bool, was_split: bool) -> None:
+    if options.folds is not None and not folded:
         warn(
             OptionWarning,
             "folds had no effect. It is for choosing a penalty or a threshold, where no "
             "validation rows are given.",
         )
-    if options.groups is not None and not was_split:
+    if options.split_by is not None and not was_split:
+        warn(OptionWarning, "split_by had no effect. It is for a holdout or a validation fraction.")
+    if options.groups is not None and not (was_split or folded):
         warn(
             OptionWarning,
             "groups had no effect, as no rows were split off. For standard errors, use cluster.",
         )
-
-
-def _split(
-    data: LabelledData, data_spec: DataSpec, options: TrainingOptions
-) -> tuple[LabelledData, LabelledData | None]:
-    """The rows to train on, and those to validate on."""
-    given = options.validation
-    if given is None and options.patience:
-        given = _EARLY_STOPPING_SHARE
-    if given is None:
-        return data, None
-    if isinstance(given, float):
-        return splits.hold_out(data, given, options.seed, "validation")
-    parts = _validation_parts(given)
-    x, y = parts.pop("x"), parts.pop("y", None)
-    return data, data_spec.like(data, x, y, cast("LabelKeywords", parts))
-
-
-def _validation_parts(given: object) -> dict[str, object]:
-    if isinstance(given, Mapping):
-        parts = dict(given)
-    elif isinstance(given, tuple | list):
-        fitting = len(given) <= len(_VALIDATION_PARTS)
-        parts = dict(zip(_VALIDATION_PARTS, given, strict=False)) if fitting else {}
-    else:
-        parts = {"x": given}
-    if "x" not in parts:
-        raise ConfigError(
-            "validation must be a fraction, a table, (x, y), (x, y, weights), or a mapping such "
-            'as {"x": x, "y": y, "offset": offset}.'
-        )
-    return parts
 
 
 def _start(
@@ -225,5 +216,6 @@ fit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default)
             for f in fields(Options)
         ),
+        inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None),
     ]
 )

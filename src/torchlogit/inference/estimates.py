@@ -26,7 +26,9 @@ class Estimates:
     def covariance(self, base: int = 0) -> Tensor:
         """Of the coefficients in the shape of theta, flattened, less those of the class `base`."""
         covariance = uncentred(self.centred, self.means)
-        for _ in range(2 if base else 0):  # its rows, then its columns
+        if not base:  # which is what they are already measured against
+            return covariance
+        for _ in range(2):  # its rows, then its columns
             by_output = covariance.unflatten(1, (len(self.weight), -1))
             covariance = (by_output - by_output[:, base, None]).flatten(1).T
         return covariance

@@ -14,6 +14,7 @@ from torchlogit.metrics.decisions import (
     accuracy,
     balanced_accuracy,
     confusion_matrix,
+    expected_cost,
     f1,
     fpr,
     mcc,
@@ -29,7 +30,14 @@ from torchlogit.metrics.probabilities import (
     log_loss,
     prediction_bias,
 )
-from torchlogit.metrics.ranking import auroc, average_precision, pr_curve, roc_curve, top_k_accuracy
+from torchlogit.metrics.ranking import (
+    auroc,
+    average_precision,
+    gains,
+    pr_curve,
+    roc_curve,
+    top_k_accuracy,
+)
 
 __all__ = [
     "ConfusionMatrix",
@@ -43,8 +51,10 @@ __all__ = [
     "calibration_error",
     "confusion_matrix",
     "evaluate",
+    "expected_cost",
     "f1",
     "fpr",
+    "gains",
     "log_loss",
     "mcc",
     "pr_curve",

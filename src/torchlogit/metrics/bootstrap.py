@@ -13,17 +13,23 @@ RESAMPLES = 200  # leaves five in each tail of a 95% interval
 _EVERY_ROW = slice(None)
 
 
-def resamples(outcomes: Outcomes, seed: int) -> Iterator[tuple[slice | Tensor, Outcomes]]:
+def resamples(
+    outcomes: Outcomes, seed: int, size: int | None = None
+) -> Iterator[tuple[slice | Tensor, Outcomes]]:
     """The rows of each resample, and their outcomes.
 
     What is drawn is the unit that was observed: a trial for counts, a copy of a row for whole
-    weights, and otherwise a row with its weight. A soft label stays with its row.
+    weights, and otherwise a row with its weight. A soft label stays with its row. With a `size`,
+    only that many rows are drawn, each with its weight.
     """
     random = np.random.default_rng(seed)
     weights = outcomes.weights
     trial_counts = outcomes.trial_counts()
     for _ in range(RESAMPLES):
-        if trial_counts is not None:
+        if size:
+            rows = torch.from_numpy(random.integers(len(outcomes), size=size))
+            yield rows, outcomes.take(rows)
+        elif trial_counts is not None:
             yield _EVERY_ROW, _with_counts(outcomes, _redrawn(trial_counts, random))
         elif weights is not None and not weights.frac().any():
             yield _EVERY_ROW, replace(outcomes, weights=_redrawn(weights, random))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import DataError, listing, printable, quote
+from torchlogit.errors import ConfigError, DataError, listing, printable, quote
 from torchlogit.metrics.inputs import (
     Values,
     as_actual,
@@ -55,6 +55,15 @@ class Cells(NamedTuple):
 
     def support(self) -> Tensor:
         return self.tp + self.fn
+
+    def cost(self, of_fp: float, of_fn: float) -> Tensor:
+        """For each row, on average."""
+        return (of_fp * self.fp + of_fn * self.fn) / (self.tp + self.fp + self.fn + self.tn)
+
+    def baseline_cost(self, of_fp: float, of_fn: float) -> Tensor:
+        """That of always answering yes, or always no, whichever is the less."""
+        negatives, positives = self.fp + self.tn, self.support()
+        return (of_fp * negatives).minimum(of_fn * positives) / (negatives + positives)
 
     def summed(self) -> "Cells":
         return Cells(*(cell.sum() for cell in self))
@@ -206,6 +215,23 @@ def balanced_accuracy(
 def mcc(predicted: Values, actual: Values, *, sample_weight: Values | None = None) -> float:
     """Matthews correlation, pooled over labels for multi-label. A constant predictor scores 0."""
     return mcc_of(confusion_matrix(predicted, actual, sample_weight=sample_weight))
+
+
+def expected_cost(
+    predicted: Values,
+    actual: Values,
+    cost_fp: float,
+    cost_fn: float,
+    *,
+    sample_weight: Values | None = None,
+    positive: object = None,
+) -> float:
+    """The mean cost of a row's mistakes, for two classes or summed over several labels."""
+    matrix = confusion_matrix(predicted, actual, sample_weight=sample_weight, positive=positive)
+    if not matrix.multilabel and len(matrix.labels) > 2:
+        raise ConfigError("expected_cost is for two classes or multi-label.")
+    costs = matrix.cells.cost(cost_fp, cost_fn)
+    return float(costs.sum() if matrix.multilabel else costs[-1])
 
 
 def counts_of(predicted: Tensor, outcomes: Outcomes) -> Tensor:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchlogit.errors import ConfigError, MetricWarning, listing, quote, suggest, warn
+from torchlogit.errors import ConfigError, MetricWarning, listing, muted, quote, suggest, warn
 from torchlogit.metrics import bootstrap, decisions, ranking
 from torchlogit.metrics.decisions import ConfusionMatrix
 from torchlogit.metrics.inputs import chosen, refuse_nan
@@ -31,6 +31,11 @@ _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
 _TOP_CLASSES = 5  # the k of top_5_accuracy
 
 
+class Subgroups(NamedTuple):
+    levels: list[Any]  # None is missing
+    codes: Tensor  # of each row
+
+
 @dataclass(frozen=True)
 class Scored:
     """Labelled rows as a model sees them. `Outcomes` describes the forms of `targets`."""
@@ -40,6 +45,8 @@ class Scored:
     logits: Tensor
     targets: Tensor
     weights: Tensor | None = None
+    decided: Tensor | None = None  # in place of the rule's, as when each fold had its own
+    subgroups: Subgroups | None = None
 
     @property
     def kind(self) -> Kind:
@@ -103,29 +110,69 @@ class Scored:
             self._known_class_values[name] = _CLASS_VALUES[name](self).reshape(-1).cpu()
         return self._known_class_values[name]
 
+    def decisions(self, rows: slice = slice(None)) -> Tensor:
+        return self.rule.decide(self.logits[rows]) if self.decided is None else self.decided[rows]
+
     def metric(self, name: str) -> float:
         """One of `metric_names`, computing only what it needs."""
-        names = metric_names(self.rule.structure)
+        names = self.names
         if name not in names:
             raise ConfigError(
                 f"A {self.kind} model of {len(self.classes)} classes has no metric {quote(name)}. "
                 f"{suggest(name, names)}"
             )
+        if self.rule.costs and name in _COSTS:
+            return float(_COSTS[name](_cells(self), *self.rule.costs).sum())
         return float(METRICS[name](self))
 
-    def numbers(self) -> dict[str, float]:
-        return {name: self.metric(name) for name in metric_names(self.rule.structure)}
+    @property
+    def names(self) -> list[str]:
+        """Of the metrics that apply."""
+        return [*metric_names(self.rule.structure), *(_COSTS if self.rule.costs else ())]
 
-    def intervals(self, level: float, seed: int = 0) -> dict[str, list[float]]:
-        """Percentile intervals from resampling the rows, or for counts the trials."""
+    def numbers(self) -> dict[str, float]:
+        return {name: self.metric(name) for name in self.names}
+
+    def take(self, rows: slice | Tensor) -> "Scored":
+        weights, decided = (
+            each if each is None else each[rows] for each in (self.weights, self.decided)
+        )
+        return Scored(
+            self.rule, self.classes, self.logits[rows], self.targets[rows], weights, decided
+        )
+
+    def intervals(
+        self, level: float, names: list[str] | None = None, most_rows: int | None = None
+    ) -> dict[str, list[float]]:
+        """Percentile intervals from resampling the rows, or for counts the trials.
+
+        Of more than `most_rows`, that many are drawn, and the intervals are narrowed to suit
+        (the m-out-of-n bootstrap of Bickel, Götze and van Zwet, 1997).
+        """
+        names = names or self.names
+        size = most_rows if most_rows and most_rows < len(self.logits) else None
         samples = []
-        for rows, drawn in bootstrap.resamples(self.outcomes, seed):
-            again = Scored(self.rule, self.classes, self.logits[rows], drawn.actual, drawn.weights)
-            samples.append(list(again.numbers().values()))
+        for rows, drawn in bootstrap.resamples(self.outcomes, 0, size):
+            again = replace(self.take(rows), targets=drawn.actual, weights=drawn.weights)
+            samples.append([again.metric(name) for name in names])
         table = torch.tensor(samples, dtype=torch.float64, device="cpu")
-        tails = table.new_tensor([1 - level, 1 + level]) / 2
-        bounds = table.nanquantile(tails, dim=0).T.tolist()
-        return dict(zip(metric_names(self.rule.structure), bounds, strict=True))
+        bounds = table.nanquantile(table.new_tensor([1 - level, 1 + level]) / 2, dim=0)
+        if size:
+            values = table.new_tensor([self.metric(name) for name in names])
+            bounds = (
+                values + (bounds - table.nanmedian(0).values) * (size / len(self.logits)) ** 0.5
+            )
+        return dict(zip(names, bounds.T.tolist(), strict=True))
+
+    def by_subgroup(self) -> dict[Any, "Scored"]:
+        if self.subgroups is None:
+            return {}
+        levels, codes = self.subgroups
+        members = codes.argsort(stable=True).split(codes.bincount(minlength=len(levels)).tolist())
+        found = {
+            level: self.take(rows) for level, rows in zip(levels, members, strict=True) if len(rows)
+        }
+        return dict(sorted(found.items(), key=lambda pair: _level_order(pair[0])))
 
     def results(self, level: float | None = None) -> dict[str, Any]:
         """Everything `Classifier.evaluate` returns, as plain values."""
@@ -136,6 +183,8 @@ class Scored:
             results |= {"positive": self.classes[1], "threshold": self.rule.thresholds[0]}
         elif self.kind == "multilabel":
             results["threshold"] = self.rule.thresholds
+        if self.rule.goal:
+            results["goal"] = self.rule.goal
         results |= self.numbers()
         matrix = self.confusion
         if matrix.counts.numel() <= _MOST_LISTED_CELLS:
@@ -148,6 +197,11 @@ class Scored:
             warn(MetricWarning, note)
         if level:
             results |= {"interval_level": level, "intervals": self.intervals(level)}
+        if self.subgroups is not None:
+            with muted():  # a small group lacks some class as a matter of course
+                results["groups"] = {
+                    k: each.results(level) for k, each in self.by_subgroup().items()
+                }
         return results
 
     def undefined(self) -> str | None:
@@ -166,7 +220,7 @@ class Scored:
         return {}
 
     def _counts(self, rows: slice) -> Tensor:
-        return decisions.counts_of(self.rule.decide(self.logits[rows]), self.outcomes.take(rows))
+        return decisions.counts_of(self.decisions(rows), self.outcomes.take(rows))
 
 
 def metric_names(structure: Structure) -> list[str]:
@@ -209,6 +263,14 @@ def _cells(scored: Scored) -> decisions.Cells:
     return cells
 
 
+def _level_order(level: object) -> tuple[bool, float, str]:
+    """Numbers by size, even if a file spelt them, then texts, then missing."""
+    try:
+        return False, float(str(level)), ""
+    except ValueError:
+        return level is None, math.inf, str(level)
+
+
 def _class_mean(name: str) -> Callable[[Scored], Tensor]:
     return lambda scored: scored.class_values(name).nanmean()
 
@@ -219,6 +281,7 @@ def _largest_bias(scored: Scored) -> Tensor:
     return bias[sizes.argmax()]
 
 
+_COSTS = {"expected_cost": decisions.Cells.cost, "baseline_cost": decisions.Cells.baseline_cost}
 _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
     "precision": lambda s: _cells(s).precision(),
     "recall": lambda s: _cells(s).recall(),
@@ -246,7 +309,7 @@ METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
         calibration_of(s.probabilities, s.outcomes)
     ),
     "prediction_bias": _largest_bias,
-    "exact_match": lambda s: decisions.exact_match_of(s.rule.decide(s.logits), s.outcomes),
+    "exact_match": lambda s: decisions.exact_match_of(s.decisions(), s.outcomes),
     "micro_f1": lambda s: s.confusion.cells.summed().f1(),
     "top_5_accuracy": lambda s: ranking.top_k_accuracy_of(s.class_logits, s.outcomes, _TOP_CLASSES),
 }

@@ -10,10 +10,10 @@ from torchlogit.metrics import inputs
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import Values
 from torchlogit.metrics.rule import EVEN, Rule
+from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.devices import own_modes
 
-NO_LABEL = -100  # as torch's losses have it
 _USUAL_LEVEL = 0.95
 
 

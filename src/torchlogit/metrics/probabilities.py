@@ -18,7 +18,7 @@ _MOST_BINS = 10**6  # every slice of rows makes a table of this size
 
 
 class Calibration(NamedTuple):
-    """For each bucket of equal width that has rows."""
+    """For each bucket that has rows."""
 
     predicted: Tensor  # mean probability
     observed: Tensor  # share of positives
@@ -112,10 +112,14 @@ def brier_of(p: Tensor, outcomes: Outcomes) -> float:
     return float(totals.pooled_mean() if outcomes.classes is None else totals.means().sum())
 
 
-def calibration_of(p: Tensor, outcomes: Outcomes, bins: int = BINS) -> Calibration:
+def calibration_of(
+    p: Tensor, outcomes: Outcomes, bins: int = BINS, *, equal_rows: bool = False
+) -> Calibration:
+    """Its buckets are of equal width, or else hold `equal_rows`, as far as ties allow."""
+    edges = _equal_edges(p, outcomes, bins) if equal_rows else None
     sums = p.new_zeros(3, bins, dtype=torch.float64)
     for some, part in in_slices(p, outcomes):
-        sums += _bucket_sums(some, part, bins)
+        sums += _bucket_sums(some, part, bins, edges)
     predicted, observed, weight = sums[:, sums[2] > 0]
     return Calibration(predicted / weight, observed / weight, weight)
 
@@ -155,7 +159,17 @@ def _squared_errors(p: Tensor, outcomes: Outcomes) -> Tensor:
     return squares + yes * (1 - yes)
 
 
-def _bucket_sums(p: Tensor, outcomes: Outcomes, bins: int) -> Tensor:
+def _equal_edges(p: Tensor, outcomes: Outcomes, bins: int) -> Tensor:
+    """The least probability of each bucket but the first. A weight counts as that many rows."""
+    values = p if outcomes.classes is None else p.amax(1)
+    ranked, order = values.flatten().sort()
+    weights = values.new_ones(len(values)) if outcomes.weights is None else outcomes.weights
+    ends = weights[order // (values.numel() // len(values))].cumsum(0)
+    starts = ends[-1] * torch.arange(1, bins, device=p.device) / bins
+    return ranked[torch.searchsorted(ends, starts, right=True).clamp_(max=len(ranked) - 1)]
+
+
+def _bucket_sums(p: Tensor, outcomes: Outcomes, bins: int, edges: Tensor | None) -> Tensor:
     """Of probabilities, outcomes and weights. (3, bins)"""
     if outcomes.classes is not None:
         p, likeliest = p.max(1)
@@ -168,7 +182,10 @@ def _bucket_sums(p: Tensor, outcomes: Outcomes, bins: int) -> Tensor:
     else:
         no, yes = pooled.amounts()
         weights = no + yes
-    buckets = (p * bins).long().clamp_(max=bins - 1)
+    if edges is None:
+        buckets = (p * bins).long().clamp_(max=bins - 1)
+    else:
+        buckets = torch.bucketize(p.contiguous(), edges, right=True)
     summed = (p * weights, yes, weights)
     return torch.stack([weighted_counts(buckets, values, bins) for values in summed])
 

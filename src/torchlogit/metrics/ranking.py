@@ -15,6 +15,8 @@ from torchlogit.errors import ConfigError, DataError
 from torchlogit.metrics.inputs import Values, as_binary, averaged, check_average, scored
 from torchlogit.metrics.outcomes import Outcomes, Side, totals_of
 
+_MOST_PARTS = 10**6
+
 
 class RocCurve(NamedTuple):
     """Point i is what `score > thresholds[i]` gives."""
@@ -22,6 +24,12 @@ class RocCurve(NamedTuple):
     fpr: Tensor
     tpr: Tensor
     thresholds: Tensor
+
+
+class Gains(NamedTuple):
+    share: Tensor  # of the rows, from the highest score down
+    gain: Tensor  # the share of all positives that they hold
+    lift: Tensor  # gain / share
 
 
 class PrCurve(NamedTuple):
@@ -32,7 +40,7 @@ class PrCurve(NamedTuple):
     thresholds: Tensor
 
 
-Curve = TypeVar("Curve", RocCurve, PrCurve)
+Curve = TypeVar("Curve", RocCurve, PrCurve, Gains)
 
 
 class Sorted:
@@ -86,6 +94,20 @@ def roc_curve(
 ) -> RocCurve | list[RocCurve]:
     """From (0, 0) to (1, 1). With a score for each of several classes, a list of curves."""
     return _curves(roc_curve_of, *scored(scores, actual, sample_weight, "scores", soft), points)
+
+
+def gains(
+    scores: Values,
+    actual: Values,
+    parts: int = 10,
+    *,
+    sample_weight: Values | None = None,
+    soft: bool = False,
+) -> Gains | list[Gains]:
+    """For the top tenth of the rows, the top two tenths and so on. Ties count in proportion."""
+    if not isinstance(parts, int) or not 1 <= parts <= _MOST_PARTS:
+        raise ConfigError(f"parts must be a whole number from 1 to {_MOST_PARTS:,}, not {parts!r}.")
+    return _curves(gains_of, *scored(scores, actual, sample_weight, "scores", soft), parts)
 
 
 def pr_curve(
@@ -180,6 +202,14 @@ def sweep(
 def roc_curve_of(scores: Tensor, outcomes: Outcomes, points: int | None) -> RocCurve:
     thresholds, fp, tp = sweep(scores, outcomes, points)
     return RocCurve(fp / fp[-1], tp / tp[-1], thresholds)
+
+
+def gains_of(scores: Tensor, outcomes: Outcomes, parts: int | None) -> Gains:
+    assert parts is not None
+    _, fp, tp = (each.cpu() for each in sweep(scores, outcomes))
+    share = torch.arange(1, parts + 1, dtype=torch.float64) / parts
+    gain = torch.from_numpy(np.interp(share, (fp + tp) / (fp + tp)[-1], tp / tp[-1]))
+    return Gains(share, gain, gain / share)
 
 
 def pr_curve_of(scores: Tensor, outcomes: Outcomes, points: int | None) -> PrCurve:

@@ -17,6 +17,8 @@ class Rule:
     structure: Structure
     thresholds: list[float]
     class_weights: list[float] | None = None
+    goal: str | dict[str, float] | None = None  # that the thresholds were chosen for
+    costs: list[float] | None = None  # of a false positive and a false negative
 
     def decide(self, logits: Tensor) -> Tensor:
         """Class indices (rows,), or for multi-label 0 and 1 (rows, labels)."""

@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 from torchlogit.model.structure import Structure
 
+NO_LABEL = -100  # torch's `ignore_index`, which Hugging Face's data sets use too
 #: The exp of less would lead to denormal numbers, which slow every product.
 _NEGLIGIBLE_LOGIT = {torch.float32: -60.0, torch.float64: -300.0}
 _LINEAR_SOFTPLUS = 40  # from here on softplus(z) equals z, even in float64

@@ -94,6 +94,14 @@ def mapping(each: Check) -> Check:
     return check
 
 
+def grid(value: object) -> dict[str, list[Any]]:
+    """Each value is checked later, by the option that it is for."""
+    try:
+        return mapping(several(lambda each: each))(value)
+    except ValueError:
+        raise ValueError("a mapping from options to lists of their values") from None
+
+
 def boolean(value: Any) -> bool:
     if str(value).lower() not in BOOLEANS:
         raise ValueError("true or false")

@@ -1,14 +1,17 @@
 """YAML configs. Scalars stay text until an option's check types them, so `no` can be a label."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from torchlogit.errors import ConfigError, quote
-from torchlogit.options.groups import Run
+from torchlogit.errors import ConfigError, OptionWarning, listing, quote, warn
+from torchlogit.options import checks
+from torchlogit.options.groups import Options, Run, checked
 from torchlogit.runtime import files
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -51,12 +54,28 @@ def dump(run: Run) -> str:
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`changes` over `base`, key by key within `read` and `trainer`."""
+    """`changes` over `base`, key by key within `read`, `trainer` and `sweep`."""
     result = base | changes
-    for key in ("read", "trainer"):
+    for key in ("read", "trainer", "sweep"):
         if isinstance(base.get(key), dict) and isinstance(changes.get(key), dict):
             result[key] = base[key] | changes[key]
     return result
+
+
+def under(keywords: Mapping[str, Any]) -> tuple[Options, str | None]:
+    """`fit`'s keywords over those of the files in `config`, and the data that those name."""
+    given = dict(keywords)
+    paths = checked(
+        "config", checks.either(checks.several(checks.path), checks.path), given.pop("config")
+    )
+    values = reduce(merged, map(load, paths if isinstance(paths, list) else [paths]))
+    known = {each.name for each in fields(Options)}
+    run = Run.of({key: value for key, value in values.items() if key not in known})
+    if run.sweep:
+        raise ConfigError("A config with a sweep is many fits. Run it with torchlogit train.")
+    if idle := [key for key in values if key not in known | {"data"} and getattr(run, key)]:
+        warn(OptionWarning, f"The config's {listing(idle)} is only for torchlogit train.")
+    return Options.of(merged({key: values[key] for key in known & values.keys()}, given)), run.data
 
 
 @dataclass
@@ -83,7 +102,7 @@ class _Walk:
             name = self._text(key)
             if name in values:
                 raise self._fault(key, f"{quote(name)} is given twice.")
-            values[name] = self.value(value, typed or name == "trainer")
+            values[name] = self.value(value, typed or name.partition(".")[0] == "trainer")
         return values
 
     def _text(self, node: yaml.ScalarNode) -> str:

@@ -9,6 +9,7 @@ from torchlogit.errors import ConfigError, listing, quote
 from torchlogit.options import checks
 
 TRANSFORMS = ("log", "log1p", "sqrt")
+LINE = "line"  # the shape of a plain number that is to be learnt as a curve
 _MOST_TRANSFORMS = 4
 _CALL = re.compile(r"(\w+)\((.*)\)", re.DOTALL)
 _COLUMN = re.compile(r"`([^`]+)`|([\w.]+)")
@@ -27,7 +28,7 @@ _EDGES = checks.several(checks.number(-float("inf")))
 class Factor:
     column: str
     transforms: tuple[str, ...] = ()  # the innermost first
-    shape: str | None = None  # "spline", "poly", "bins" or "C"
+    shape: str | None = None  # "spline", "poly", "bins", "C" or LINE
     size: int | tuple[float, ...] = 0  # the shape's freedom, degree, count or edges
 
     @property
@@ -35,7 +36,7 @@ class Factor:
         name = self.column
         for transform in self.transforms:
             name = f"{transform}({name})"
-        if self.shape in (None, "C"):
+        if self.shape in (None, "C", LINE):
             return name
         if isinstance(self.size, int):
             return f"{self.shape}({name}, {self.size})"
@@ -74,6 +75,8 @@ def _value(text: str, whole: str) -> Factor:
         return Factor(column[1] or column[2], tuple(transforms))
     if text.strip().startswith("offset("):
         raise _fault(whole, "give an offset with the option offset")
+    if text.strip().startswith("cbind("):
+        raise _fault(whole, "put the successes on the left, and give the option trials")
     functions = listing([*_SIZES, "C", *TRANSFORMS])
     raise _fault(
         whole,

@@ -119,11 +119,26 @@ class DataOptions(Settings):
     groups: "PerRow | None" = option(
         None, c.column_or_vector, "column whose groups no split divides", verbatim=True
     )
+    split_by: "PerRow | None" = option(
+        None, c.column_or_vector, "column of times; hold out the latest rows", verbatim=True
+    )
     cluster: "PerRow | None" = option(
         None, c.column_or_vector, "column to cluster standard errors by", verbatim=True
     )
     read: ReadOptions = option(
         ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
+    )
+
+
+@dataclass(frozen=True)
+class ScoringOptions(DataOptions):
+    """As those, for rows that are being scored."""
+
+    by: "PerRow | None" = option(
+        None,
+        c.column_or_vector,
+        "also give the metrics for each level of this column",
+        verbatim=True,
     )
 
 
@@ -319,7 +334,7 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
 
 
 @dataclass(frozen=True)
-class Run(Options):
+class Run(Options, ScoringOptions):
     """The options of `torchlogit train`."""
 
     data: str | None = option(
@@ -331,8 +346,19 @@ class Run(Options):
         c.number(0, 0.95),
         "fraction to score on (default: 0.2, or 0 where p-values are computed)",
     )
+    cv: int | None = option(
+        None, c.integer(2, 100), "score by this many folds, and train the saved model on every row"
+    )
+    sweep: dict[str, list[Any]] | None = option(
+        None, c.grid, "a run for each combination: {weight_decay: [0.1, 1], seed: [0, 1]}"
+    )
     out: str | None = option(None, c.name, "run folder (default: new, in runs/)", verbatim=True)
     overwrite: bool = option(False, c.boolean, "replace the run already in that folder")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cv and (self.test or self.holdout or self.split_by is not None):
+            raise ConfigError("cv scores every row, so it takes no test, holdout or split_by.")
 
 
 def is_searched(strength: object) -> TypeGuard[str | list[float]]:

@@ -57,10 +57,16 @@ class LabelKeywords(TypedDict, total=False):
     read: ReadKeywords | None
 
 
+class ScoringKeywords(LabelKeywords, total=False):
+    by: "PerRow | None"
+
+
 class FitKeywords(LabelKeywords, total=False):
+    config: "str | PathLike[str] | Sequence[str | PathLike[str]] | None"
     positive: Label | None
     classes: Sequence[Label] | None
     groups: "PerRow | None"
+    split_by: "PerRow | None"
     cluster: "PerRow | None"
 
     formula: str | None

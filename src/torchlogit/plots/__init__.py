@@ -6,7 +6,14 @@ or take the result of `Classifier.scored`, which saves scoring them again.
 
 from torchlogit.plots.boundary import decision_boundary
 from torchlogit.plots.cells import confusion
-from torchlogit.plots.curves import calibration, precision_recall, roc, score_distributions
+from torchlogit.plots.curves import (
+    calibration,
+    cost,
+    gains,
+    precision_recall,
+    roc,
+    score_distributions,
+)
 from torchlogit.plots.training import layers, learning_curves, penalty_path
 from torchlogit.plots.weights import coefficients, effect
 
@@ -14,8 +21,10 @@ __all__ = [
     "calibration",
     "coefficients",
     "confusion",
+    "cost",
     "decision_boundary",
     "effect",
+    "gains",
     "layers",
     "learning_curves",
     "penalty_path",

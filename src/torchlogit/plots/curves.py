@@ -10,11 +10,12 @@ from matplotlib.typing import ColorType
 from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import printable
+from torchlogit.errors import ConfigError, printable
+from torchlogit.metrics.decisions import Cells
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.probabilities import calibration_of
-from torchlogit.metrics.ranking import pr_curve_of, roc_curve_of
+from torchlogit.metrics.ranking import gains_of, pr_curve_of, roc_curve_of, sweep
 from torchlogit.plots.style import (
     BLUE,
     GREY,
@@ -70,21 +71,56 @@ def precision_recall(
     return with_legend(ax)
 
 
+def gains(
+    classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None, **how: Any
+) -> Axes:
+    """The share of a class that is found by taking the rows from the highest score down."""
+    scored = classifier.scored(data, y, **how)
+    ax = new_axes(ax, "share of the rows", "share of the class")
+    ax.plot([0, 1], [0, 1], ":", color=GREY)
+    for curve in _curves(scored, "auroc"):
+        share, gain, _ = gains_of(curve.scores, curve.outcomes, POINTS)
+        ax.plot([0, *share], [0, *gain], color=curve.colour, label=curve.label.rpartition(":")[0])
+    return with_legend(ax, "lower right")
+
+
+def cost(
+    classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None, **how: Any
+) -> Axes:
+    """At each threshold, for a binary model whose own was chosen by cost."""
+    scored = classifier.scored(data, y, **how)
+    costs, threshold = scored.rule.costs, scored.rule.thresholds[:1]
+    if costs is None or scored.kind != "binary":
+        raise ConfigError("There is no cost to draw: choose a threshold with cost_fp and cost_fn.")
+    ax = new_axes(ax, "threshold", "cost for each row")
+    levels, fp, tp = sweep(scored.probabilities, scored.outcomes, POINTS)
+    each = Cells(tp, fp, tp[-1] - tp, fp[-1] - fp).cost(*costs)
+    ax.step([1, *levels.clamp(min=0)], [each[0], *each], color=BLUE)
+    ax.axhline(scored.metric("baseline_cost"), color=GREY, linestyle=":", label="no model")
+    _mark_threshold(
+        ax, scored, [threshold[0], scored.metric("expected_cost")], "threshold", "expected_cost"
+    )
+    ax.set_ylim(bottom=0)
+    return with_legend(ax)
+
+
 def calibration(
     classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None, **how: Any
 ) -> Axes:
-    """Larger dots hold more rows."""
+    """Each dot is a tenth of the rows, with a bar of two standard errors each way."""
     scored = classifier.scored(data, y, **how)
     if scored.rule.structure.thresholded:
         ax = new_axes(ax, "predicted probability", "observed rate")
     else:
         ax = new_axes(ax, "probability of the likeliest class", "observed rate")
-    curve = calibration_of(scored.probabilities, scored.outcomes)
+    curve = calibration_of(scored.probabilities, scored.outcomes, equal_rows=True)
     predicted, observed, weight = (part.numpy() for part in curve)
-    dot_areas = 12 + 140 * np.sqrt(weight / weight.sum())
+    counted = scored.weights is None or not scored.weights.frac().any()
+    rows = weight if counted else weight / weight.sum() * len(scored.logits)
+    reach = 2 * np.sqrt(observed * (1 - observed) / rows)
     ax.plot([0, 1], [0, 1], ":", color=GREY, label="perfect")
-    ax.plot(predicted, observed, color=BLUE, linewidth=1)
-    ax.scatter(predicted, observed, dot_areas, BLUE, zorder=3)
+    ax.plot(predicted, observed, "o-", color=BLUE, linewidth=1, markersize=4)
+    ax.vlines(predicted, (observed - reach).clip(0), (observed + reach).clip(max=1), color=GREY)
     return with_legend(ax, "upper left")
 
 
@@ -97,7 +133,15 @@ def score_distributions(
         ax = new_axes(ax, f"probability of {positive}", "share of the class")
         names = [f"actually {printable(label, LEGEND_WIDTH)}" for label in scored.classes]
         threshold = scored.rule.thresholds[0]
-        ax.axvline(threshold, color="black", linestyle="--", linewidth=1, label="threshold")
+        ax.axvline(
+            threshold,
+            color="black",
+            linestyle="--",
+            linewidth=1,
+            label="threshold",
+            gid="marker-threshold-none",
+            clip_on=False,
+        )
     else:
         ax = new_axes(ax, "probability", "share")
         names = ["classes a row is not in", "classes it is in"]
@@ -128,6 +172,12 @@ def _mark(ax: Axes, scored: Scored, curve: _Curve, across: str, up: str) -> None
     """The point of a curve at which the model decides."""
     point = [float(scored.class_values(name)[curve.place]) for name in (across, up)]
     if scored.kind == "binary":
-        ax.plot(*point, "o", color=ORANGE, label=f"threshold {scored.rule.thresholds[0]:.3g}")
+        _mark_threshold(ax, scored, point, across, up)
     else:
         ax.plot(*point, "o", color=curve.colour, markersize=4)
+
+
+def _mark_threshold(ax: Axes, scored: Scored, point: list[float], across: str, up: str) -> None:
+    """Its id names the two metrics that place it, so that the report's slider can move it."""
+    label = f"threshold {scored.rule.thresholds[0]:.3g}"
+    ax.plot(*point, "o", color=ORANGE, label=label, gid=f"marker-{across}-{up}", clip_on=False)

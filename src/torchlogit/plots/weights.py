@@ -26,7 +26,10 @@ _SECONDS_IN_DAY = 86_400
 
 
 def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) -> Axes:
-    """The largest: per standard deviation for numbers, and as they are for levels and words."""
+    """Per standard deviation for numbers, and as they are for levels and words.
+
+    Those that move the training rows' logits most come first, so a rare level does not lead.
+    """
     scaled = torch.from_numpy(classifier.encoder.scaled())
     units = classifier.feature_deviations.where(scaled, 1)
     effects = classifier.weight * units
@@ -34,7 +37,8 @@ def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) 
     if (units != 1).any():  # a classifier made from an nn.Linear knows no deviations
         across += " (numbers: per standard deviation)"
     ax = new_axes(ax, across, "")
-    largest = effects.abs().flatten().topk(min(top, effects.numel())).indices.flip(0)
+    spreads = (classifier.weight * classifier.feature_deviations).abs()
+    largest = spreads.flatten().topk(min(top, effects.numel())).indices.flip(0)
     values = effects.flatten()[largest].tolist()
     ax.barh(range(len(values)), values, color=[ORANGE if value > 0 else BLUE for value in values])
     ax.set_yticks(range(len(values)), _coefficient_names(classifier, largest), parse_math=False)
@@ -62,6 +66,7 @@ def effect(classifier: Classifier, term: str, ax: Axes | None = None) -> Axes:
     ax = new_axes(ax, printable(column, AXIS_WIDTH), "log-odds, against the average row")
     ax.axhline(0, color=GREY, linewidth=1)
     colours = palette(len(lines))
+    is_date = any(row[:2] == (column, "date") for row in classifier.encoder.describe())
     for at, ((name, values, reach), colour) in enumerate(zip(lines, colours, strict=True)):
         label = printable(name, AXIS_WIDTH)
         if isinstance(along, list):
@@ -70,11 +75,12 @@ def effect(classifier: Classifier, term: str, ax: Axes | None = None) -> Axes:
             if reach is not None:
                 ax.vlines(places, values - reach, values + reach, color=colour)
             continue
-        is_date = any(row[:2] == (column, "date") for row in classifier.encoder.describe())
         places = (along * _SECONDS_IN_DAY).astype("datetime64[s]") if is_date else along
         ax.plot(places, values, color=colour, label=label)
         if reach is not None:
             ax.fill_between(places, values - reach, values + reach, color=colour, alpha=0.15, lw=0)
+    if is_date:
+        ax.tick_params("x", labelrotation=30)
     if isinstance(along, list):
         name_ticks(ax, [printable(level, TICK_WIDTH) for level in along])
         ax.set_xlim(-0.5, len(along) - 0.5)

@@ -11,7 +11,7 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, listing
 from torchlogit.metrics.evaluation import metric_names
-from torchlogit.options.keywords import LabelKeywords, ReadKeywords
+from torchlogit.options.keywords import ReadKeywords, ScoringKeywords
 from torchlogit.probing.extraction import Extractor, Key
 from torchlogit.probing.pooling import Pool
 from torchlogit.sources.arrays import Array
@@ -42,7 +42,7 @@ class Probe(Classifier):
         return super().open(data, read)
 
     def labelled(
-        self, data: object, y: object = None, **how: Unpack[LabelKeywords]
+        self, data: object, y: object = None, **how: Unpack[ScoringKeywords]
     ) -> LabelledData:
         if _is_loader(data):
             if y is not None or how.get("sample_weight") is not None:

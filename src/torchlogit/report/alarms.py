@@ -19,16 +19,21 @@ _FEW_ROWS = 10  # with fewer, one row moves a class's recall by more than a tent
 _MOST_NAMED = 5  # classes in one sentence
 
 
-def alarms(scored: Scored, results: dict[str, Any], *, intercept: bool) -> list[str]:
+def alarms(
+    scored: Scored, results: dict[str, Any], bounds: dict[str, list[float]], *, intercept: bool
+) -> list[str]:
+    """`bounds` has intervals of the main metrics. An alarm must hold across the whole of one."""
     found = []
     if results.get("scored_on") == "training":
         found.append("These are the rows the model was trained on, so the metrics are optimistic.")
+    if results.get("scored_on") == "source":
+        found.append("This data trained the model, so the metrics are optimistic.")
     observed = totals_of(
         lambda _, part: part.cells(), scored.probabilities, scored.outcomes.observations()
     )
     observations = observed.weights.reshape(-1)  # for each class or label
     found += _bias(scored, observations, intercept)
-    found += _weakness(scored, results, observations)
+    found += _weakness(scored, results, bounds)
     found += _scarcity(scored, observations)
     return found
 
@@ -55,15 +60,24 @@ def _bias(scored: Scored, observations: Tensor, intercept: bool) -> Iterator[str
     )
 
 
-def _weakness(scored: Scored, results: dict[str, Any], observations: Tensor) -> Iterator[str]:
-    never = scored.class_values("precision").isnan() & (observations > 0)
-    aims_at_accuracy = results.get("threshold", 0.5) == 0.5
+def _weakness(
+    scored: Scored, results: dict[str, Any], bounds: dict[str, list[float]]
+) -> Iterator[str]:
+    never = scored.class_values("precision").isnan() & (scored.class_values("support") >= _FEW_ROWS)
+    aims_at_accuracy = results.get("threshold", 0.5) == 0.5 and "accuracy" in bounds
     if never.any():
         yield f"The model never predicts {_named(scored, never)}. Try a threshold or class_weight."
-    elif aims_at_accuracy and results["accuracy"] <= results["baseline_accuracy"]:
+    elif "expected_cost" in bounds and bounds["expected_cost"][0] >= results["baseline_cost"]:
+        yield "The decisions cost more than giving every row the same answer."
+    elif aims_at_accuracy and bounds["accuracy"][1] <= results["baseline_accuracy"]:
         yield "Accuracy is no better than always answering the majority class."
-    if results["auroc"] < _WEAK_AUROC:
+    if "auroc" in bounds and bounds["auroc"][1] < _WEAK_AUROC:
         yield f"The model barely ranks the rows: AUROC is {results['auroc']:.2f}; chance is 0.5."
+    if isinstance(goal := results.get("goal"), dict) and "cost_fp" not in goal:
+        ((name, bound),) = goal.items()
+        low, high = bounds.get(name.partition("_")[2], (0, 1))
+        if high < bound if name.startswith("min") else low > bound:
+            yield f"These rows miss the threshold's goal, {name} {bound:g}, by more than chance."
 
 
 def _scarcity(scored: Scored, observations: Tensor) -> Iterator[str]:

@@ -7,11 +7,14 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import count, listing, quote
 from torchlogit.metrics.decisions import amount
 from torchlogit.metrics.evaluation import Scored
+from torchlogit.metrics.ranking import gains_of
 
 if TYPE_CHECKING:
     import polars as pl
 
 NAMES = {
+    "expected_cost": "Cost for each row",
+    "baseline_cost": "  with no model",
     "accuracy": "Accuracy",
     "baseline_accuracy": "  always the majority",
     "balanced_accuracy": "Balanced accuracy",
@@ -40,8 +43,14 @@ _STATISTICS = {
     "lr_df": "  degrees of freedom",
     "lr_p": "  p",
 }
-_ROWS = {"holdout": "held-out row", "test": "test row", "training": "training row"}
+_ROWS = {
+    "holdout": "held-out row",
+    "test": "test row",
+    "training": "training row",
+    "cross-validation": "cross-validated row",
+}
 _KINDS = {"ovr": "One-vs-rest", "multilabel": "Multi-label"}
+_MOST_RANKED = 10  # classes; with more, a mean AUROC is nearly 1 and says little
 _WORST_CONFUSIONS = 10  # a list that can be read at a glance
 
 
@@ -54,6 +63,8 @@ def headline(results: dict[str, Any]) -> str:
     text = f"Scored on {count(results['rows'], noun)}"
     if "total_weight" in results:
         text += f", of total weight {results['total_weight']:,.6g}"
+    if "folds" in results:
+        text += f", in {len(results['folds'])} folds"
     if "positive" in results:
         positive = quote(results["positive"])
         threshold = f"{results['threshold']:.4g}"
@@ -62,6 +73,57 @@ def headline(results: dict[str, Any]) -> str:
     multilabel = "threshold" in results
     averaged = count(size, "label") if multilabel else f"{size:,} classes"
     return f"{text}. Precision, recall, F1 and areas are means over the {averaged}."
+
+
+def goal(results: dict[str, Any]) -> str | None:
+    """What the threshold was chosen for, and how these rows bear that out."""
+    aim = results.get("goal")
+    if aim is None:
+        return None
+    if isinstance(aim, str):
+        return f"The threshold was chosen for the best F1. Here F1 is {number(results['f1'])}."
+    if "cost_fp" in aim:
+        return (
+            f"The threshold was chosen for the least cost, at {aim['cost_fp']:g} for a false "
+            f"positive and {aim['cost_fn']:g} for a false negative. Here a row costs "
+            f"{results['expected_cost']:.4g}, against {results['baseline_cost']:.4g} with no model."
+        )
+    ((name, bound),) = aim.items()
+    direction, _, rate = name.partition("_")
+    what = f"{NAMES[rate].lower()} of at {'least' if direction == 'min' else 'most'} {bound:g}"
+    return f"The threshold was chosen for a {what}. Here it is {number(results[rate])}."
+
+
+def main_metrics(results: dict[str, Any]) -> list[str]:
+    """Those that lead a page, with the goal's own first."""
+    aim = results.get("goal") or "accuracy"
+    first = aim if isinstance(aim, str) else next(iter(aim)).partition("_")[2]
+    first = "expected_cost" if "expected_cost" in results else first
+    ranking = "auroc" if len(results["classes"]) <= _MOST_RANKED else "top_5_accuracy"
+    names = dict.fromkeys([first, "precision", "recall", "f1", ranking, "log_loss"])
+    return [name for name in names if name in results]
+
+
+def subgroup_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    keys = main_metrics(results) + ["fpr", "prediction_bias"] * ("positive" in results)
+    keys = list(dict.fromkeys(keys))
+    rows = [
+        [
+            "(missing)" if level is None else level,
+            f"{own['rows']:,}",
+            *(number(own[k]) for k in keys),
+        ]
+        for level, own in results["groups"].items()
+    ]
+    return ["group", "rows", *(NAMES[key] for key in keys)], rows
+
+
+def gains_table(scored: Scored) -> tuple[list[str], list[list[str]]]:
+    lines = zip(
+        *(each.tolist() for each in gains_of(scored.scores, scored.outcomes, 10)), strict=True
+    )
+    rows = [[f"{share:.0%}", f"{gain:.1%}", f"{lift:.2f}"] for share, gain, lift in lines]
+    return ["highest scores", "share of positives", "lift"], rows
 
 
 def label_notes(scored: Scored) -> list[str]:

@@ -6,7 +6,7 @@ The readers of tables are imported on use, so that fitting a tensor loads neithe
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from torchlogit.sources.table import Table
 
 
+@dataclass(frozen=True)
+class Opened:
+    """Data that several fits share, so that it is read only once."""
+
+    source: "Array | Table"
+    origin: object  # what it was opened from
+
+
 def open_source(
     data: object,
     read: ReadOptions,
@@ -33,6 +41,8 @@ def open_source(
     ranks: Ranks = ONE_PROCESS,
 ) -> "Array | Table":
     """`wanted` and `optional` are column names, which help to find a text file's layout."""
+    if isinstance(data, Opened):
+        return data.source
     source: Array | Table
     if isinstance(data, str | os.PathLike):
         if data in STANDARD_INPUT and ranks.size > 1:

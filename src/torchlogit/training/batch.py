@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.data.labels import NO_LABEL, PROBABILITY_ROUNDING
+from torchlogit.data.labels import PROBABILITY_ROUNDING
 from torchlogit.errors import DataError
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.metrics.inputs import check_indices
+from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.model.structure import Structure
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset

@@ -1,7 +1,7 @@
 """What is to be trained, and what comes back. Nothing here imports Lightning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.problem import Problem
 from torchlogit.solvers import Solver, accuracy_of, make_solver
+from torchlogit.training.loggers import Loggers
 
 
 @dataclass(frozen=True)
@@ -78,3 +79,5 @@ class Trained:
     history: list[dict[str, float]]
     optimum: Tensor | None  # theta, if these weights are the optimum
     best_epoch: int | None = None
+    chosen: dict[str, float] = field(default_factory=dict)  # a minibatch fit's lr and batch_size
+    loggers: Loggers = Loggers()

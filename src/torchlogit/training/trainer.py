@@ -21,6 +21,7 @@ from torchlogit.training.full_batch import FullBatch
 from torchlogit.training.job import Job, Trained
 from torchlogit.training.launch import keep_allocator_cache, placement_arguments
 from torchlogit.training.loaders import ValidationBatches
+from torchlogit.training.loggers import Loggers
 from torchlogit.training.minibatches import Minibatches
 from torchlogit.training.module import LogisticModule
 from torchlogit.training.resuming import Resumable
@@ -42,8 +43,11 @@ def under_trainer(
         callbacks.append(resumable)
 
     solver = method.solver if isinstance(method, FullBatch) else None
+    chosen, loggers = {}, Loggers()
+    if isinstance(method, Minibatches):
+        chosen = {"lr": method.lr, "batch_size": options.batch_size or method.loader.size}
     if not (solver and solver.converged) and not (stopper and stopper.stopped):
-        _run(job, module, method, options, callbacks)
+        loggers = _run(job, module, method, options, callbacks, chosen)
     if not module.history:
         raise ConfigError("The trainer's arguments or callbacks stopped it before its first step.")
     if stopper:
@@ -62,7 +66,8 @@ def under_trainer(
         optimum = solver.theta
     if job.problem.likelihood.coupled and not solver:
         bias -= bias.mean()
-    return Trained(weight, bias, module.history, optimum, stopper.best_epoch if stopper else None)
+    best_epoch = stopper.best_epoch if stopper else None
+    return Trained(weight, bias, module.history, optimum, best_epoch, chosen, loggers)
 
 
 def module_for(
@@ -101,7 +106,8 @@ def _run(
     method: Minibatches | FullBatch,
     options: TrainingOptions,
     callbacks: list[Callback],
-) -> None:
+    chosen: dict[str, float],
+) -> Loggers:
     given = arguments.for_trainer(options)
     placement = placement_arguments(job.problem.rows.ranks, job.problem.rows.device)
     given["callbacks"] = callbacks + given["callbacks"]
@@ -118,11 +124,13 @@ def _run(
             raise ConfigError(f"trainer: {error}") from error
         if job.problem.rows.device.type == "cuda":
             keep_allocator_cache(trainer)
+        Loggers(trainer.loggers).log_options(options.values() | chosen | {"trainer": None})
         try:
             with torch.enable_grad(), peers_alive():
                 trainer.fit(module, method.loader, validation)
         except MisconfigurationException as error:
             raise ConfigError(f"trainer: {error}") from error
+    return Loggers(trainer.loggers, trainer.global_step)
 
 
 def _quiet_defaults(given: dict[str, Any], root: str, *, validated: bool) -> dict[str, Any]:

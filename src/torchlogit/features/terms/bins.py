@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from torchlogit.errors import count
+from torchlogit.errors import DataError, count, quote
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.curve import OfNumber, Summary, ValuesLearner
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries, Reference
-from torchlogit.features.terms.values import onnx_places, onnx_values, untransformed
+from torchlogit.features.terms.values import onnx_places, onnx_values
 from torchlogit.sources.table import Block
 
 
@@ -33,18 +33,8 @@ class Bins(OfNumber):
 
     @property
     def levels(self) -> list[str]:
-        digits = next(
-            d for d in (4, 8, 17) if len({f"{e:.{d}g}" for e in self.edges}) == len(self.edges)
-        )
-        bounds = ["-inf", *(f"{edge:.{digits}g}" for edge in self.edges), "inf"]
+        bounds = ["-inf", *map(self.shown, self.edges), "inf"]
         return [*(f"({a}, {b}]" for a, b in pairwise(bounds)), MISSING_LEVEL][: len(self.shares)]
-
-    @property
-    def examples(self) -> list[float]:
-        """A value of the column in each level."""
-        bounds = untransformed(np.array(self.edges), self.transforms)
-        ends = np.array([self.source.low, *bounds, self.source.high])
-        return [*((ends[:-1] + ends[1:]) / 2).tolist(), np.nan][: len(self.shares)]
 
     @property
     def width(self) -> int:
@@ -95,12 +85,16 @@ class Bins(OfNumber):
 class BinsLearner(ValuesLearner):
     def learn(self, summary: Summary, total_weight: float) -> Bins:
         source, spread = self.plain.learn(summary[0], total_weight), summary[1]
-        self.require_values(spread, 1)
+        self.require_values(spread, 2)
         size = self.factor.size
         edges = spread.cuts(size) if isinstance(size, int) else np.array(size)
         # A bin with no training row joins the next one, or else the last.
         used, places = np.unique(np.searchsorted(edges, spread.values), return_inverse=True)
         shares = (np.bincount(places, spread.weights) / total_weight).tolist()
+        if len(used) == 1:
+            raise DataError(
+                f"{quote(self.factor.name)} puts every row in one bin. Change its edges."
+            )
         if source.indicator:
             shares.append(source.blank_share)
         return Bins(

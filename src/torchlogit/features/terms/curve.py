@@ -1,7 +1,7 @@
 """A function of a number: a transform, a spline or a polynomial."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ class OfNumber:
     def columns(self) -> list[str]:
         return [self.source.name]
 
+    def shown(self, value: float) -> str:
+        """A transformed value, in a name."""
+        is_date = self.source.is_date and not self.transforms
+        return self.source.shown(value) if is_date else f"{value:.10g}"
+
     def values(self, block: Block) -> np.ndarray:
         return transformed(block, self.source.name, self.transforms)
 
@@ -56,8 +61,10 @@ class Curve(OfNumber):
 
     basis: Basis
     means: list[float]
+    deviations: list[float]
     indicator: bool
     bends: int = 0  # the last features of a spline, whose sizes say how much they are penalised
+    is_scaled: bool = False  # whether `scaled` made it
 
     @classmethod
     def restore(cls, name: str, source: dict[str, Any], basis: Any, **state: Any) -> "Curve":
@@ -75,11 +82,27 @@ class Curve(OfNumber):
     def features(self) -> list[str]:
         numbered = [f"{self.name}[{at + 1}]" for at in range(self.basis.width)]
         own = numbered if len(numbered) > 1 else [self.name]
+        own = [f"scaled({name})" for name in own] if self.is_scaled else own
         return [*own, f"{self.source.name}={MISSING_LEVEL}"][: self.width]
 
     @property
     def standardised(self) -> range:
-        return range(self.basis.width - self.bends)
+        return range(0 if self.is_scaled else self.basis.width - self.bends)
+
+    def scaled(self, *, centred: bool) -> "Curve":
+        """With its features standardised, as a factor of a penalised interaction needs them.
+
+        Standardising the products instead would spare a rare level's from the penalty, and that of
+        a number far from zero would be little more than the other factor.
+        """
+        sizes = np.ones(self.basis.width)
+        sizes[self.standardised] = [self.deviations[at] or 1 for at in self.standardised]
+        table, means = np.array(self.basis.coefficients), np.array(self.means)
+        table[0] -= means * centred
+        basis = replace(self.basis, coefficients=(table / sizes).tolist())
+        return replace(
+            self, basis=basis, means=(means * (not centred) / sizes).tolist(), is_scaled=True
+        )
 
     def reference_level(self) -> None:
         return None
@@ -98,15 +121,18 @@ class Curve(OfNumber):
 
     def slopes(self, block: Block, column: str) -> list[Entries]:
         values = self.values(block)
-        slopes = (
-            self.basis.slopes(values) * transform_slopes(block, column, self.transforms)[:, None]
-        )
+        with np.errstate(invalid="ignore"):
+            chain = transform_slopes(block, column, self.transforms)
+            slopes = self.basis.slopes(values) * chain[:, None]
         slopes[np.isnan(values)] = 0
+        if not (finite := np.isfinite(slopes).all(1)).all():
+            place = block.place(int(finite.argmin()), column)
+            raise DataError(f"{place}: {self.name} has no slope there, so there is no margin.")
         return [Entries(block.rows, at, each) for at, each in enumerate(slopes.T)]
 
     def describe(self) -> str:
         knots = [self.basis.origin + self.basis.scale * edge for edge in self.basis.edges[1:-1]]
-        return f"knots at {', '.join(f'{knot:.4g}' for knot in knots)}" if knots else ""
+        return f"knots at {', '.join(map(self.shown, knots))}" if knots else ""
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
         values, missing = onnx_values(graph, self.source.name, self.transforms)
@@ -135,8 +161,8 @@ class ValuesLearner:
     def require_values(self, spread: Distribution, fewest: int) -> None:
         if len(spread.values) < fewest:
             raise DataError(
-                f"{quote(self.factor.name)} needs {count(fewest, 'different value')}, but the "
-                f"training rows have {len(spread.values):,}. Change the formula."
+                f"{quote(self.factor.name)} needs {count(fewest, 'different value')}, but the rows "
+                f"that train a model or a fold have {len(spread.values):,}. Change the formula."
             )
 
 
@@ -155,6 +181,10 @@ class CurveLearner(ValuesLearner):
             basis = bases.polynomial(spread, factor.size)
         elif factor.shape == "spline":
             basis = bases.natural_spline(spread, factor.size, repeats=not self.optional)
-        means = spread.mean(basis.at(spread.values)).tolist()
+        features = basis.at(spread.values)
+        means = spread.mean(features)
+        moments = means.tolist(), np.sqrt(spread.mean((features - means) ** 2)).tolist()
         bends = factor.size - 1 if factor.shape == "spline" else 0
-        return Curve(factor.name, source, factor.transforms, basis, means, source.indicator, bends)
+        return Curve(
+            factor.name, source, factor.transforms, basis, *moments, source.indicator, bends
+        )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torchlogit.errors import count
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.oddities import SURPRISE, Oddities, Oddity, blank_notes
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries
-from torchlogit.features.terms.values import onnx_values
+from torchlogit.features.terms.values import Distribution, onnx_values
 from torchlogit.sources.table import Block
 
 _VALUE = 0  # the feature that holds the number
@@ -20,6 +21,8 @@ _INDICATOR = 1  # the feature that says it was missing
 # New rows do go beyond a long-tailed column's range, but seldom in numbers, or by very much.
 # Each has a distance in widths of the range, and the share of the rows that may lie so far out.
 _OUTSIDE = {Oddity.OUTSIDE: (1, 0.05), Oddity.WELL_OUTSIDE: (5, 0.005), Oddity.FAR_OUTSIDE: (20, 0)}
+_SAMPLE = 4096  # values from which a column's deciles are known to about 1% of its rows
+_DECILES = np.arange(1, 10) / 10
 _LEAST_DAYS = 365  # in a range of dates, as new rows are nearly always later
 _SHRUNK, _SHRUNK_SHARE = 3, 0.5  # times smaller than any in training, in this share of the rows
 _SMALL = 0.2  # of the mean; rows that are all below this are suspect, if there are enough
@@ -37,6 +40,9 @@ class Number:
     high: float | None = None
     blank_share: float | None = None
     is_date: bool = False
+    # For `drift`, from format 4 on: about the deciles, and the share of the values up to each.
+    cuts: list[float] | None = None
+    shares_below: list[float] | None = None
 
     standardised = (_VALUE,)
     entries = 1
@@ -108,14 +114,14 @@ class Number:
         if many or shrunk >= _SHRUNK_SHARE * rows:
             yield (
                 f"{count(max(outside, shrunk), 'row')} far outside the training range, "
-                f"{self._shown(self.low)} to {self._shown(self.high)}.{question}"
+                f"{self.shown(self.low)} to {self.shown(self.high)}.{question}"
             )
         elif self._are_all_small(oddities[Oddity.SMALL], rows - oddities[Oddity.BLANK]):
             yield f"every value is far below the training mean, {self.mean:.6g}.{question}"
 
     def describe(self) -> str:
         if self.indicator:
-            return f"missing becomes {self._shown(self.mean)}, with an indicator"
+            return f"missing becomes {self.shown(self.mean)}, with an indicator"
         return ""
 
     def state(self) -> dict[str, Any]:
@@ -135,7 +141,7 @@ class Number:
         larger = (1 - _SMALL) * self.mean / self.high
         return small * larger > SURPRISE
 
-    def _shown(self, value: float | None) -> str:
+    def shown(self, value: float | None) -> str:
         if self.is_date and value is not None:
             return str(np.datetime64(int(value // 1), "D"))
         return f"{value:.6g}"
@@ -147,6 +153,7 @@ class NumberSummary(NamedTuple):
     low: float = np.inf
     high: float = -np.inf
     blank_weight: float = 0.0
+    sample: Distribution = Distribution(np.zeros(0), np.zeros(0))
 
 
 @dataclass(frozen=True)
@@ -166,17 +173,41 @@ class NumberLearner:
             low = values.min()
         weight = float(weights.sum())
         mean = float(np.einsum("i,i", values, weights)) / weight
-        return NumberSummary(weight, mean, float(low), float(values.max()), blank_weight)
+        high = float(values.max())
+        if len(values) > _SAMPLE:
+            values, weights = (each[_sample_of(len(each))] for each in (values, weights))
+            weights = weights * (weight / weights.sum())
+        sample = Distribution.of(values, weights)
+        return NumberSummary(weight, mean, float(low), high, blank_weight, sample)
 
     def merge(self, ours: NumberSummary, theirs: NumberSummary) -> NumberSummary:
         weight = ours.weight + theirs.weight
         mean = (ours.weight * ours.mean + theirs.weight * theirs.mean) / weight if weight else 0.0
         low, high = min(ours.low, theirs.low), max(ours.high, theirs.high)
-        return NumberSummary(weight, mean, low, high, ours.blank_weight + theirs.blank_weight)
+        sample = ours.sample.merged(theirs.sample, 2 * _SAMPLE)
+        return NumberSummary(
+            weight, mean, low, high, ours.blank_weight + theirs.blank_weight, sample
+        )
 
     def learn(self, summary: NumberSummary, total_weight: float) -> Number:
         low, high = (summary.low, summary.high) if summary.weight else (0.0, 0.0)
         # Clipped, or rounding could make a constant column vary where it was filled.
         mean = min(max(summary.mean, low), high)
         blank_share = summary.blank_weight / total_weight
-        return Number(self.name, mean, blank_share > 0, low, high, blank_share, self.is_date)
+        known = (self.name, mean, blank_share > 0, low, high, blank_share, self.is_date)
+        return Number(*known, *_deciles(summary.sample))
+
+
+@lru_cache(maxsize=4)
+def _sample_of(rows: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(rows, _SAMPLE, replace=False))
+
+
+def _deciles(sample: Distribution) -> tuple[list[float], list[float]]:
+    """Values of the sample, each with the share up to and including it. The last is not the top."""
+    if len(sample.values) < 2:
+        return sample.values.tolist(), [1.0] * len(sample.values)
+    shares = np.cumsum(sample.weights)
+    shares /= shares[-1]
+    places = sorted({*np.searchsorted(shares[:-2], _DECILES).tolist()})
+    return sample.values[places].tolist(), shares[places].tolist()

@@ -98,16 +98,17 @@ class Distribution:
         distinct, places = np.unique(values[present], return_inverse=True)
         return cls(distinct, np.bincount(places, weights[present], len(distinct)))
 
-    def merged(self, other: "Distribution") -> "Distribution":
+    def merged(self, other: "Distribution", most: int = _MOST_VALUES) -> "Distribution":
         pairs = ((self.values, other.values), (self.weights, other.weights))
-        return Distribution.of(*map(np.concatenate, pairs)).thinned(_MOST_VALUES)
+        return Distribution.of(*map(np.concatenate, pairs)).thinned(most)
 
     def thinned(self, most: int) -> "Distribution":
-        """If it has more values, half that many of them, with the weights of those in between."""
+        """If it has more values, half that many quantiles, from the least value to the greatest."""
         if len(self.values) <= most:
             return self
-        starts = np.linspace(0, len(self.values) - 1, most // 2).astype(int)
-        return Distribution(self.values[starts], np.add.reduceat(self.weights, starts))
+        ends = np.cumsum(self.weights)
+        chosen = self.values[np.searchsorted(ends, np.linspace(0, ends[-1], most // 2))]
+        return Distribution.of(chosen, np.full(len(chosen), ends[-1] / len(chosen)))
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Of something with a row for each value."""

@@ -1,0 +1,79 @@
+"""The table of how far each column has moved from the training rows."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+import torch
+
+from torchlogit.errors import ConfigError, DataError, InferenceWarning, listing, warn
+from torchlogit.features.drift import Drift, bins_of, compared
+from torchlogit.features.protocol import scoring_rows
+from torchlogit.features.table_encoder import TableEncoder
+from torchlogit.matrix.chunk import Chunk
+from torchlogit.matrix.rows import Rows
+from torchlogit.objective.moments import measure
+from torchlogit.sources.arrays import Array
+from torchlogit.sources.table import Table
+
+if TYPE_CHECKING:
+    from torchlogit.classifier.classifier import Classifier
+
+_LEAST_SPREAD = 0.01  # of the other rows' deviation, so that a constant column's index is finite
+
+
+def drift_of(model: "Classifier", source: Array | Table) -> pl.DataFrame:
+    """`source` is prepared."""
+    if isinstance(source, Table):
+        assert isinstance(model.encoder, TableEncoder)
+        found = _of_table(model.encoder, source)
+    else:
+        found = _of_matrix(model, source)
+    if unknown := [column for column, drift in found.items() if drift.psi is None]:
+        warn(InferenceWarning, f"The model has no summary of {listing(unknown)} to compare with.")
+    lines = [(column, *drift) for column, drift in found.items()]
+    schema = {"column": pl.String, "psi": pl.Float64, "change": pl.String}
+    table = pl.DataFrame(lines, schema, orient="row")
+    return table.sort("psi", descending=True, nulls_last=True, maintain_order=True)
+
+
+def _of_table(encoder: TableEncoder, table: Table) -> dict[str, Drift]:
+    binned = {column: bins_of(term) for column, (term, _) in encoder.watchers.items()}
+    known = {column: bins for column, bins in binned.items() if not isinstance(bins, str)}
+    counts = {column: np.zeros(len(bins.shares)) for column, bins in known.items()}
+    rows = 0
+    for ids, block in table.located():
+        rows += len(ids)
+        for column, bins in known.items():
+            counts[column] += bins.counts(block)
+    if not rows:
+        raise DataError(f"{table.name} has no rows.")
+    return {
+        column: Drift(None, bins) if isinstance(bins, str) else compared(bins, counts[column])
+        for column, bins in binned.items()
+    }
+
+
+def _of_matrix(model: "Classifier", source: Array) -> dict[str, Drift]:
+    """Only means and deviations are kept, so the index is that of normal distributions."""
+    if model.source_digest is None and not model.feature_means.any():
+        raise ConfigError("This model was trained elsewhere, so it has no summary of its rows.")
+    if not source.rows:
+        raise DataError(f"{source.name} has no rows.")
+    chunks = [
+        Chunk(x, torch.zeros(len(ids), device=source.device), None, ids)
+        for ids, x in scoring_rows(model.encoder, source, None)
+    ]
+    moments = measure(Rows(chunks, model.encoder.width, source.device))
+    means = torch.stack([model.feature_means, moments.mean.cpu()])
+    deviations = torch.stack([model.feature_deviations, moments.deviation.cpu()])
+    shift = means.diff(dim=0)[0]
+    then, now = deviations.maximum(_LEAST_SPREAD * deviations.amax(0).maximum(shift.abs())).square()
+    psi = ((then - now).square() + shift.square() * (then + now)) / (2 * then * now)
+    changes = (
+        "mean {1:.4g} and deviation {3:.4g}, against {0:.4g} and {2:.4g} in training".format(*each)
+        for each in torch.cat([means, deviations]).T.tolist()
+    )
+    return dict(
+        zip(model.feature_names, map(Drift, psi.nan_to_num(0).tolist(), changes), strict=True)
+    )

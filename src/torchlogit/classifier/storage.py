@@ -1,0 +1,64 @@
+"""A classifier as the tensors and plain values of a model file, and back."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torchlogit.classifier import model_file
+from torchlogit.data.spec import DataSpec
+from torchlogit.features import encoder
+from torchlogit.metrics.rule import Rule
+from torchlogit.model.structure import Structure
+from torchlogit.options import checks
+from torchlogit.options.groups import checked
+from torchlogit.runtime import files
+from torchlogit.runtime.devices import own_modes
+
+if TYPE_CHECKING:
+    from torchlogit.classifier.classifier import Classifier
+
+_TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
+_PLAIN = (
+    *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
+    *("metrics", "validation_metrics", "float32", "intercept"),
+    *("base_class", "unpenalized", "labels_digest", "source_digest"),
+)
+
+
+def save(classifier: "Classifier", path: files.PathLike) -> None:
+    tensors = {name: getattr(classifier, name) for name in _TENSORS}
+    tensors |= {f"errors.{kind}": errors for kind, errors in classifier.standard_errors.items()}
+    tensors |= {f"covariance.{kind}": each for kind, each in classifier.covariances.items()}
+    model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": asdict(classifier.rule)}
+    model |= {"encoder": classifier.encoder.state(), "reading": classifier.data_spec.state()}
+    model_file.write(checked("path", checks.path, path), tensors, model)
+
+
+def restored(path: files.PathLike) -> dict[str, Any]:
+    """The fields of the classifier in a model file."""
+    with own_modes():
+        tensors, model = model_file.read(checked("path", checks.path, path))
+    try:
+        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}}
+        for name in tensors.keys() - _TENSORS:
+            group, _, kind = name.partition(".")
+            by_kind[group][kind] = tensors[name]
+        rule = Rule(**model["rule"] | {"structure": Structure(**model["rule"]["structure"])})
+        learnt = encoder.restore(model["encoder"])
+        outputs, width = rule.structure.outputs, learnt.width
+        shapes = [(outputs, width), (outputs,), (width,), (width,)]
+        for name, shape in zip(_TENSORS, shapes, strict=True):
+            if tensors[name].shape != shape or not tensors[name].isfinite().all():
+                raise ValueError(f"{name} has the wrong shape, or is not finite")
+        return {
+            "rule": rule,
+            "encoder": learnt,
+            "data_spec": DataSpec.restore(model["reading"]),
+            "standard_errors": by_kind["errors"],
+            "covariances": by_kind["covariance"],
+            **{name: tensors[name] for name in _TENSORS},
+            **{name: model[name] for name in _PLAIN},
+        }
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise model_file.damaged(path, error) from None

@@ -1,0 +1,33 @@
+"""The runs of a sweep: one for each combination of some options' values."""
+
+import math
+import re
+from itertools import product
+from typing import Any
+
+from torchlogit import limits
+from torchlogit.errors import ConfigError, listing
+from torchlogit.options import config_file
+from torchlogit.options.groups import Run
+
+_FIXED = ("out", "overwrite", "sweep")
+_NAME_WIDTH = 80  # characters
+
+
+def runs_of(values: dict[str, Any]) -> dict[str, Run]:
+    """By the name of each one's folder. All are checked before any has started."""
+    grid = Run.of(values).sweep or {}
+    if fixed := [key for key in grid if key in _FIXED]:
+        raise ConfigError(f"A sweep cannot vary {listing(fixed)}.")
+    if (size := math.prod(map(len, grid.values()))) > limits.SWEEP_RUNS:
+        raise ConfigError(f"The sweep has {size:,} runs; the limit is {limits.SWEEP_RUNS:,}.")
+    runs = {}
+    for number, combination in enumerate(product(*grid.values()), 1):
+        own = values | {"sweep": None}
+        for key, value in zip(grid, combination, strict=True):
+            group, _, member = key.partition(".")
+            own = config_file.merged(own, {group: {member: value} if member else value})
+        settings = "-".join(f"{key}={value}" for key, value in zip(grid, combination, strict=True))
+        plain = re.sub(r"[^\w=.+-]+", "_", settings, flags=re.ASCII)[:_NAME_WIDTH].rstrip("._")
+        runs[f"{number:0{len(str(size))}}-{plain}"] = Run.of(own)
+    return runs

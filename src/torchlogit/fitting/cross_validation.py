@@ -1,0 +1,124 @@
+"""`cross_validate`: the whole of `fit`, inside each fold."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.scoring import subgroups_of
+from torchlogit.data import splits
+from torchlogit.data.labelled import LabelledData
+from torchlogit.errors import ConfigError, TorchlogitError, muted
+from torchlogit.fitting.single import fit_labelled, read_arguments
+from torchlogit.metrics.evaluation import Scored
+from torchlogit.metrics.rule import Rule
+from torchlogit.options import checks
+from torchlogit.options.groups import Options, checked
+from torchlogit.runtime.devices import own_modes
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_FOR_THE_FINAL_FIT = ("logger", "callbacks", "enable_checkpointing")  # of a Trainer's arguments
+
+
+def cross_validate(
+    x: object = None, y: object = None, folds: int = 5, **keywords: Any
+) -> "CrossValidation":
+    """Score each row by a model that knew nothing of it. The keywords are `fit`'s.
+
+    The encoding, the penalty and the threshold are all learnt or chosen inside each fold.
+    """
+    folds = checked("folds", checks.integer(2, 100), folds)
+    with own_modes():
+        data, options = read_arguments(x, y, keywords)
+        return CrossValidation.of(data, options, folds)
+
+
+@dataclass(frozen=True, repr=False)
+class CrossValidation:
+    classifiers: list[Classifier]  # one for each fold
+    parts: list[Scored]  # the rows that each was scored on
+    fold_of: np.ndarray  # each row's fold, or -1 if it has no label or was left out
+    data: LabelledData
+
+    @classmethod
+    def of(cls, data: LabelledData, options: Options, folds: int) -> "CrossValidation":
+        if data.times is not None:
+            raise ConfigError("Folds are drawn at random, so cross-validation takes no split_by.")
+        kept = {k: v for k, v in (options.trainer or {}).items() if k not in _FOR_THE_FINAL_FIT}
+        options = replace(options, trainer=kept or None, inference=False, cluster=None)
+        classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
+        for fold, (rest, held) in enumerate(splits.folds(data, folds, options.seed)):
+            try:
+                with muted():  # a level that one fold lacks is no news
+                    classifiers.append(fit_labelled(rest, options, held_out=True))
+                    parts.append(classifiers[-1].scored(held))
+            except TorchlogitError as error:
+                raise type(error)(f"Fold {fold + 1} of {folds}: {error}") from None
+            fold_of[held.active] = fold
+        return cls(classifiers, parts, fold_of, data)
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.data.classes
+
+    @cached_property
+    def lines(self) -> list[dict[str, float]]:
+        """Each fold's metrics, and what it chose."""
+        lines = []
+        for fold, (model, part) in enumerate(zip(self.classifiers, self.parts, strict=True)):
+            line = {"fold": fold + 1, "rows": len(part.logits), **part.numbers()}
+            line |= {"weight_decay": model.weight_decay, "l1": model.l1}
+            lines.append(line | ({"threshold": model.threshold} if part.kind == "binary" else {}))
+        return lines
+
+    @property
+    def folds(self) -> "pl.DataFrame":
+        import polars as pl
+
+        return pl.DataFrame(self.lines)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Their means over the folds in which they are defined."""
+        names = self.parts[0].names
+        table = torch.tensor([[line[n] for n in names] for line in self.lines], dtype=torch.float64)
+        return dict(zip(names, table.nanmean(0).tolist(), strict=True))
+
+    @property
+    def probabilities(self) -> Tensor:
+        """(rows, classes), in the order of the rows. NaN for a row that was in no fold."""
+        rule = self.parts[0].rule
+        found = rule.structure.probabilities(self.pooled(rule).logits)
+        every = found.new_full((len(self.fold_of), found.shape[1]), torch.nan)
+        every[torch.from_numpy(self.fold_of >= 0)] = found
+        return every
+
+    def pooled(self, rule: Rule) -> Scored:
+        """All the rows in order, each decided as its own fold did. `rule` is for the curves."""
+        order = torch.from_numpy(self.fold_of[self.fold_of >= 0]).argsort(stable=True).argsort()
+
+        def joined(parts: list[Tensor]) -> Tensor:
+            return torch.cat(parts)[order]
+
+        weights = [part.weights for part in self.parts if part.weights is not None]
+        return Scored(
+            rule,
+            self.classes,
+            joined([part.logits for part in self.parts]),
+            joined([part.targets for part in self.parts]),
+            joined(weights) if weights else None,
+            joined([part.decisions() for part in self.parts]),
+            subgroups_of(self.data),
+        )
+
+    def __repr__(self) -> str:
+        shown = ", ".join(
+            f"{name} {self.metrics[name]:.4f}" for name in ("accuracy", "auroc", "log_loss")
+        )
+        return f"<CrossValidation: {len(self.parts)} folds; {shown}>"

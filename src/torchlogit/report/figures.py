@@ -1,0 +1,85 @@
+"""Which plots a report has, and each as SVG."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from torchlogit import plots
+from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.effects import drawable_terms
+from torchlogit.data.labelled import LabelledData
+from torchlogit.metrics.evaluation import Scored
+from torchlogit.plots.boundary import has_boundary
+from torchlogit.plots.style import MOST_CURVES
+from torchlogit.runtime.process import ignoring
+
+_MOST_EFFECTS = 8  # each takes a tenth of a second to draw
+_POINTS_PER_INCH = 72  # an SVG's own unit
+_FIGURE_INCHES = (5.2, 3.7)  # two fit side by side
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "torchlogit",
+    "font.size": 9,
+    "text.usetex": False,
+}
+
+
+class Drawn(NamedTuple):
+    title: str
+    svg: Markup
+    scale: list[float]  # the SVG's units for one of each axis, by which a marker can be moved
+
+
+def decision_figures(classifier: Classifier, data: LabelledData, scored: Scored) -> list[Drawn]:
+    which = f", the {MOST_CURVES} hardest classes" if len(scored.classes) > MOST_CURVES else ""
+    wanted: dict[str, Callable[..., Axes]] = {}
+    if scored.kind != "binary":  # the slider has its own
+        wanted["Confusion matrix"] = plots.confusion
+    wanted |= {
+        f"ROC curve{which}": plots.roc,
+        f"Precision and recall{which}": plots.precision_recall,
+    }
+    if scored.rule.costs and scored.kind == "binary":
+        wanted = {"Cost by threshold": plots.cost} | wanted
+    wanted |= {"Calibration": plots.calibration, "Scores by class": plots.score_distributions}
+    figures = [_drawn(title, partial(plot, classifier, scored)) for title, plot in wanted.items()]
+    if has_boundary(classifier):
+        figures.append(
+            _drawn("Decision boundary", partial(plots.decision_boundary, classifier, data))
+        )
+    return figures
+
+
+def model_figures(classifier: Classifier) -> list[Drawn]:
+    wanted = {"Largest coefficients": partial(plots.coefficients, classifier)}
+    # A straight line with no interval says no more than its coefficient.
+    plain = set() if classifier.covariances else {*classifier.encoder.wanted()}
+    for name in [name for name in drawable_terms(classifier) if name not in plain][:_MOST_EFFECTS]:
+        wanted[f"Effect of {name}"] = partial(plots.effect, classifier, name)
+    if classifier.path:
+        wanted["Choice of penalty"] = partial(plots.penalty_path, classifier)
+    if classifier.history:
+        wanted["Learning curves"] = partial(plots.learning_curves, classifier)
+    return [_drawn(title, draw) for title, draw in wanted.items()]
+
+
+def _drawn(title: str, draw: Callable[..., Axes]) -> Drawn:
+    output = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    # Text stays text, so the browser's fonts draw any script that matplotlib's lack.
+    no_font = "Glyph .* missing|Matplotlib currently does not support"
+    with matplotlib.rc_context(_STYLE), ignoring(no_font):
+        figure = Figure(_FIGURE_INCHES, layout="constrained")
+        ax = draw(ax=figure.subplots())
+        figure.savefig(output, format="svg", metadata=no_metadata)
+    text = output.getvalue()
+    svg = Markup(text[text.index("<svg") :])  # matplotlib has escaped the text within
+    width, height = ax.get_position().size * figure.get_size_inches() * _POINTS_PER_INCH
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    return Drawn(title, svg, [width / (right - left), height / (bottom - top)])
