@@ -24,18 +24,21 @@ PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 
 
 def main() -> None:
-    from benchmarks import chart, formulas, interfaces, many, real_data, resources, tasks
+    from benchmarks import chart, formulas, interfaces, judging, many, real_data, resources, tasks
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
-    timings = interfaces.ALL | many.ALL | {"adult_formula": (formulas.adult_formula, 3)}
-    others = tasks.ALL | resources.ALL | {"splines": formulas.splines}
+    timings = (
+        interfaces.ALL | many.ALL | judging.ALL | {"adult_formula": (formulas.adult_formula, 3)}
+    )
+    others = tasks.ALL | resources.ALL | {"splines": formulas.splines, "growth": judging.growth}
     groups = {
         "real": list(real_data.PROBLEMS),
         "synthetic": list(SYNTHETIC),
         "interfaces": list(interfaces.ALL),
         "many": list(many.ALL),
         "formulas": ["adult_formula", "splines"],
+        "judging": [*judging.ALL, "growth"],
         "others": list(tasks.ALL | resources.ALL),
     }
     arguments = parse(groups)

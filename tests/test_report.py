@@ -15,6 +15,7 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import ConfigError, plots
+from torchlogit.report.alarms import alarms
 
 #: The middle of each marker that the slider moves, from the corner of its plot.
 PLACES = """[...document.querySelectorAll("[id^=marker-]")].flatMap(marker => {
@@ -137,14 +138,14 @@ def test_a_large_prediction_bias_leads_the_page_and_a_sound_model_raises_no_alar
     table = mixed_table(2000)
     torchlogit.fit(table[:1000], target="bought", weight_decay="auto").save("model.safetensors")
     shifted = pl.concat([table[1000:], table[1000:].filter(bought="yes")])
-    for rows, alarms in ((table[1000:], 0), (shifted, 1)):
+    for rows, raised in ((table[1000:], 0), (shifted, 1)):
         rows.write_csv("rows.csv")
         cli("evaluate", "model.safetensors", "rows.csv", "--report", "report.html", "--intervals")
         page = Path("report.html").read_text(encoding="utf-8")
         assert (
             len(re.findall('class="alarm">Large prediction bias', page))
             == page.count('class="alarm"')
-            == alarms
+            == raised
         )
         assert "Choice of penalty" in page and "95% interval" in page
 
@@ -196,3 +197,12 @@ def test_the_report_and_the_plots_take_the_keywords_of_evaluate():
     for plot in (*curves, plots.score_distributions, plots.decision_boundary):
         with pytest.raises(ConfigError, match="Unknown option"):
             plot(fitted, x, y, weight=y)
+
+
+def test_a_softmax_that_is_too_sure_of_itself_is_named():
+    x, y = problem(800, 60, 4)
+    for decay in (1e-6, 1):
+        fitted = torchlogit.fit(x[:200], y[:200], weight_decay=decay)
+        scored = fitted.scored(x[200:], y[200:])
+        found = alarms(scored, scored.results(), {}, intercept=True)
+        assert any("too sure" in alarm for alarm in found) == (decay < 1)

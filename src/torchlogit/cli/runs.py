@@ -16,7 +16,6 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.model_file import FILE_NAME, file_of
 from torchlogit.cli import display
 from torchlogit.cli.datasets import Reader
-from torchlogit.cli.progress import Progress
 from torchlogit.cli.run_folder import Folder, claimed, new_folder
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning, listing
 from torchlogit.fitting.cross_validation import CrossValidation
@@ -31,9 +30,12 @@ from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.data_file import STANDARD_INPUT, locate
 from torchlogit.sources.overlap import refuse_overlap
 from torchlogit.training.entry import join_ranks
+from torchlogit.training.entry import train as train_plainly
 from torchlogit.training.job import Job, Trained
 from torchlogit.training.loggers import Loggers
-from torchlogit.training.trainer import under_trainer
+
+# Entries x outputs. A fit of no more ends sooner than Lightning loads, and needs no checkpoint.
+_QUICK_WORK = 3e7
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,15 @@ class _InView:
     def __call__(self, job: Job, options: TrainingOptions) -> Trained:
         if job.problem.rows.ranks.rank == 0:
             display.columns(job.prepared.encoder)
+        work = job.problem.rows.entries * job.problem.likelihood.outputs
+        if not (options.needs_trainer or work > _QUICK_WORK or self.checkpoint.exists()):
+            trained = train_plainly(job, options)
+            losses = "  ".join(f"{k} {v:.5f}" for k, v in list(trained.history[-1].items())[1:])
+            print(f"epoch {len(trained.history)}  {losses}\n", file=sys.stderr)
+            return trained
+        from torchlogit.cli.progress import Progress
+        from torchlogit.training.trainer import under_trainer
+
         progress = Progress(options.epochs if options.minibatch else None)
         trained = under_trainer(job, options, [progress], self.checkpoint)
         self.chosen, self.loggers = trained.chosen, trained.loggers

@@ -10,10 +10,12 @@ from torchlogit.errors import listing, quote
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import chosen
 from torchlogit.metrics.outcomes import totals_of
+from torchlogit.metrics.probabilities import calibration_of
 
 _CHANCE_ERRORS = 3  # standard errors that chance rarely exceeds; more classes add to it
 _SMALL_BIAS = 0.02  # a smaller bias hardly matters, however certain it is,
 _SMALL_RELATIVE_BIAS = 0.1  # unless it is this much of a rare class's rate
+_OVERCONFIDENT = 0.05  # of the rows; a smaller excess hardly matters
 _WEAK_AUROC = 0.6  # little above the 0.5 of chance
 _FEW_ROWS = 10  # with fewer, one row moves a class's recall by more than a tenth
 _MOST_NAMED = 5  # classes in one sentence
@@ -34,6 +36,7 @@ def alarms(
     observations = observed.weights.reshape(-1)  # for each class or label
     found += _bias(scored, observations, intercept)
     found += _weakness(scored, results, bounds)
+    found += _overconfidence(scored, results)
     found += _scarcity(scored, observations)
     return found
 
@@ -78,6 +81,19 @@ def _weakness(
         low, high = bounds.get(name.partition("_")[2], (0, 1))
         if high < bound if name.startswith("min") else low > bound:
             yield f"These rows miss the threshold's goal, {name} {bound:g}, by more than chance."
+
+
+def _overconfidence(scored: Scored, results: dict[str, Any]) -> Iterator[str]:
+    if scored.rule.structure.thresholded or scored.rule.class_weights or not scored.outcomes.hard:
+        return
+    curve = calibration_of(scored.probabilities, scored.outcomes, bins=1)
+    sure, right = float(curve.predicted), float(curve.observed)
+    by_chance = _CHANCE_ERRORS * math.sqrt(0.25 / results["rows"])
+    if sure - right > max(by_chance, _OVERCONFIDENT):
+        yield (
+            f"The model is too sure: its answers have a mean probability of {sure:.2f}, but "
+            f'{right:.0%} are right. Try weight_decay="auto".'
+        )
 
 
 def _scarcity(scored: Scored, observations: Tensor) -> Iterator[str]:
