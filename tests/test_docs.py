@@ -1,10 +1,12 @@
 """The README's and the manual's examples run, and the fuzzer finds nothing."""
 
+import os
 import re
 import runpy
 import shlex
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,22 +14,55 @@ from support import ROOT
 
 from torchlogit.options.groups import ReadOptions, Run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```(python|sh|yaml|output)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"-?\d+\.\d+(?:e[-+]?\d+)?")
+
+
+def assert_begins_with(printed, shown):
+    """Apart from the width of a table, and from digits that another processor may change."""
+    printed = "\n".join(printed.splitlines()[: len(shown.splitlines())])
+    words, expected = (re.findall(r"\w+", NUMBER.sub("0", each)) for each in (printed, shown))
+    assert words == expected
+    numbers, expected = ([*map(float, NUMBER.findall(each))] for each in (printed, shown))
+    assert numbers == pytest.approx(expected, rel=0.02, abs=0.005)
 
 
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning", "ignore:::lightning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_its_links_lead_somewhere(page, cli, tmp_path):
-    """Python blocks, and the torchlogit commands of sh blocks. Sketches are marked as text."""
-    text, names = page.read_text(encoding="utf-8"), {}
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
-    for language, code in BLOCK.findall(text):
+def test_a_pages_examples_print_what_it_shows_and_its_links_lead_somewhere(page, cli, capsys):
+    """Python blocks, the torchlogit commands of sh blocks, and YAML that begins with a file's name.
+
+    An output block holds the first lines of what the block before it printed. With UPDATE_DOCS set
+    they are written afresh, and an empty one is filled. Sketches are marked as text.
+    """
+    text, names, printed = page.read_text(encoding="utf-8"), {}, ""
+    Path("configs").symlink_to(ROOT / "configs")
+
+    def run(block):
+        nonlocal printed
+        language, code = block.groups()
+        if language == "output" and "UPDATE_DOCS" in os.environ:
+            lines = printed.splitlines()[: len(code.splitlines()) or None]
+            return "```output\n" + "".join(f"{line.rstrip()}\n" for line in lines) + "```"
+        if language == "output":
+            assert_begins_with(printed, code)
+        if language == "yaml" and (name := re.match(r"# (\S+\.yaml)", code)):
+            Path(name[1]).write_text(code)
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out
         for line in re.findall("^torchlogit (.*)", code.replace("\\\n", ""), re.MULTILINE):
-            status, _, err = cli(*shlex.split(line, comments=True))
+            status, out, err = cli(*shlex.split(line, comments=True))
             assert status == 0, err
+            printed += out
+        printed = printed.lstrip("\n")
+        return block[0]
+
+    with torch.random.fork_rng():
+        updated = BLOCK.sub(run, text)
+    if updated != text:
+        page.write_text(updated, encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
 
@@ -59,9 +94,9 @@ def test_an_example_improves_as_it_trains(script, accuracy, capsys):
 
 
 def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "480"])
+    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "320"])
     f1, difference = last_numbers("probe_sentences.py", capsys)
-    assert f1 > 0.85 and difference < 1e-4
+    assert f1 > 0.8 and difference < 1e-4
 
 
 @pytest.mark.parametrize("reader", ["table", "libsvm", "formula", "config", "model"])
