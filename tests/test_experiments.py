@@ -69,3 +69,13 @@ def test_a_logger_gets_the_options_and_final_scores_and_the_config_what_was_chos
         assert resolved[name] is not None and logged[name] == resolved[name]
     scores = pl.read_csv("logs/a/version_0/metrics.csv")["test_auroc"].drop_nulls()
     assert scores.to_list() == [approx(json.loads(Path("run/metrics.json").read_text())["auroc"])]
+
+
+def test_a_sweep_scores_its_runs_on_the_same_rows_and_yields_to_a_flag(cli, monkeypatch):
+    monkeypatch.setattr("torchlogit.cli.runs.render", lambda *_: "")
+    Path("grid.yaml").write_text("l1: 0\nsweep: {weight_decay: [0, 1], seed: [1, 2]}\n")
+    train = ["train", "--config", "base.yaml", "--config", "grid.yaml", "--out", "grid"]
+    assert cli(*train, "--seed", 7)[0] == 0
+    table = pl.read_csv(cli("compare", "grid", "--csv")[1].encode())
+    assert table.select("weight_decay", "rows").rows() == [(0, 60), (1, 60)]
+    assert "holds other runs" in cli(*train, "--overwrite")[2]

@@ -186,3 +186,23 @@ def test_what_cannot_be_split_is_refused():
         torchlogit.fit(data, target="bought", split_by="age", validation=0.2)
     with pytest.raises(ConfigError, match="takes no split_by"):
         torchlogit.cross_validate(data, target="bought", split_by="income")
+
+
+def test_groups_that_all_span_the_latest_rows_and_an_init_that_knows_the_folds_are_refused():
+    (x, y), rows = problem(), np.arange(300)
+    with pytest.raises(DataError, match="every group has some of the latest rows"):
+        torchlogit.fit(x, y, split_by=rows, groups=rows % 10, validation=0.2)
+    with pytest.raises(ConfigError, match="init was trained on these rows"):
+        torchlogit.cross_validate(x, y, init=torchlogit.fit(x, y), solver="adam")
+
+
+def test_drift_counts_weights_and_sees_beyond_the_training_range():
+    data = curved_table().with_columns(w=1 + 19 * (pl.col("x") > 3), flag=(pl.col("z") > 1) * 1)
+    fitted = torchlogit.fit(data, target="y", sample_weight="w")
+    assert fitted.drift(data)["psi"].max() < 1e-12
+    assert fitted.drift(data.with_columns(pl.col("flag") * 1000))["change"][0].startswith(
+        "above 1:"
+    )
+    x, weights = data.select("x", "z").to_numpy(), data["w"]
+    fitted = torchlogit.fit(x, data["y"], sample_weight=weights)
+    assert fitted.drift(x, sample_weight=weights)["psi"].max() < 1e-12

@@ -321,12 +321,20 @@ class Classifier:
 
         return pl.concat(self.reason_chunks(self.open(data, read), count, offset))
 
-    def drift(self, data: object, *, read: ReadKeywords | None = None) -> "pl.DataFrame":
+    def drift(
+        self,
+        data: object,
+        *,
+        sample_weight: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
+    ) -> "pl.DataFrame":
         """How far each column has moved from the training rows, the worst first."""
         from torchlogit.classifier.drift import drift_of
 
+        source = self.open(data, read)
+        weights = self.data_spec.weights(source, sample_weight)
         with own_modes():
-            return drift_of(self, self.encoder.prepare(self.open(data, read)))
+            return drift_of(self, self.encoder.prepare(source), weights)
 
     def trained_on(self, data: object, y: object = None, **how: Unpack[ScoringKeywords]) -> bool:
         """Whether this is the data that the training rows came from, in the same order."""

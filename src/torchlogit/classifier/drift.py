@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import torch
 
+from torchlogit.data.labelled import row_index
 from torchlogit.errors import ConfigError, DataError, InferenceWarning, listing, warn
 from torchlogit.features.drift import Drift, bins_of, compared
 from torchlogit.features.protocol import scoring_rows
@@ -22,13 +23,15 @@ if TYPE_CHECKING:
 _LEAST_SPREAD = 0.01  # of the other rows' deviation, so that a constant column's index is finite
 
 
-def drift_of(model: "Classifier", source: Array | Table) -> pl.DataFrame:
+def drift_of(
+    model: "Classifier", source: Array | Table, weights: np.ndarray | None
+) -> pl.DataFrame:
     """`source` is prepared."""
     if isinstance(source, Table):
         assert isinstance(model.encoder, TableEncoder)
-        found = _of_table(model.encoder, source)
+        found = _of_table(model.encoder, source, weights)
     else:
-        found = _of_matrix(model, source)
+        found = _of_matrix(model, source, weights)
     if unknown := [column for column, drift in found.items() if drift.psi is None]:
         warn(InferenceWarning, f"The model has no summary of {listing(unknown)} to compare with.")
     lines = [(column, *drift) for column, drift in found.items()]
@@ -37,7 +40,7 @@ def drift_of(model: "Classifier", source: Array | Table) -> pl.DataFrame:
     return table.sort("psi", descending=True, nulls_last=True, maintain_order=True)
 
 
-def _of_table(encoder: TableEncoder, table: Table) -> dict[str, Drift]:
+def _of_table(encoder: TableEncoder, table: Table, weights: np.ndarray | None) -> dict[str, Drift]:
     binned = {column: bins_of(term) for column, (term, _) in encoder.watchers.items()}
     known = {column: bins for column, bins in binned.items() if not isinstance(bins, str)}
     counts = {column: np.zeros(len(bins.shares)) for column, bins in known.items()}
@@ -45,7 +48,8 @@ def _of_table(encoder: TableEncoder, table: Table) -> dict[str, Drift]:
     for ids, block in table.located():
         rows += len(ids)
         for column, bins in known.items():
-            counts[column] += bins.counts(block)
+            own = None if weights is None else weights[ids]
+            counts[column] += np.bincount(bins.places(block), own, len(bins.shares))
     if not rows:
         raise DataError(f"{table.name} has no rows.")
     return {
@@ -54,14 +58,15 @@ def _of_table(encoder: TableEncoder, table: Table) -> dict[str, Drift]:
     }
 
 
-def _of_matrix(model: "Classifier", source: Array) -> dict[str, Drift]:
+def _of_matrix(model: "Classifier", source: Array, weights: np.ndarray | None) -> dict[str, Drift]:
     """Only means and deviations are kept, so the index is that of normal distributions."""
     if model.source_digest is None and not model.feature_means.any():
         raise ConfigError("This model was trained elsewhere, so it has no summary of its rows.")
     if not source.rows:
         raise DataError(f"{source.name} has no rows.")
+    every = torch.from_numpy(np.ones(source.rows) if weights is None else weights).to(source.device)
     chunks = [
-        Chunk(x, torch.zeros(len(ids), device=source.device), None, ids)
+        Chunk(x, every.new_zeros(len(ids)), every[row_index(ids)], ids)
         for ids, x in scoring_rows(model.encoder, source, None)
     ]
     moments = measure(Rows(chunks, model.encoder.width, source.device))

@@ -96,9 +96,7 @@ def reasons(
 def _directions(structure: Structure) -> Tensor:
     """The combination of the outputs that argues for each class. (classes, outputs)"""
     if structure.kind == "multilabel":
-        raise ConfigError(
-            "reasons needs one prediction for each row. For multi-label, use explain."
-        )
+        raise ConfigError("reasons needs one prediction for each row. Use Python's clf.explain.")
     if structure.kind == "binary":
         return torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
     if structure.kind == "nested":

@@ -29,6 +29,8 @@ def train(args: Namespace, notes: list[Warning]) -> None:
         given = dict.fromkeys(_WAYS_TO_SCORE - chosen) | given
     configs = args.config or []
     values = reduce(config_file.merged, [*map(config_file.load, configs), given])
+    if isinstance(values.get("sweep"), dict) and "sweep" not in given:  # flags override it too
+        values["sweep"] = {k: v for k, v in values["sweep"].items() if k not in args.options}
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
     planned = sweeps.runs_of(values) if run and run.sweep else {}
     from torchlogit.cli import comparison, display, runs, tables

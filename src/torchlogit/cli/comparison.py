@@ -18,7 +18,7 @@ def run_folders(paths: Sequence[str]) -> list[Path]:
     """Each path is a finished run, or a folder of them."""
     found = []
     for path in map(files.expanded, paths):
-        runs = [*path.glob("metrics.json")] or sorted(path.glob("*/metrics.json"))
+        runs = [*path.glob("metrics.json"), *sorted(path.glob("*/metrics.json"))]
         if not runs:
             raise ConfigError(f"{path} holds no finished run.")
         found += [file.parent for file in runs]

@@ -13,13 +13,12 @@ from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
 from torchlogit.errors import OptionWarning, warn
-from torchlogit.options.groups import FeatureOptions, Run, ScoringOptions
+from torchlogit.options.groups import HOLDOUT, FeatureOptions, Run, ScoringOptions
 from torchlogit.options.keywords import ScoringKeywords
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.opening import Opened, open_source
 from torchlogit.sources.partitions import parquet_files
 
-_HOLDOUT = 0.2  # of the rows
 _READING = [each.name for group in (ScoringOptions, FeatureOptions) for each in fields(group)]
 
 
@@ -54,7 +53,7 @@ class Reader:
         holdout = run.holdout
         if holdout is None:  # an estimate and its p-value should rest on every row
             tested = run.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
-            holdout = 0 if tested and run.split_by is None else _HOLDOUT
+            holdout = 0 if tested and run.split_by is None else HOLDOUT
         if holdout:
             return Datasets(*splits.hold_out(data, holdout, run.seed, "holdout"), "holdout")
         return Datasets(data, data, "training")

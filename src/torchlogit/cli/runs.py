@@ -104,6 +104,8 @@ def train_all(
             "A sweep runs in one process, so it takes no trainer.devices or strategy."
         )
     parent = files.expanded(base.out) if base.out else new_folder(_name_of(base))
+    if others := sorted({file.parent.name for file in parent.glob(f"*/{FILE_NAME}")} - runs.keys()):
+        raise ConfigError(f"{parent} holds other runs, such as {others[0]}. Choose another --out.")
     for name in () if base.overwrite else runs:
         Folder(parent / name).refuse_if_used()
     reader = Reader()

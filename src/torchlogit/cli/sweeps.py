@@ -2,13 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from torchlogit import limits
 from torchlogit.errors import ConfigError, listing
 from torchlogit.options import config_file
-from torchlogit.options.groups import Run
+from torchlogit.options.groups import HOLDOUT, Run
 
 _FIXED = ("out", "overwrite", "sweep")
 _NAME_WIDTH = 80  # characters
@@ -30,4 +31,12 @@ def runs_of(values: dict[str, Any]) -> dict[str, Run]:
         settings = "-".join(f"{key}={value}" for key, value in zip(grid, combination, strict=True))
         plain = re.sub(r"[^\w=.+-]+", "_", settings, flags=re.ASCII)[:_NAME_WIDTH].rstrip("._")
         runs[f"{number:0{len(str(size))}}-{plain}"] = Run.of(own)
+    if len({run.maximum_likelihood for run in runs.values()}) > 1:
+        return {name: _on_common_rows(run) for name, run in runs.items()}
     return runs
+
+
+def _on_common_rows(run: Run) -> Run:
+    """By default a fit for p-values holds nothing out and drops rows, unlike those beside it."""
+    unsaid = run.holdout is None and not (run.cv or run.test)
+    return replace(run, holdout=HOLDOUT if unsaid else run.holdout, missing=run.missing or "mean")

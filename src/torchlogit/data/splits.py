@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import DataError, count, quote
+from torchlogit.errors import DataError, DataWarning, count, quote, warn
 
 _LEFT_OUT = 255
 _STREAMS = {"folds": 0, "holdout": 7, "validation": 10}  # so that one seed gives unrelated splits
@@ -34,6 +34,8 @@ def hold_out(
             f"Change {option}" + (" or set it to 0." if option != "validation" else ".")
         )
     rest = data.subset(~held)
+    if data.times is not None and data.groups is not None:
+        rest = _apart_from(rest, data.groups, held)
     require_every_class(rest, f"outside the {option} rows")
     return rest, data.subset(held)
 
@@ -73,16 +75,25 @@ def require_every_class(data: LabelledData, place: str) -> None:
 
 
 def _latest(data: LabelledData, times: np.ndarray, fraction: float) -> np.ndarray:
-    """Rows of one time stay together, and a group counts as its latest row."""
+    """Rows of one time stay together."""
     active = np.ones(len(times), bool) if data.active is None else data.active
-    if data.groups is not None:
-        latest = np.full(int(data.groups.max()) + 1, -np.inf)
-        np.maximum.at(latest, data.groups[active], times[active])
-        times = latest[data.groups]
     moments, sizes = np.unique(times[active], return_counts=True)
     later = 1 - sizes.cumsum()[:-1] / sizes.sum()  # the share of the rows after each moment
     last_kept = np.abs(later - fraction).argmin() if len(later) else 0
     return active & (times > moments[last_kept])
+
+
+def _apart_from(rest: LabelledData, groups: np.ndarray, held: np.ndarray) -> LabelledData:
+    """Without the earlier rows of held groups, which may neither train nor count as the latest."""
+    apart = rest.subset(~np.isin(groups, groups[held]))
+    if not apart.size:
+        raise DataError(
+            f"{rest.name}: every group has some of the latest rows, so none is left to train on. "
+            "To score the future of known groups, leave groups out."
+        )
+    if left_out := rest.size - apart.size:
+        warn(DataWarning, f"{rest.name}: left out {count(left_out, 'earlier row')} of held groups.")
+    return apart
 
 
 def _deal(

@@ -14,7 +14,6 @@ from torchlogit.errors import quote
 from torchlogit.features.terms.category import Category
 from torchlogit.features.terms.curve import OfNumber
 from torchlogit.features.terms.number import Number
-from torchlogit.features.terms.oddities import Oddity
 from torchlogit.features.terms.protocol import Term
 from torchlogit.features.terms.text import Text
 from torchlogit.sources.table import Block
@@ -39,7 +38,8 @@ class Bins(Protocol):
     def shares(self) -> list[float]:
         """Of the training rows."""
 
-    def counts(self, block: Block) -> np.ndarray: ...
+    def places(self, block: Block) -> np.ndarray:
+        """Each row's bin."""
 
 
 def bins_of(term: Term) -> Bins | str:
@@ -61,25 +61,27 @@ def compared(bins: Bins, counts: np.ndarray) -> Drift:
     then, now = np.array(bins.shares), counts / counts.sum()
     parts = (now - then) * np.log(now.clip(min=_EMPTY) / then.clip(min=_EMPTY))
     worst = int(np.where(now >= then, parts, -1).argmax())
-    change = f"{bins.names[worst]}: {now[worst]:.1%} of rows, against {then[worst]:.1%} in training"
+    change = f"{bins.names[worst]}: {now[worst]:.1%} of rows, against {then[worst]:.1%} of those that trained the model"
     return Drift(float(parts.sum()), change)
 
 
 class _Ranges:
-    def __init__(self, number: Number) -> None:
-        self.number, self.cuts = number, number.cuts or []
-        blank = number.blank_share or 0.0
-        shares = np.diff([0, *(number.shares_below or ()), 1]) * (1 - blank)
-        self.shares = [*shares.tolist(), blank]
-        shown = [number.shown(cut) for cut in self.cuts]
-        between = [f"above {low}, up to {high}" for low, high in pairwise(shown)]
-        ends = [f"up to {shown[0]}", *between, f"above {shown[-1]}"] if shown else ["filled in"]
-        self.names = [*ends, "blank"]
+    """The first and last of its ranges lie outside that of the training rows."""
 
-    def counts(self, block: Block) -> np.ndarray:
-        values = block.numbers_in(self.number.name)
-        places = np.where(np.isnan(values), len(self.cuts) + 1, np.searchsorted(self.cuts, values))
-        return np.bincount(places, minlength=len(self.shares))
+    def __init__(self, number: Number) -> None:
+        assert number.low is not None and number.high is not None
+        cuts, blank = number.cuts or [], number.blank_share or 0.0
+        self.column = number.name
+        self.edges = [np.nextafter(number.low, -np.inf), *cuts, number.high]
+        shares = np.diff([0, 0, *(number.shares_below or ()), 1, 1]) * (1 - blank)
+        self.shares = [*shares.tolist(), blank]
+        low, *shown = map(number.shown, [number.low, *cuts, number.high])
+        between = [f"above {a}, up to {b}" for a, b in pairwise(shown)]
+        self.names = [f"below {low}", f"up to {shown[0]}", *between, f"above {shown[-1]}", "blank"]
+
+    def places(self, block: Block) -> np.ndarray:
+        values = block.numbers_in(self.column)
+        return np.where(np.isnan(values), len(self.edges) + 1, np.searchsorted(self.edges, values))
 
 
 class _Levels:
@@ -87,17 +89,18 @@ class _Levels:
         self.category = replace(category, reference=None)
         shares = np.array(category.shares)
         common = np.flatnonzero(shares >= _RARE)
-        self.places = np.full(len(shares), len(common))
-        self.places[common] = np.arange(len(common))
+        self.by_level = np.full(len(shares), len(common))
+        self.by_level[common] = np.arange(len(common))
         self.shares = [*shares[common].tolist(), float(shares[shares < _RARE].sum()), 0.0]
         levels = [category.levels[at] for at in common]
         self.names = ["blank" if level is None else quote(level) for level in levels]
         self.names += ["rare levels", "unseen levels or blank"]
 
-    def counts(self, block: Block) -> np.ndarray:
-        (entries,), unseen = self.category.encode(block)
-        known = np.bincount(self.places[entries.features], minlength=len(self.shares) - 1)
-        return np.append(known, len(unseen))
+    def places(self, block: Block) -> np.ndarray:
+        (entries,) = self.category.encode(block).entries
+        places = np.full(len(block.rows), len(self.shares) - 1)
+        places[entries.rows] = self.by_level[entries.features]
+        return places
 
 
 class _Texts:
@@ -106,7 +109,8 @@ class _Texts:
         self.names = ["blank", "with no known word", "with known words"]
         self.shares = [blank, 0.0, 1 - blank]
 
-    def counts(self, block: Block) -> np.ndarray:
-        found = self.text.inspect(block, self.text.encode(block))
-        blank, unknown = found[Oddity.BLANK], found[Oddity.UNSEEN]
-        return np.array([blank, unknown, len(block.rows) - blank - unknown])
+    def places(self, block: Block) -> np.ndarray:
+        (entries,), unknown = self.text.encode(block)
+        places = np.zeros(len(block.rows), np.int64)
+        places[unknown], places[entries.rows] = 1, 2
+        return places

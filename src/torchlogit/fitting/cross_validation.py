@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.classifier import Classifier
+from torchlogit.classifier.classifier import Classifier, load
 from torchlogit.classifier.scoring import subgroups_of
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
@@ -16,8 +16,7 @@ from torchlogit.errors import ConfigError, TorchlogitError, muted
 from torchlogit.fitting.single import fit_labelled, read_arguments
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.rule import Rule
-from torchlogit.options import checks
-from torchlogit.options.groups import Options, checked
+from torchlogit.options.groups import Options
 from torchlogit.runtime.devices import own_modes
 
 if TYPE_CHECKING:
@@ -27,16 +26,17 @@ _FOR_THE_FINAL_FIT = ("logger", "callbacks", "enable_checkpointing")  # of a Tra
 
 
 def cross_validate(
-    x: object = None, y: object = None, folds: int = 5, **keywords: Any
+    x: object = None, y: object = None, folds: int | None = None, **keywords: Any
 ) -> "CrossValidation":
     """Score each row by a model that knew nothing of it. The keywords are `fit`'s.
 
     The encoding, the penalty and the threshold are all learnt or chosen inside each fold.
+    `folds` is 5 by default.
     """
-    folds = checked("folds", checks.integer(2, 100), folds)
+    keywords |= {} if folds is None else {"folds": folds}
     with own_modes():
         data, options = read_arguments(x, y, keywords)
-        return CrossValidation.of(data, options, folds)
+        return CrossValidation.of(data, options, options.fold_count)
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +50,9 @@ class CrossValidation:
     def of(cls, data: LabelledData, options: Options, folds: int) -> "CrossValidation":
         if data.times is not None:
             raise ConfigError("Folds are drawn at random, so cross-validation takes no split_by.")
+        init = load(options.init) if isinstance(options.init, str) else options.init
+        if init and (options.minibatch or options.patience) and init.trained_on(data):
+            raise ConfigError("init was trained on these rows, so every fold would know its own.")
         kept = {k: v for k, v in (options.trainer or {}).items() if k not in _FOR_THE_FINAL_FIT}
         options = replace(options, trainer=kept or None, inference=False, cluster=None)
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)

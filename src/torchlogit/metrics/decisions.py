@@ -4,6 +4,7 @@
 `positive` names the positive one of two labels that are not 0 and 1.
 """
 
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -227,6 +228,8 @@ def expected_cost(
     positive: object = None,
 ) -> float:
     """The mean cost of a row's mistakes, for two classes or summed over several labels."""
+    if not all(isinstance(each, numbers.Real) and float(each) >= 0 for each in (cost_fp, cost_fn)):
+        raise ConfigError("cost_fp and cost_fn must be numbers, 0 or more.")
     matrix = confusion_matrix(predicted, actual, sample_weight=sample_weight, positive=positive)
     if not matrix.multilabel and len(matrix.labels) > 2:
         raise ConfigError("expected_cost is for two classes or multi-label.")

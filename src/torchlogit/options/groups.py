@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+HOLDOUT = 0.2  # of the rows
 _FOLDS = 5
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
