@@ -201,7 +201,7 @@ def test_drift_counts_weights_and_sees_beyond_the_training_range():
     fitted = torchlogit.fit(data, target="y", sample_weight="w")
     assert fitted.drift(data)["psi"].max() < 1e-12
     assert fitted.drift(data.with_columns(pl.col("flag") * 1000))["change"][0].startswith(
-        "above 1:"
+        "far above 1:"
     )
     x, weights = data.select("x", "z").to_numpy(), data["w"]
     fitted = torchlogit.fit(x, data["y"], sample_weight=weights)

@@ -61,23 +61,25 @@ def compared(bins: Bins, counts: np.ndarray) -> Drift:
     then, now = np.array(bins.shares), counts / counts.sum()
     parts = (now - then) * np.log(now.clip(min=_EMPTY) / then.clip(min=_EMPTY))
     worst = int(np.where(now >= then, parts, -1).argmax())
-    change = f"{bins.names[worst]}: {now[worst]:.1%} of rows, against {then[worst]:.1%} of those that trained the model"
-    return Drift(float(parts.sum()), change)
+    shares = f"{now[worst]:.1%} of rows, against {then[worst]:.1%} of those that trained the model"
+    return Drift(float(parts.sum()), f"{bins.names[worst]}: {shares}")
 
 
 class _Ranges:
-    """The first and last of its ranges lie outside that of the training rows."""
+    """The first and last of its ranges lie beyond that of the training rows, by as much again."""
 
     def __init__(self, number: Number) -> None:
         assert number.low is not None and number.high is not None
         cuts, blank = number.cuts or [], number.blank_share or 0.0
         self.column = number.name
-        self.edges = [np.nextafter(number.low, -np.inf), *cuts, number.high]
+        width = number.high - number.low
+        self.edges = [np.nextafter(number.low - width, -np.inf), *cuts, number.high + width]
         shares = np.diff([0, 0, *(number.shares_below or ()), 1, 1]) * (1 - blank)
         self.shares = [*shares.tolist(), blank]
-        low, *shown = map(number.shown, [number.low, *cuts, number.high])
+        low, high, *shown = map(number.shown, [number.low, number.high, *cuts])
         between = [f"above {a}, up to {b}" for a, b in pairwise(shown)]
-        self.names = [f"below {low}", f"up to {shown[0]}", *between, f"above {shown[-1]}", "blank"]
+        inside = [f"up to {shown[0]}", *between, f"above {shown[-1]}"] if shown else ["filled in"]
+        self.names = [f"far below {low}", *inside, f"far above {high}", "blank"]
 
     def places(self, block: Block) -> np.ndarray:
         values = block.numbers_in(self.column)

@@ -54,7 +54,13 @@ class CrossValidation:
         if init and (options.minibatch or options.patience) and init.trained_on(data):
             raise ConfigError("init was trained on these rows, so every fold would know its own.")
         kept = {k: v for k, v in (options.trainer or {}).items() if k not in _FOR_THE_FINAL_FIT}
-        options = replace(options, trainer=kept or None, inference=False, cluster=None)
+        options = replace(
+            options,
+            trainer=kept or None,
+            inference=False,
+            cluster=None,
+            folds=options.folds or folds,
+        )
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
         for fold, (rest, held) in enumerate(splits.folds(data, folds, options.seed)):
             try:
