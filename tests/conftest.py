@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -22,6 +23,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every collection would search the million objects that imports have made
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
@@ -30,6 +32,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def blank_plots(monkeypatch):
+    """Drawing a report's plots takes most of a small run. Other tests draw and check them."""
+    from torchlogit.report import figures
+
+    monkeypatch.setattr(figures, "_drawn", lambda title, _: figures.Drawn(title, "", [1, 1]))
 
 
 @pytest.fixture

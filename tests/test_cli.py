@@ -50,6 +50,7 @@ def test_train_predict_and_evaluate_agree(cli):
     )
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_the_holdout_is_stratified_and_trains_nothing(cli):
     cli(*TRAIN, "--out", "part")
     cli(*TRAIN, "--out", "all", "--holdout", 0)
@@ -67,6 +68,7 @@ def test_the_holdout_is_stratified_and_trains_nothing(cli):
     assert torchlogit.load("part").weight_decay == 1 / 240
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_saved_config_repeats_its_run_from_anywhere(cli, monkeypatch, tmp_path):
     flags = [
         "--solver",
@@ -129,6 +131,7 @@ def test_flags_override_a_config_wherever_they_stand_and_labels_stay_text(cli):
         (["train", "--resume", "nowhere"], "", "nothing to resume"),
     ],
 )
+@pytest.mark.usefixtures("blank_plots")
 def test_a_mistake_is_a_short_message_with_status_2_and_leaves_nothing(cli, words, config, message):
     Path("c.yaml").write_text(config)
     status, out, err = cli(*words, "--config", "c.yaml")
@@ -137,6 +140,7 @@ def test_a_mistake_is_a_short_message_with_status_2_and_leaves_nothing(cli, word
     assert sorted(file.name for file in Path().iterdir()) == ["c.yaml", "rows.csv"]
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_finished_run_is_replaced_only_when_asked_and_only_by_a_finished_one(cli):
     cli(*TRAIN, "--out", "run")
     before = Path("run/model.safetensors").read_bytes()
@@ -148,11 +152,13 @@ def test_a_finished_run_is_replaced_only_when_asked_and_only_by_a_finished_one(c
     assert Path("run/model.safetensors").read_bytes() != before
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_folder_in_use_is_refused(cli):
     with claimed("run", "", overwrite=False, resume=False):
         assert "Another run" in cli(*TRAIN, "--out", "run", "--overwrite")[2]
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_predict_never_damages_a_file(cli):
     cli(*TRAIN, "--out", "run")
     Path("bad.csv").write_text("age,city,income\n4O,Oslo,1\n")
@@ -188,6 +194,7 @@ def test_users_text_stays_text_in_the_terminal(cli):
     assert all(text in shown for text in ("[bold]y[/]", "[red]:smile:", "\\x1b[2Jn"))
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_summary_prints_tests_only_when_they_are_valid(cli):
     cli(*TRAIN, "--weight_decay", 0, "--out", "plain")
     cli(*TRAIN, "--out", "penalised")
@@ -200,6 +207,7 @@ def test_summary_prints_tests_only_when_they_are_valid(cli):
     assert table.equals(torchlogit.load("plain").summary("robust"))
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_threshold_can_be_chosen_again(cli):
     cli(*TRAIN, "--out", "run")
     mixed_table(seed=5).write_csv("new.csv")
@@ -223,6 +231,7 @@ def test_a_threshold_can_be_chosen_again(cli):
     ("logger", "written"),
     [("CSVLogger", "metrics.csv"), ("lightning.pytorch.loggers.TensorBoardLogger", "events.*")],
 )
+@pytest.mark.usefixtures("blank_plots")
 def test_a_config_can_set_any_lightning_logger(cli, logger, written):
     spec = {"class_path": logger, "init_args": {"save_dir": "logs"}}
     Path("c.yaml").write_text(yaml.safe_dump({"trainer": {"logger": spec}, "validation": 0.2}))
@@ -237,6 +246,7 @@ def test_a_config_can_set_any_lightning_logger(cli, logger, written):
     assert logged == approx(pl.read_csv("run/history.csv")["val_loss"].to_list())
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_arrays_train_from_npy_files(cli):
     table = mixed_table().drop_nulls()
     np.save("x.npy", table.select("age", "income").to_numpy())
@@ -263,6 +273,7 @@ def test_the_shipped_configs_train_well(cli, name, accuracy):
 
 
 @pytest.mark.parametrize("multiclass", ["ovr", "[[[0, 6], [[1, 8], [4, 7]]], [[2, 3], [5, 9]]]"])
+@pytest.mark.usefixtures("blank_plots")
 def test_digits_trains_with_other_class_structures(cli, multiclass):
     assert cli("train", "example:digits", "--multiclass", multiclass, "--out", "run")[0] == 0
     assert results("run")["accuracy"] > 0.9

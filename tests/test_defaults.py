@@ -16,6 +16,7 @@ from support import mixed_table
 import torchlogit
 from torchlogit import ConfigError, DataError, DataWarning, LeakWarning, OptionWarning
 
+pytestmark = pytest.mark.usefixtures("blank_plots")
 TABLE = mixed_table(400)
 quietly = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 

@@ -13,6 +13,8 @@ import torchlogit
 from torchlogit import ConfigError
 from torchlogit.sources import delimited
 
+pytestmark = pytest.mark.usefixtures("blank_plots")
+
 
 @pytest.fixture(autouse=True)
 def config():
@@ -34,7 +36,6 @@ def test_fit_reads_configs_in_order_under_its_own_keywords():
 def test_a_sweep_reads_its_data_once_and_each_run_can_be_repeated(cli, monkeypatch):
     opened, read = [], delimited.read_delimited
     monkeypatch.setattr(delimited, "read_delimited", lambda *a: opened.append(1) or read(*a))
-    monkeypatch.setattr("torchlogit.cli.runs.render", lambda *_: "")
     Path("grid.yaml").write_text("sweep:\n  ignore: [[age], [city]]\n  seed: [0, 1]\n")
     configs = ["--config", "base.yaml", "--config", "grid.yaml"]
     status, printed, _ = cli("train", *configs, "--out", "grid")
@@ -71,8 +72,7 @@ def test_a_logger_gets_the_options_and_final_scores_and_the_config_what_was_chos
     assert scores.to_list() == [approx(json.loads(Path("run/metrics.json").read_text())["auroc"])]
 
 
-def test_a_sweep_scores_its_runs_on_the_same_rows_and_yields_to_a_flag(cli, monkeypatch):
-    monkeypatch.setattr("torchlogit.cli.runs.render", lambda *_: "")
+def test_a_sweep_scores_its_runs_on_the_same_rows_and_yields_to_a_flag(cli):
     Path("grid.yaml").write_text("l1: 0\nsweep: {weight_decay: [0, 1], seed: [1, 2]}\n")
     train = ["train", "--config", "base.yaml", "--config", "grid.yaml", "--out", "grid"]
     assert cli(*train, "--seed", 7)[0] == 0

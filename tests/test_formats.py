@@ -24,6 +24,7 @@ from support import mixed_table
 import torchlogit
 from torchlogit import DataError, DataWarning
 
+pytestmark = pytest.mark.usefixtures("blank_plots")
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:

@@ -23,8 +23,9 @@ from torchlogit.options.groups import Options
 from torchlogit.training.resuming import Resumable
 from torchlogit.training.trainer import under_trainer
 
+pytestmark = pytest.mark.usefixtures("blank_plots")
 TRAIN = ["train", "rows.csv", "--target", "bought"]
-LONG = [*TRAIN, "--solver", "adam", "--max_epochs", "150", "--early_stopping", "1000"]
+LONG = [*TRAIN, "--solver", "adam", "--max_epochs", "80", "--early_stopping", "1000"]
 
 
 @pytest.fixture

@@ -11,7 +11,10 @@ from pytest import approx
 
 import torchlogit
 
-pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning"),
+    pytest.mark.usefixtures("blank_plots"),
+]
 
 ADULT = "age workclass fnlwgt education education-num marital-status occupation relationship race "
 ADULT += "sex capital-gain capital-loss hours-per-week native-country income"

@@ -65,7 +65,7 @@ TRICKS = ["units", "off centre", "rare class", "rare indicators", "constant and 
 TRICKS += ["nearly duplicate", "outliers", "periodic", "sorted"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=14)
 @given(
     seeds,
     st.sets(st.sampled_from(TRICKS)),

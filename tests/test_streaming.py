@@ -18,7 +18,10 @@ from torchlogit.sources import columnar, delimited
 from torchlogit.sources.opening import open_source
 from torchlogit.training import loaders
 
-pytestmark = pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning"),
+    pytest.mark.usefixtures("blank_plots"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -43,7 +43,7 @@ class Calibrator(nn.Module):
     @property
     def temperature(self) -> float | Tensor:
         """What the logits are divided by. For vector scaling, one for each output."""
-        return 1 / self.scale if self.scale.ndim else 1 / float(self.scale)
+        return 1 / self.scale if self.scale.ndim else 1 / self.scale.item()
 
     def forward(self, logits: Tensor) -> Tensor:
         logits = torch.as_tensor(logits)
