@@ -1,9 +1,12 @@
-"""Parquet and Arrow files as tables."""
+"""Parquet and Arrow files as tables.
 
-from collections.abc import Callable, Iterator
+pyarrow reads both, because polars' own readers can end the process on a damaged file.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,19 +26,24 @@ from torchlogit.sources.table import STREAM_BYTES, Block, Table, unique_names
 _BLOCK_CELLS = 2**21  # bounds the memory of a streamed pass
 _ARROW = b"ARROW1"
 _BYTES_PER_CELL = 4  # a guess at a file's size once it is read
-_FAULTS = (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError)
+_BUFFER_BYTES = 2**16  # for each column, so that a large row group is never held whole
+_FAULTS = (
+    *(pa.ArrowException, OSError, UnicodeError, OverflowError),
+    *(pl.exceptions.PolarsError, pl.exceptions.PanicException),
+    TypeError,  # pandas cannot read back the intervals that it writes
+)
 
 
 class _Stored(NamedTuple):
-    """What one file holds."""
+    """What one file holds. Its rows are in groups, which can be read apart."""
 
-    rows: Callable[[range], pl.DataFrame]
-    height: int
+    sizes: list[int]  # of the groups
+    batches: Callable[[range], Iterable[pa.RecordBatch]]  # of some groups, in order
     schema: pa.Schema
     orders: dict[str, list[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Part:
     """One file, with the columns that its path adds."""
 
@@ -48,7 +56,8 @@ class _Part:
     def open(cls, path: Path, format: str, added: dict[str, pl.Expr]) -> "_Part":
         with _readable(path, format):
             stored = _open_parquet(path) if format == "Parquet" else _open_arrow(path)
-        added = {name: value for name, value in added.items() if name not in stored.schema.names}
+            own = stored.schema.names
+        added = {name: value for name, value in added.items() if name not in own}
         return cls(path, format, stored, added)
 
     @property
@@ -57,16 +66,20 @@ class _Part:
 
     @property
     def height(self) -> int:
-        return self.stored.height
+        return sum(self.stored.sizes)
 
     @property
     def indexes(self) -> set[str]:
         return arrow_types.stored_indexes(self.stored.schema)
 
-    def block(self, rows: range, index: int) -> Block:
+    def blocks(self, wanted: dict[int, range]) -> Iterator[Block]:
+        """`wanted` has the rows of each block, by its index. They follow one another."""
         with _readable(self.path, self.format):
-            frame = arrow_types.with_plain_types(self.stored.rows(rows)).with_columns(**self.added)
-        return Block(frame, index, str(self.path), range(rows.start + 1, rows.stop + 1), "row")
+            for index, table in zip(wanted, _tables(self.stored, [*wanted.values()]), strict=True):
+                table.validate(full=True)  # Arrow trusts a file's offsets, and may crash on them
+                frame = arrow_types.with_plain_types(arrow_types.as_frame(table))
+                numbers = range(wanted[index].start + 1, wanted[index].stop + 1)
+                yield Block(frame.with_columns(**self.added), index, str(self.path), numbers, "row")
 
 
 def read_columnar(file: DataFile, read: ReadOptions, ranks: Ranks) -> Table:
@@ -82,9 +95,8 @@ def read_columnar(file: DataFile, read: ReadOptions, ranks: Ranks) -> Table:
         slices += [(part, rows) for rows in split_rows(range(part.height), step)]
 
     def load() -> Iterator[Block]:
-        for index in ranks.share(len(slices)):
-            part, rows = slices[index]
-            yield part.block(rows, index)
+        for part, indices in groupby(ranks.share(len(slices)), lambda index: slices[index][0]):
+            yield from part.blocks({index: slices[index][1] for index in indices})
 
     size = _BYTES_PER_CELL * len(columns) * sum(part.height for part in parts)
     streamed = size > STREAM_BYTES if read.stream is None else read.stream
@@ -118,15 +130,30 @@ def _open_all(file: DataFile) -> list[_Part]:
 
 
 def _open_parquet(path: Path) -> _Stored:
-    with parquet.ParquetFile(path) as file:
-        schema, height = file.schema_arrow, file.metadata.num_rows
-        ordered = arrow_types.ordered_columns(schema)
+    def opened() -> parquet.ParquetFile:
+        return parquet.ParquetFile(
+            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+
+    def batches(groups: range) -> Iterator[pa.RecordBatch]:
+        with opened() as file:
+            yield from file.iter_batches(block_rows(_BLOCK_CELLS, len(schema)), list(groups))
+
+    with opened() as file:
+        schema = file.schema_arrow
+        sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+        if min(sizes, default=0) < 0 or sum(sizes) != file.metadata.num_rows:
+            raise pa.ArrowInvalid("its counts of rows disagree.")
         orders = {}
-        if ordered and file.num_row_groups:
+        if sizes and (ordered := arrow_types.ordered_columns(schema)):
             orders = arrow_types.declared_orders(file.read_row_group(0, ordered))
-    scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    orders |= enum_orders(scan.collect_schema())
-    return _Stored(lambda rows: scan.slice(rows.start, len(rows)).collect(), height, schema, orders)
+    return _Stored(sizes, batches, schema, orders | _enum_orders(schema))
+
+
+def _enum_orders(schema: pa.Schema) -> dict[str, list[Any]]:
+    """polars notes the levels of an Enum beside its column, as Parquet keeps only those in use."""
+    noted = [each for each in schema if each.metadata and pa.types.is_dictionary(each.type)]
+    return enum_orders(pl.Schema(pa.schema(noted)))
 
 
 def _open_arrow(path: Path) -> _Stored:
@@ -139,23 +166,34 @@ def _open_arrow(path: Path) -> _Stored:
         table = pa.ipc.open_stream(mapped).read_all()
         batches = table.to_batches()
         schema, number, batch = table.schema, len(batches), batches.__getitem__
-    batch = lru_cache(1)(batch)  # one batch may be cut into several blocks
-    starts = np.cumsum([0, *(len(batch(at)) for at in range(number))])
-
-    def rows(wanted: range) -> pl.DataFrame:
-        first, last = (starts.searchsorted([wanted[0], wanted[-1]], "right") - 1).tolist()
-        table = pa.Table.from_batches([batch(at) for at in range(first, last + 1)])
-        table.validate(full=True)  # Arrow trusts a file's offsets, and crashes if they are wrong
-        return arrow_types.as_frame(table.slice(wanted.start - starts[first], len(wanted)))
-
+    sizes = [len(batch(at)) for at in range(number)]
     orders = arrow_types.declared_orders(batch(0)) if number else {}
-    return _Stored(rows, int(starts[-1]), schema, orders)
+    return _Stored(sizes, lambda groups: map(batch, groups), schema, orders)
+
+
+def _tables(stored: _Stored, wanted: list[range]) -> Iterator[pa.Table]:
+    """The rows of each range, from one pass over the groups that hold them."""
+    starts = np.cumsum([0, *stored.sizes])
+    first, last = (starts.searchsorted([wanted[0][0], wanted[-1][-1]], "right") - 1).tolist()
+    batches = iter(stored.batches(range(first, last + 1)))
+    held: list[pa.RecordBatch] = []
+    end = int(starts[first])  # of the rows that have been read
+    for rows in wanted:
+        while end < rows.stop:
+            if (batch := next(batches, None)) is None:
+                raise pa.ArrowInvalid("it holds fewer rows than it declares.")
+            held = [*held, batch] if end > rows.start else [batch]
+            end += len(batch)
+        table = pa.Table.from_batches(held)
+        table = table.slice(len(table) - (end - rows.start))
+        yield table.slice(0, len(rows))
+        held = table.slice(len(rows)).to_batches()
 
 
 @contextmanager
 def _readable(path: Path, format: str) -> Iterator[None]:
     try:
         yield
-    except (*_FAULTS, TypeError) as error:  # pandas cannot read back the intervals it writes
+    except _FAULTS as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"{path} cannot be read as {format}: {cause}") from None

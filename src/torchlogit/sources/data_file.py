@@ -21,7 +21,10 @@ from torchlogit.sources import formats
 
 STANDARD_INPUT = ("-", "/dev/stdin")
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst", ".zip")
-_FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+UNPACKING_FAULTS = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+    RuntimeError,  # zipfile's, for a password or a kind of compression that it lacks
+)
 _STEP_BYTES = 2**22
 
 
@@ -81,7 +84,7 @@ class DataFile:
             local = fsspec.filesystem("file")
             with local.open(str(self.path.absolute()), "rb", compression="infer") as stream:
                 yield stream
-        except (*_FAULTS, ZstdError) as error:
+        except (*UNPACKING_FAULTS, ZstdError) as error:
             cause = getattr(error, "strerror", None) or error
             raise DataError(f"Cannot read {self.name}: {cause}.") from None
 
@@ -114,7 +117,7 @@ class DataFile:
             with zipfile.ZipFile(self.path) as archive:
                 members = [each for each in archive.namelist() if not each.startswith("__MACOSX/")]
                 locked = any(each.flag_bits & 1 for each in archive.infolist())
-        except _FAULTS as error:
+        except (*UNPACKING_FAULTS, UnicodeError) as error:
             raise DataError(f"Cannot read {self.name} as a zip archive: {error}.") from None
         if len(members) != 1 or locked:
             held = "has a password" if locked else f"holds {listing(members) or 'nothing'}"

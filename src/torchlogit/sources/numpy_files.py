@@ -2,17 +2,20 @@
 
 import math
 import zipfile
-import zlib
 from dataclasses import replace
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
 from torchlogit.errors import DataError, listing
 from torchlogit.sources.arrays import Array, as_array_source
-from torchlogit.sources.data_file import DataFile
+from torchlogit.sources.data_file import UNPACKING_FAULTS, DataFile
 
-_FAULTS = (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error)
+_FAULTS = (
+    *(*UNPACKING_FAULTS, ValueError, LookupError, TypeError, OverflowError),
+    *(SyntaxError, TokenError),  # of a header, which is a Python literal
+)
 _BYTES_PER_ROW = 64  # what a fit holds for a sparse row, even an empty one
 
 
@@ -20,7 +23,7 @@ def load_array(path: Path) -> np.ndarray:
     """An .npy file, mapped into memory."""
     try:
         return np.load(path, mmap_mode="r", allow_pickle=False)
-    except (*_FAULTS, OverflowError) as error:
+    except _FAULTS as error:
         raise DataError(f"{path} cannot be read as a NumPy array: {error}") from None
 
 
@@ -39,7 +42,7 @@ def read_npz(file: DataFile) -> Array:
             arrays["x"] = sparse.load_npz(file.path)
     except DataError:
         raise
-    except (*_FAULTS, IndexError) as error:
+    except _FAULTS as error:
         raise DataError(f"{file.name} cannot be read as .npz: {error}") from None
     if "x" not in arrays:
         raise DataError(f"{file.name} must hold arrays named x and y, but has {listing(arrays)}.")

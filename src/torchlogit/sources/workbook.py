@@ -3,7 +3,6 @@
 import datetime
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources import header
 from torchlogit.sources.cells import fold, unambiguous
-from torchlogit.sources.data_file import DataFile
+from torchlogit.sources.data_file import UNPACKING_FAULTS, DataFile
 from torchlogit.sources.frames import frame_table
 from torchlogit.sources.stray_rows import without_stray_rows
 from torchlogit.sources.table import Block, Table, unique_names
@@ -31,6 +30,7 @@ _DURATION = r"^(1899-12-31|1900-0[12]-[0-9]{2}) [0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-
 _EXTENT = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]{1,8})"')
 _EXTENT_BYTES = 4096  # it comes at the start of a sheet
 _LETTERS = 26
+_FAULTS = (*UNPACKING_FAULTS, UnicodeError, fastexcel.FastExcelError, pl.exceptions.PanicException)
 
 
 @dataclass(frozen=True)
@@ -164,6 +164,6 @@ def _column_number(letters: bytes) -> int:
 def _readable(file: DataFile) -> Iterator[None]:
     try:
         yield
-    except (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, OSError) as error:
+    except _FAULTS as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"{file.name} cannot be read as an Excel workbook: {cause}") from None
