@@ -23,6 +23,7 @@ import torchlogit
 from benchmarks.race import fit
 from benchmarks.timing import best_time
 from benchmarks.workloads import dense
+from torchlogit.data.encoding import rows_of
 from torchlogit.data.loading import load_training
 from torchlogit.options.groups import Options
 from torchlogit.training.containment import quiet
@@ -109,7 +110,7 @@ def mixed_table(rows: int) -> pl.DataFrame:
 def read_and_encode(file: Path) -> int:
     options = Options(target="label")
     data = load_training(file, None, options)
-    return data.rows(data.learn_encoder(options), torch.device("cpu")).count
+    return rows_of(data, data.learn_encoder(options), torch.device("cpu")).count
 
 
 def reading() -> str:

@@ -93,6 +93,15 @@ def muted() -> Iterator[None]:
         _MUTED.reset(token)
 
 
+@contextmanager
+def blaming(part: str) -> Iterator[None]:
+    """Begin any error of ours with the name of the fold or fit that it came from."""
+    try:
+        yield
+    except TorchlogitError as error:
+        raise type(error)(f"{part}: {error}") from None
+
+
 def printable(value: object, limit: int = 80) -> str:
     """A user's text on one line, with control characters spelt out so no terminal obeys them."""
     text = str(value)

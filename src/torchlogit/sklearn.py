@@ -21,7 +21,7 @@ from torchlogit.errors import (
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.fitting.single import fit
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime.devices import own_modes
 

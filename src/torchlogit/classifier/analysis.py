@@ -13,9 +13,10 @@ from torchlogit.errors import ConfigError, DataError, DataWarning, InferenceWarn
 from torchlogit.features.protocol import scoring_rows
 from torchlogit.inference.estimates import Estimates
 from torchlogit.inference.summary import coefficient_table, tails
+from torchlogit.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.objective.coordinates import bias_first, feature_part, with_bias
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.runtime.process import require_polars_threads
 from torchlogit.sources.cells import find
 from torchlogit.sources.protocol import Source
@@ -34,7 +35,7 @@ class Analysis:
     level: float
 
     @classmethod
-    def of(cls, model: "Classifier", errors: str | None, level: float = 0.95) -> "Analysis":
+    def of(cls, model: "Classifier", errors: str | None, level: float = USUAL_LEVEL) -> "Analysis":
         require_polars_threads()
         kind = checked("errors", _KINDS, errors or model.default_errors)
         if model.standard_errors and kind not in model.standard_errors:

@@ -19,18 +19,20 @@ from torchlogit.classifier.thresholds import (
     is_goal,
     require_positive,
 )
+from torchlogit.data.digests import source_digest
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import DataSpec, require_binary_offset
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.sparse import Sparse
+from torchlogit.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.rule import Rule
+from torchlogit.metrics.rule import EVEN, Rule
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label, PerRow, ReadKeywords, ScoringKeywords, Threshold
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
@@ -104,7 +106,7 @@ class Classifier:
             weight=weight,
             bias=bias,
             classes=class_names(classes, structure),
-            rule=fixed_rule(structure, 0.5),
+            rule=fixed_rule(structure, EVEN),
             encoder=ArrayEncoder(linear.in_features, sparse=False),
             data_spec=DataSpec(positive_named=True),
             feature_means=means,
@@ -217,7 +219,7 @@ class Classifier:
         """
         level = None
         if intervals:
-            level = 0.95 if intervals is True else checked("intervals", _LEVEL, intervals)
+            level = USUAL_LEVEL if intervals is True else checked("intervals", _LEVEL, intervals)
         with own_modes():
             return self.scored(data, y, threshold=threshold, **how).results(level)
 
@@ -232,7 +234,7 @@ class Classifier:
         self.rule = chosen_rule(self.structure, goal, self.classes, *rows)
         return self.threshold
 
-    def summary(self, errors: str | None = None, level: float = 0.95) -> "pl.DataFrame":
+    def summary(self, errors: str | None = None, level: float = USUAL_LEVEL) -> "pl.DataFrame":
         """Coefficients and odds ratios, with Wald tests and intervals where those are valid.
 
         `errors` is "classical", "robust" or "cluster"; the default is `default_errors`. Each level
@@ -256,7 +258,7 @@ class Classifier:
     def predict_interval(
         self,
         data: object,
-        level: float = 0.95,
+        level: float = USUAL_LEVEL,
         *,
         errors: str | None = None,
         offset: "PerRow | None" = None,
@@ -273,7 +275,7 @@ class Classifier:
     def margins(
         self,
         data: object,
-        level: float = 0.95,
+        level: float = USUAL_LEVEL,
         *,
         errors: str | None = None,
         sample_weight: "PerRow | None" = None,
@@ -302,8 +304,7 @@ class Classifier:
 
         source = self.open(data, read)
         offsets = self._offsets(source, offset)
-        model = (self.encoder, self.weight, self.bias, self.feature_means, self.output_names)
-        table = contributions(*model, self._encoded(source))
+        table = contributions(self, self._encoded(source))
         if offsets is None:
             return table
         return table.with_columns(**{"(offset)" if "offset" in table else "offset": offsets})
@@ -338,7 +339,7 @@ class Classifier:
 
     def trained_on(self, data: object, y: object = None, **how: Unpack[ScoringKeywords]) -> bool:
         """Whether this is the data that the training rows came from, in the same order."""
-        return self.labelled(data, y, **how).source_digest() == self.source_digest
+        return source_digest(self.labelled(data, y, **how)) == self.source_digest
 
     def encode(self, data: object, *, read: ReadKeywords | None = None) -> Tensor:
         """The dense features that `module` takes. (rows, features)"""
@@ -378,8 +379,7 @@ class Classifier:
         from torchlogit.classifier.explanations import reasons
 
         count = checked("reasons", checks.integer(1, limits.REASONS), count)
-        model = (self.encoder, self.weight, self.bias, self.feature_means, self.rule)
-        return reasons(*model, self._encoded(source), self._offsets(source, offset), count)
+        return reasons(self, self._encoded(source), self._offsets(source, offset), count)
 
     def scored(
         self,
@@ -420,7 +420,7 @@ class Classifier:
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.float32 else torch.float64
 
-    def _analysis(self, errors: str | None, level: float = 0.95) -> "Analysis":
+    def _analysis(self, errors: str | None, level: float = USUAL_LEVEL) -> "Analysis":
         from torchlogit.classifier.analysis import Analysis  # which loads polars
 
         return Analysis.of(self, errors, level)

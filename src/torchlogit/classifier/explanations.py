@@ -1,6 +1,7 @@
 """Each term's share of each row's logit."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -10,34 +11,27 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.data.labelled import row_index
 from torchlogit.errors import ConfigError, DataError
-from torchlogit.features.protocol import Encoded, Encoder
+from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.chunk import logits_of
-from torchlogit.metrics.rule import Rule
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.devices import CPU
+
+if TYPE_CHECKING:
+    from torchlogit.classifier.classifier import Classifier
 
 _REASON_CELLS = 2**21  # rows x terms at a time
 _NO_PUSH = 1e-12  # of a logit: rounding
 
 
-def contributions(
-    encoder: Encoder,
-    weight: Tensor,
-    bias: Tensor,
-    means: Tensor,
-    outputs: Sequence[object],
-    pieces: Iterable[Encoded],
-) -> pl.DataFrame:
+def contributions(model: "Classifier", pieces: Iterable[Encoded]) -> pl.DataFrame:
     """A line for each row and output, and a column for each term.
 
-    They are measured from the average training row, `means`, whose logit is the baseline.
+    They are measured from the average training row, whose logit is the baseline.
     """
-    terms = encoder.term_names()
-    extended, owners = encoder.extend(weight), encoder.owners()
-    average = weight.new_zeros(len(weight), len(terms))  # (outputs, terms)
-    average.index_add_(1, owners[: encoder.width], weight * means)
+    encoder, outputs = model.encoder, model.output_names
+    terms, average = encoder.term_names(), _average_shares(model, model.weight)
 
-    shares = _shares(pieces, extended, owners, average)
+    shares = _shares(pieces, encoder.extend(model.weight), encoder.owners(), average)
     rows = len(shares)
     lines = shares.flatten(0, 1).numpy()
     if 0 < len(lines) < len(terms):  # polars makes many columns thirty times faster so
@@ -49,30 +43,23 @@ def contributions(
     leading: dict[str, list[str] | list[float]] = {}
     if len(outputs) > 1:
         leading[_heading("class", terms)] = [str(output) for output in outputs] * rows
-    baselines = bias + average.sum(1)
+    baselines = model.bias + average.sum(1)
     leading[_heading("baseline", terms)] = baselines.tolist() * rows
     return pl.concat([pl.DataFrame(leading), table], how="horizontal")
 
 
 def reasons(
-    encoder: Encoder,
-    weight: Tensor,
-    bias: Tensor,
-    means: Tensor,
-    rule: Rule,
-    pieces: Iterable[Encoded],
-    offsets: np.ndarray | None,
-    count: int,
+    model: "Classifier", pieces: Iterable[Encoded], offsets: np.ndarray | None, count: int
 ) -> Iterator[pl.DataFrame]:
     """The terms that most favour each row's decision, against the average training row.
 
     A cell is null once no further term favours it.
     """
+    encoder, rule = model.encoder, model.rule
     names, owners = pl.Series(encoder.term_names()), encoder.owners()
-    toward = _directions(rule.structure) @ weight  # (classes, features)
-    average = toward.new_zeros(len(toward), len(names))
-    average.index_add_(1, owners[: encoder.width], toward * means)
-    toward, weight = encoder.extend(toward), encoder.extend(weight)
+    toward = _directions(rule.structure) @ model.weight  # (classes, features)
+    average = _average_shares(model, toward)
+    toward, weight = encoder.extend(toward), encoder.extend(model.weight)
     headings = [f"reason_{number}" for number in range(1, count + 1)]
     yield pl.DataFrame(schema=dict.fromkeys(headings, pl.String))  # for a source with no rows
     for ids, matrix in pieces:
@@ -81,7 +68,7 @@ def reasons(
             part = slice(start, start + step)
             x = matrix.take(part).moved(Tensor.cpu).cast(torch.float64)
             offset = None if offsets is None else torch.from_numpy(offsets[row_index(ids[part])])
-            decided = rule.decide(logits_of(x, weight, bias, offset))
+            decided = rule.decide(logits_of(x, weight, model.bias, offset))
             pushes = average.new_zeros(len(decided), max(count, len(names)))
             for label in decided.unique().tolist():
                 rows = (decided == label).nonzero()[:, 0]
@@ -91,6 +78,13 @@ def reasons(
             places = places.double().masked_fill(sizes <= _NO_PUSH, torch.nan)
             chosen = (pl.Series(each.numpy(), nan_to_null=True).cast(pl.Int64) for each in places.T)
             yield pl.DataFrame(dict(zip(headings, map(names.gather, chosen), strict=True)))
+
+
+def _average_shares(model: "Classifier", weight: Tensor) -> Tensor:
+    """Each term's share of the product of `weight` with the average training row."""
+    encoder = model.encoder
+    shares = weight.new_zeros(len(weight), len(encoder.term_names()))
+    return shares.index_add_(1, encoder.owners()[: encoder.width], weight * model.feature_means)
 
 
 def _directions(structure: Structure) -> Tensor:

@@ -8,7 +8,7 @@ from torchlogit.errors import ConfigError, DataError
 from torchlogit.model.regression import check_shape, coefficients_of
 from torchlogit.model.structure import Nesting, Structure
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
 
 

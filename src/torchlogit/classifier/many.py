@@ -14,6 +14,7 @@ from torchlogit.data.spec import DataSpec
 from torchlogit.errors import DataError
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.matrix.dense import Dense
+from torchlogit.metrics.rule import EVEN
 from torchlogit.model.structure import Structure
 from torchlogit.objective.batch import is_shared, of_fits
 from torchlogit.runtime.devices import own_modes
@@ -50,7 +51,7 @@ class Classifiers:
             weight=self.weight[index].clone(),
             bias=self.bias[index].clone(),
             classes=list(range(self.structure.classes)),
-            rule=fixed_rule(self.structure, 0.5),
+            rule=fixed_rule(self.structure, EVEN),
             encoder=ArrayEncoder(self.weight.shape[2], sparse=False),
             data_spec=DataSpec(),
             feature_means=self.feature_means[index].clone(),

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlogit.classifier.migrations import (
+    migrated,
+)
 from torchlogit.errors import ModelFileError
 from torchlogit.runtime import files
 
@@ -17,7 +20,6 @@ UNFINISHED = "unfinished"  # the folder in which a run works until it is complet
 _KEY = "torchlogit"
 _LONGEST_METADATA = 2**25  # characters; escaped again they stay under safetensors' limit of 100 MB
 _LENGTH_BYTES = 8  # with which a safetensors file begins
-_STRPTIME_LATEST_YEAR = 2068
 
 
 def write(path: files.PathLike, tensors: dict[str, Tensor], model: dict[str, Any]) -> None:
@@ -51,11 +53,7 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
             )
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
-        model = header["model"]
-        for migrate in (_from_version_1, _from_version_2, _from_version_3)[
-            header["format_version"] - 1 :
-        ]:
-            model = migrate(model)
+        model = migrated(header["model"], header["format_version"])
     except (
         safetensors.SafetensorError,
         OSError,
@@ -96,45 +94,6 @@ def _contents(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def damaged(path: files.PathLike, cause: object) -> ModelFileError:
     return ModelFileError(f"{path} is damaged, or is not a torchlogit model ({cause}).")
-
-
-def _from_version_1(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had an intercept in every model, and no offsets, trials or soft labels."""
-    added = {
-        "soft": False,
-        "trials": None,
-        "offset": None,
-        "has_trials": False,
-        "has_offset": False,
-    }
-    return model | {"intercept": True, "reading": model["reading"] | added}
-
-
-def _from_version_2(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 took any run of letters for a word, and two-digit years as strptime does."""
-    tokeniser = {"words": [1, 1], "chars": None, "unspaced": False}
-    for term in model["encoder"].get("columns", ()):
-        if "idf" in term:
-            term.update(tokeniser=tokeniser, blank_share=None)
-    model["reading"]["read"]["latest_year"] = _STRPTIME_LATEST_YEAR
-    return model
-
-
-def _from_version_3(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 had one term for each column in use, which took its name and kind from there."""
-    encoder = model["encoder"]
-    if encoder["kind"] == "table":
-        used = [field for field in encoder["fields"] if field["kind"] != "unused"]
-        encoder["terms"] = [
-            {"term": field["kind"].replace("date", "number"), "name": field["name"], **state}
-            for field, state in zip(used, encoder.pop("columns"), strict=True)
-        ]
-    return model | {
-        "base_class": None,
-        "unpenalized": [],
-        "labels_digest": None,
-        "source_digest": None,
-    }
 
 
 def _digest(tensors: dict[str, Tensor], model: dict[str, Any]) -> str:

@@ -9,15 +9,12 @@ from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData, row_index
 from torchlogit.features.protocol import Encoded, Encoder
-from torchlogit.matrix.chunk import logits_of
+from torchlogit.matrix.chunk import logits_of, rows_in_cache
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.protocol import Matrix
 from torchlogit.metrics.evaluation import Subgroups
 from torchlogit.sources.arrays import require_finite
 from torchlogit.sources.protocol import Source
-
-_CHUNK_LOGITS = 2**20  # with many classes they outgrow the rows, and should stay in cache too
-_FEWEST_CHUNK_ROWS = 256
 
 
 class Scores(NamedTuple):
@@ -52,7 +49,7 @@ def logit_chunks(
     """Row ids and their logits, computed where the data is."""
     weight, widen = encoder.extend(weight), _Widener()
     # A sparse product copies the weights, which must not cost more than its logits.
-    step = max(_FEWEST_CHUNK_ROWS, _CHUNK_LOGITS // len(weight), weight.shape[1])
+    step = max(rows_in_cache(len(weight)), weight.shape[1])
     for ids, x in _at_most(encoder.encode(source, active, scoring=True), step):
         device, offset = x.values.device, None
         if offsets is not None:
@@ -77,19 +74,18 @@ def subgroups_of(data: LabelledData) -> Subgroups | None:
     """Of the active rows."""
     if data.subgroups is None:
         return None
-    codes = data.subgroups.codes if data.active is None else data.subgroups.codes[data.active]
+    codes = data.subgroups.codes[data.index]
     return Subgroups(data.subgroups.values, torch.from_numpy(codes.astype(np.int64)))
 
 
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:
     """Of all ranks' active rows, on the CPU."""
-    places = np.arange(len(data.targets)) if data.active is None else data.active.nonzero()[0]
+    places = np.flatnonzero(data.mask)
     logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
     for ids, chunk in logit_chunks(encoder, weight, bias, data.source, data.offsets, data.active):
         start = int(places.searchsorted(int(ids[0])))
         logits[start : start + len(chunk)] = chunk
     ranks = data.source.ranks
     (logits,) = ranks.sum(logits)  # each row is zero on the other ranks
-    rows = slice(None) if data.active is None else data.active
-    weights = None if data.weights is None else torch.from_numpy(data.weights[rows])
-    return Scores(logits.cpu(), torch.from_numpy(data.targets[rows]), weights)
+    weights = None if data.weights is None else torch.from_numpy(data.weights[data.index])
+    return Scores(logits.cpu(), torch.from_numpy(data.targets[data.index]), weights)

@@ -11,7 +11,7 @@ from torchlogit.features import encoder
 from torchlogit.metrics.rule import Rule
 from torchlogit.model.structure import Structure
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 

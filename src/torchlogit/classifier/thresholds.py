@@ -19,7 +19,7 @@ from torchlogit.errors import (
     quote,
     warn,
 )
-from torchlogit.metrics.decisions import Cells
+from torchlogit.metrics.confusion import Cells
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.ranking import sweep
 from torchlogit.metrics.rule import EVEN, Rule

@@ -11,7 +11,8 @@ from torchlogit import limits
 from torchlogit.cli import sweeps
 from torchlogit.errors import ConfigError, MetricWarning, quote, warn
 from torchlogit.options import checks, config_file
-from torchlogit.options.groups import Run, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import DataOptions, Run
 from torchlogit.runtime import files
 
 _WAYS_TO_SCORE = {"holdout", "test", "cv"}
@@ -33,14 +34,14 @@ def train(args: Namespace, notes: list[Warning]) -> None:
         values["sweep"] = {k: v for k, v in values["sweep"].items() if k not in args.options}
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
     planned = sweeps.runs_of(values) if run and run.sweep else {}
-    from torchlogit.cli import comparison, display, runs, tables
+    from torchlogit.cli import comparison, display, resuming, runs, tables
 
     if run and planned:
         folder = runs.train_all(planned, run, configs=configs, notes=notes)
         tables.show_frame(comparison.table([folder / name for name in planned]), left=1)
         tables.line(f"\nSaved {len(planned):,} runs in {folder}.")
         return
-    run = run or runs.resumed(args.resume, values)
+    run = run or resuming.resumed(args.resume, values)
     outcome = runs.train(run, resume=bool(args.resume), configs=configs, notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
@@ -77,15 +78,12 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
     data = classifier.labelled(args.data, **args.options)
     scored = classifier.scored(data)
     results = classifier.evaluate(scored, intervals=args.intervals)
-    known = {"scored_on": "source"} if classifier.trained_on(data) else {}
-    if known:
+    if classifier.trained_on(data):
         warn(MetricWarning, f"{data.name} trained this model, so these metrics are optimistic.")
     if args.report:
         from torchlogit.report.page import render
 
-        files.write(
-            _output(args.report, args), render(classifier, data, scored, known | results, notes)
-        )
+        files.write(_output(args.report, args), render(classifier, data, scored, results, notes))
     if args.json:
         print(json.dumps(without_nan(results), indent=2))
     else:
@@ -165,7 +163,6 @@ def _output(path: str, args: Namespace, *, model: bool = False) -> str:
     target = files.resolved(path)
     if target.suffix == ".safetensors" and target.exists() and not model:
         raise ConfigError(f"{path} is a model. Write to another file.")
-    labels = args.options.get("target")
-    label_file = labels if str(labels).lower().endswith(".npy") else None
+    label_file = DataOptions(target=args.options.get("target")).label_file
     refuse_overlap([path], [file_of(args.model), vars(args).get("data"), label_file])
     return path

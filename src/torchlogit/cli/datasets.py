@@ -63,7 +63,7 @@ class Reader:
         tested = (run.maximum_likelihood, run.inference, run.multiclass, run.firth)
         key = repr([run.data, tested, *(getattr(run, name) for name in _READING)])
         if self.loaded is None or self.loaded[0] != key:
-            target = [run.target] if isinstance(run.target, str) else run.target or []
+            target = [] if run.label_file else run.targets
             source = self._open("data", str(run.data), run, target, ranks)
             self.loaded = key, load_training(source, None, run, ranks)
         return self.loaded[1]
@@ -71,7 +71,6 @@ class Reader:
     def _open(self, role: str, path: str, run: Run, wanted: list[str], ranks: Ranks) -> Opened:
         key = repr((path, run.read, run.target))
         if role not in self.opened or self.opened[role][0] != key:
-            wanted = [name for name in wanted if not name.lower().endswith(".npy")]
             self.opened[role] = key, Opened(open_source(path, run.read, wanted, ranks=ranks), path)
         return self.opened[role][1]
 

@@ -9,7 +9,7 @@ from torchlogit.cli.tables import MOST_ROWS, line, show, show_frame
 from torchlogit.errors import printable
 from torchlogit.features.protocol import Encoder
 from torchlogit.metrics.evaluation import Scored
-from torchlogit.report import wording
+from torchlogit.report import model_wording, wording
 
 _MOST_PLAIN_COLUMNS = 12  # more plain numeric columns than this share one line,
 _NAMED_COLUMNS = 3  # which names only the first few
@@ -45,13 +45,13 @@ def results(values: dict[str, Any], scored: Scored) -> None:
 
 
 def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, level: float) -> None:
-    for note in wording.coefficient_notes(classifier, errors, level):
+    for note in model_wording.coefficient_notes(classifier, errors, level):
         line(note)
     if not classifier.standard_errors and len(table) > MOST_ROWS:
         table = table.sort(pl.col("coef").abs(), descending=True)
-    heading, rows, texts = wording.coefficient_table(classifier, table)
+    heading, rows, texts = model_wording.coefficient_table(classifier, table)
     show(heading, rows, left=texts)
     if classifier.covariances and len(tests := classifier.anova(errors)) < len(table) - 1:
         show_frame(tests, left=1)
     if classifier.statistics:
-        show(["statistic", "value"], wording.statistics(classifier), left=1)
+        show(["statistic", "value"], model_wording.statistics(classifier), left=1)

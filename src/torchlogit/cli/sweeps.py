@@ -26,8 +26,7 @@ def runs_of(values: dict[str, Any]) -> dict[str, Run]:
     for number, combination in enumerate(product(*grid.values()), 1):
         own = values | {"sweep": None}
         for key, value in zip(grid, combination, strict=True):
-            group, _, member = key.partition(".")
-            own = config_file.merged(own, {group: {member: value} if member else value})
+            own = config_file.with_value(own, key, value)
         settings = "-".join(f"{key}={value}" for key, value in zip(grid, combination, strict=True))
         plain = re.sub(r"[^\w=.+-]+", "_", settings, flags=re.ASCII)[:_NAME_WIDTH].rstrip("._")
         runs[f"{number:0{len(str(size))}}-{plain}"] = Run.of(own)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from torchlogit.errors import printable
+from torchlogit.report.model_wording import cell_text
 
 MOST_ROWS = 200  # of any table; more would scroll everything else away
 # Characters of a user's text that are shown in each place.
@@ -49,13 +50,7 @@ def show(
 
 
 def show_frame(table: pl.DataFrame, *, left: int) -> None:
-    show(table.columns, ([*map(_cell, row)] for row in table.iter_rows()), left=left)
-
-
-def _cell(value: object) -> object:
-    if value is None:
-        return ""
-    return f"{value:.5g}" if isinstance(value, float) else value
+    show(table.columns, ([*map(cell_text, row)] for row in table.iter_rows()), left=left)
 
 
 def write_table(table: pl.DataFrame, file: BinaryIO) -> None:

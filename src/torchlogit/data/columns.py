@@ -9,8 +9,8 @@ import numpy as np
 
 from torchlogit import limits
 from torchlogit.data import vectors
+from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
-from torchlogit.data.labels import Coded
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
 from torchlogit.options.groups import DataOptions
 from torchlogit.options.keywords import Label
@@ -95,6 +95,10 @@ class Columns:
             return f"{self.source.name}, column {quote(column)}"
         return "y" if len(self.labels) == 1 else f"y, column {quote(column)}"
 
+    def place(self, row: int) -> str:
+        """Where the user can find a row's one label."""
+        return self.source.place(row, self.target[0] if self.target else None)
+
 
 def read_columns(
     data: object,
@@ -110,9 +114,9 @@ def read_columns(
     """The keywords are for a fitted model: its classes, its feature columns, which help to find a
     header, the column that weighted its training rows, and whether it is multi-label.
     """
-    target = [options.target] if isinstance(options.target, str) else options.target or []
-    if y is None and len(target) == 1 and target[0].lower().endswith(".npy"):
-        y, target = target[0], []
+    target = options.targets
+    if y is None and options.label_file:
+        y, target = options.label_file, []
     source = open_source(data, options.read, [*(target if y is None else []), *wanted], ranks=ranks)
 
     roles = (*vectors.NUMERIC_ROLES, *vectors.GROUP_ROLES)

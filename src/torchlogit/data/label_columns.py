@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from torchlogit.data import labels
-from torchlogit.data.labels import Coded
+from torchlogit.data.coded import Coded
 from torchlogit.errors import DataError
 from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.options.keywords import Label

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from torchlogit.data import labels
+from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
-from torchlogit.data.labels import Coded
 from torchlogit.errors import DataError
 from torchlogit.options.keywords import Label
 

@@ -1,14 +1,13 @@
 """From the user's labels to class indices."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from torchlogit import limits
+from torchlogit.data.coded import Coded
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
 from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.options.keywords import Label
@@ -18,53 +17,6 @@ _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them 
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
 _YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
 PROBABILITY_ROUNDING = 0.02  # how far from 1 a row may sum, when written to two decimals
-_STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A column as its distinct values, None among them if some are missing, and an index."""
-
-    values: list[Any]
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Coded":
-        return cls.joined(_factorised(array[at : at + _STEP]) for at in range(0, len(array), _STEP))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Coded"]) -> "Coded":
-        index: dict[Any, int] = {}
-        codes = [np.zeros(0, np.uint8)]
-        for part in parts:
-            places = [index.setdefault(value, len(index)) for value in part.values]
-            codes.append(_looked_up(places, part.codes))
-        return cls(list(index), np.concatenate(codes))
-
-    def recoded(self, values: Sequence[Any]) -> "Coded":
-        """With each distinct value replaced, merging those that become equal."""
-        return Coded.joined([Coded(list(values), self.codes)])
-
-    def counts(self, active: np.ndarray | None = None) -> np.ndarray:
-        return tally(self.codes, len(self.values), active)
-
-    def missing(self) -> np.ndarray | None:
-        """Which rows have no value; None if all have one."""
-        return self.codes == self.values.index(None) if None in self.values else None
-
-    def indices(self, index: dict[Any, int]) -> np.ndarray:
-        return _looked_up([index.get(value, 0) for value in self.values], self.codes)
-
-
-def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarray:
-    """The summed product of `weights` for each code."""
-    totals = np.zeros(size)
-    if size == 2 and all(each is None for each in weights):
-        return np.array([len(codes) - (ones := np.count_nonzero(codes)), ones], float)
-    for at in range(0, len(codes), _STEP):
-        given = [each[at : at + _STEP] for each in weights if each is not None]
-        totals += np.bincount(codes[at : at + _STEP], math.prod(given) if given else None, size)
-    return totals
 
 
 def from_text(
@@ -191,40 +143,3 @@ def is_fraction(label: object) -> bool:
         return float(str(label).replace(",", ".")) % 1 != 0
     except ValueError:
         return False
-
-
-def _factorised(array: np.ndarray) -> Coded:
-    if array.dtype.kind in "iu" and (high := int(array.max())) - (low := int(array.min())) < 2**16:
-        shifted = array if low == 0 and array.dtype != np.uint64 else array.astype(np.int64) - low
-        present = np.bincount(shifted) > 0 if high > low + 1 else np.ones(high - low + 1, bool)
-        codes = shifted if present.all() else (present.cumsum() - 1)[shifted]
-        return Coded([low + int(each) for each in present.nonzero()[0]], codes)
-    if array.dtype.kind in "biufU":
-        values, codes = np.unique(array, return_inverse=True)
-        return Coded([_plain(value) for value in values.tolist()], codes)
-    cells = array.tolist()
-    if set(map(type, cells)) != {str}:  # which are plain already
-        cells = [_plain(cell) for cell in cells]
-    index = {value: place for place, value in enumerate(dict.fromkeys(cells))}
-    codes = np.array([index[cell] for cell in cells])
-    return Coded(list(index), codes)
-
-
-def _plain(value: Any) -> Any:
-    """A label as a value that a model file can hold; None if it is missing."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float):
-        return None if math.isnan(value) else value
-    if value is None or isinstance(value, str | int):
-        return value
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return None if text in ("<NA>", "NaT") else text
-
-
-def _looked_up(places: list[int], codes: np.ndarray) -> np.ndarray:
-    """`places[codes]`, in the narrowest dtype."""
-    top = max(places, default=0)
-    dtype = np.uint8 if top < 2**8 else np.int16 if top < 2**15 else np.int32
-    if places == list(range(len(places))):
-        return codes.astype(dtype, copy=False)
-    return np.array(places, dtype)[codes]

@@ -12,7 +12,7 @@ from torchlogit.matrix.dense import share_memory
 from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.objective.batch import is_shared, of_fits
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.sources.arrays import as_array_source, as_vector
 
 

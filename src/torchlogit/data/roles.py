@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from torchlogit.data import label_columns, label_lists, labels
+from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
-from torchlogit.data.labels import Coded
 from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
 from torchlogit.features import schema

@@ -12,7 +12,8 @@ from torchlogit.data.loading import load_scoring
 from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, suggest, warn
 from torchlogit.features.protocol import Encoder
 from torchlogit.options import checks
-from torchlogit.options.groups import DataOptions, ReadOptions, ScoringOptions, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import DataOptions, ReadOptions, ScoringOptions
 from torchlogit.options.keywords import Label, ReadKeywords, ScoringKeywords
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.sources.arrays import Array

@@ -76,7 +76,7 @@ def require_every_class(data: LabelledData, place: str) -> None:
 
 def _latest(data: LabelledData, times: np.ndarray, fraction: float) -> np.ndarray:
     """Rows of one time stay together."""
-    active = np.ones(len(times), bool) if data.active is None else data.active
+    active = data.mask
     moments, sizes = np.unique(times[active], return_counts=True)
     later = 1 - sizes.cumsum()[:-1] / sizes.sum()  # the share of the rows after each moment
     last_kept = np.abs(later - fraction).argmin() if len(later) else 0

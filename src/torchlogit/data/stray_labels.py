@@ -5,8 +5,8 @@ import statistics
 import numpy as np
 
 from torchlogit.data import labels
+from torchlogit.data.coded import Coded
 from torchlogit.data.columns import Columns
-from torchlogit.data.labels import Coded
 from torchlogit.errors import DataError, DataWarning, count, listing, quote, warn
 from torchlogit.options.keywords import Label
 from torchlogit.sources.arrays import Array
@@ -89,7 +89,7 @@ def _check_lone_fraction(columns: Columns, shares: np.ndarray, active: np.ndarra
     fractions = (shares > 0) & (shares < 1) & (True if active is None else active)
     if np.count_nonzero(fractions) == 1 and len(shares) > _FEWEST_OUTCOMES:
         row = int(fractions.argmax())
-        place = columns.source.place(row, columns.target[0] if columns.target else None)
+        place = columns.place(row)
         warn(
             DataWarning,
             f"{place}: the label {shares[row]:g} is the only one between 0 and 1, and was taken "
@@ -99,4 +99,4 @@ def _check_lone_fraction(columns: Columns, shares: np.ndarray, active: np.ndarra
 
 def _place(columns: Columns, column: Coded, label: Label, active: np.ndarray | None) -> str:
     rows = (column.codes == column.values.index(label)) & (True if active is None else active)
-    return columns.source.place(int(rows.argmax()), columns.target[0] if columns.target else None)
+    return columns.place(int(rows.argmax()))

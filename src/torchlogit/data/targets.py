@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchlogit.data import label_columns, labels
+from torchlogit.data.coded import Coded
 from torchlogit.data.columns import Columns
 from torchlogit.data.label_columns import LabelColumn
-from torchlogit.data.labels import Coded
 from torchlogit.errors import ConfigError, DataError, DataWarning, count, listing, quote, warn
 from torchlogit.options.groups import DataOptions
 from torchlogit.options.keywords import Label
@@ -215,7 +215,7 @@ def _check_counts(
         faulty &= active | (trials == 0)  # a success in no trials is a mistake, not an empty row
     if faulty.any():
         row = int(faulty.argmax())
-        place = columns.source.place(row, columns.target[0] if columns.target else None)
+        place = columns.place(row)
         raise DataError(
             f"{place}: the label is {successes[row]:g}, but must count the successes among "
             f"{trials[row]:g} trials. For a proportion, give the trials as sample_weight instead."

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from torchlogit.data import label_columns, labels
+from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
-from torchlogit.data.labels import Coded
 from torchlogit.errors import ConfigError, DataError, count, listing, quote
+from torchlogit.options.groups import is_npy
 from torchlogit.options.keywords import Label
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
@@ -22,7 +23,7 @@ GROUP_ROLES = ("groups", "cluster", "by")
 
 def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, LabelColumn]:
     """By name if `y` is a data frame, else by position."""
-    if isinstance(y, str) and not y.lower().endswith(".npy"):
+    if isinstance(y, str) and not is_npy(y):
         raise ConfigError(f"y must be the labels, or an .npy file. Did you mean target={quote(y)}?")
     array = load_array(locate(y)) if isinstance(y, str | os.PathLike) else as_vector(y, "y")
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:

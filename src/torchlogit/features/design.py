@@ -10,7 +10,13 @@ from itertools import chain, combinations
 from typing import Any
 
 from torchlogit import limits
-from torchlogit.errors import ConfigError, DataError, listing, quote, suggest
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    listing,
+    quote,
+    suggest,
+)
 from torchlogit.features.field import Field
 from torchlogit.features.terms.bins import Bins
 from torchlogit.features.terms.catalogue import learner_of

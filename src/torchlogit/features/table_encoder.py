@@ -1,10 +1,9 @@
 """The encoder for tables, which lays its terms' features side by side."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +23,12 @@ from torchlogit.features.protocol import Encoded
 from torchlogit.features.spelling.conventions import PLAIN
 from torchlogit.features.terms.catalogue import restore_term, term_state
 from torchlogit.features.terms.interaction import Interaction
+from torchlogit.features.terms.learning import learn_terms
 from torchlogit.features.terms.oddities import Oddities
-from torchlogit.features.terms.protocol import Encoding, Entries, Learner, Reference, Term
+from torchlogit.features.terms.protocol import Encoding, Entries, Reference, Term
 from torchlogit.options.groups import Options
 from torchlogit.sources.protocol import Source
-from torchlogit.sources.table import Block, Table
+from torchlogit.sources.table import Block, Table, chunks_of
 
 _CHUNK_ENTRIES = 2**20  # a chunk that stays in cache between its two products
 _ENTRIES_PER_FEATURE = 16  # at least, since each chunk gives a whole gradient
@@ -65,7 +65,7 @@ class TableEncoder:
     ) -> "TableEncoder":
         """From the active rows. `scale` makes the weights sum to at least their number."""
         design = Design.of(fields, table, options)
-        learnt = _learn_terms(list(design.learners.values()), table, active, weights, scale)
+        learnt = learn_terms(list(design.learners.values()), table, active, weights, scale)
         encoder = cls(fields, design.terms(learnt))
         if not 0 < encoder.width <= limits.FEATURES:
             raise DataError(
@@ -258,45 +258,6 @@ class TableEncoder:
             notes[_MOST_NOTES:] = [f"{source}: {others:,} more such notes are not shown."]
         for note in notes:
             warn(UnseenValueWarning, note)
-
-
-def _learn_terms(
-    learners: Sequence[Learner[Any]],
-    table: Table,
-    active: np.ndarray | None,
-    weights: np.ndarray | None,
-    scale: float,
-) -> list[Term]:
-    """In one pass over the table, and one exchange between the ranks."""
-
-    def merged(ours: list[Any], theirs: list[Any]) -> list[Any]:
-        """An empty list stands for no rows."""
-        if not (ours and theirs):
-            return ours or theirs
-        return [each.merge(*pair) for each, *pair in zip(learners, ours, theirs, strict=True)]
-
-    summaries: list[Any] = []
-    own_weight = 0.0
-    for ids, block in table.located(active):
-        row_weights = np.ones(len(ids)) if weights is None else weights[ids] * scale
-        own_weight += row_weights.sum()
-        summaries = merged(summaries, [each.summarise(block, row_weights) for each in learners])
-
-    weight_by_rank, by_rank = zip(*table.ranks.gather((own_weight, summaries)), strict=True)
-    total_weight = float(sum(weight_by_rank))
-    pairs = zip(learners, reduce(merged, by_rank), strict=True)
-    return [learner.learn(summary, total_weight) for learner, summary in pairs]
-
-
-def chunks_of(
-    table: Table, active: np.ndarray | None, most_rows: int
-) -> Iterator[tuple[np.ndarray, Block]]:
-    """As `table.located`, with each block cut into equal parts of at most `most_rows`."""
-    for ids, block in table.located(active):
-        start = 0
-        for part in np.array_split(ids, math.ceil(len(ids) / most_rows)):
-            yield part, block.slice(start, len(part))
-            start += len(part)
 
 
 def _is_float32(block: Block) -> bool:

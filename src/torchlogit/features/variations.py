@@ -10,7 +10,7 @@ from scipy import sparse
 
 from torchlogit.features.assembly import sparse_matrix
 from torchlogit.features.protocol import Encoder, scoring_rows
-from torchlogit.features.table_encoder import TableEncoder, chunks_of
+from torchlogit.features.table_encoder import TableEncoder
 from torchlogit.features.terms.bins import Bins
 from torchlogit.features.terms.category import Category
 from torchlogit.features.terms.curve import Curve
@@ -20,7 +20,7 @@ from torchlogit.features.terms.protocol import MISSING_LEVEL, Entries, Term, who
 from torchlogit.features.terms.values import untransformed
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.sources.protocol import Source
-from torchlogit.sources.table import Block, Table
+from torchlogit.sources.table import Block, Table, chunks_of
 
 _CHUNK_ROWS = 2**16
 

@@ -16,7 +16,7 @@ from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.logits import scored_logits
 from torchlogit.model.likelihood import Derivatives, likelihood_of
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Vector
 from torchlogit.runtime.devices import CPU, own_modes
 

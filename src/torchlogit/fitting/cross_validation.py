@@ -12,7 +12,7 @@ from torchlogit.classifier.classifier import Classifier, load
 from torchlogit.classifier.scoring import subgroups_of
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
-from torchlogit.errors import ConfigError, TorchlogitError, muted
+from torchlogit.errors import ConfigError, blaming, muted
 from torchlogit.fitting.single import fit_labelled, read_arguments
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.rule import Rule
@@ -63,12 +63,10 @@ class CrossValidation:
         )
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
         for fold, (rest, held) in enumerate(splits.folds(data, folds, options.seed)):
-            try:
-                with muted():  # a level that one fold lacks is no news
-                    classifiers.append(fit_labelled(rest, options, held_out=True))
-                    parts.append(classifiers[-1].scored(held))
-            except TorchlogitError as error:
-                raise type(error)(f"Fold {fold + 1} of {folds}: {error}") from None
+            # Muted, as a level that one fold lacks is no news.
+            with blaming(f"Fold {fold + 1} of {folds}"), muted():
+                classifiers.append(fit_labelled(rest, options, held_out=True))
+                parts.append(classifiers[-1].scored(held))
             fold_of[held.active] = fold
         return cls(classifiers, parts, fold_of, data)
 

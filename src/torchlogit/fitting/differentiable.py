@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,8 @@ from torchlogit.fitting.preparation import prepare, structure_of
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options import checks
-from torchlogit.options.groups import Options, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options
 from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
 from torchlogit.solvers.base import EXACT
 from torchlogit.solvers.newton import Newton
@@ -70,8 +70,7 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     problem = prepare(data, structure_of(data, options), options, device).problem
     objective = problem.objective(Strengths(decay)).in_float64()
     weight, bias = problem.coefficients(Newton(objective, problem.start(), EXACT).run())
-    labelled = np.ones(len(x), bool) if data.active is None else data.active
-    counted = torch.from_numpy(labelled).to(device) | (weights == 0)
+    counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
     present = torch.ones_like(bias, dtype=torch.bool)[None, :, None]
     return _Solved(weight, bias, Labels(problem.likelihood, targets[None], counted[None], present))

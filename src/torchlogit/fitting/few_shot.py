@@ -19,7 +19,8 @@ from torchlogit.errors import ConfigError, DataError, DataWarning, count, warn
 from torchlogit.fitting.many import fit_many
 from torchlogit.matrix.dense import Dense
 from torchlogit.options import checks
-from torchlogit.options.groups import Options, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Vector
 from torchlogit.runtime.devices import own_modes
 from torchlogit.sources.arrays import require_finite
@@ -85,7 +86,7 @@ def _members(x: Tensor, y: object, shots: int, ways: int) -> list[np.ndarray]:
     data = load_training(x, y, Options())
     if data.soft or data.multilabel:
         raise DataError("few_shot needs one class for each row.")
-    rows = np.arange(len(x)) if data.active is None else np.flatnonzero(data.active)
+    rows = np.flatnonzero(data.mask)
     rows = rows[np.argsort(data.targets[rows], kind="stable")]
     groups = np.split(rows, np.flatnonzero(np.diff(data.targets[rows])) + 1)
     usable = [group for group in groups if len(group) > shots]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlogit.classifier.scoring import Scores, score
 from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.data import splits
+from torchlogit.data.encoding import rows_of
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import muted
 from torchlogit.fitting.preparation import prepare
@@ -28,7 +29,7 @@ class Fold:
 
     @classmethod
     def of(cls, prepared: Prepared, held: LabelledData) -> "Fold":
-        rows = held.rows(prepared.encoder, prepared.problem.rows.device, scoring=True)
+        rows = rows_of(held, prepared.encoder, prepared.problem.rows.device, scoring=True)
         validation = Validation(rows.settled(), prepared.encoder, prepared.problem.likelihood)
         return cls(prepared, held, validation)
 

@@ -15,13 +15,14 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.many import Classifiers
 from torchlogit.data.loading import load_training
 from torchlogit.data.many import ManyData
-from torchlogit.errors import ConfigError, DataError, TorchlogitError
+from torchlogit.errors import ConfigError, DataError, blaming
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.together import ABSENT_BIAS, solve_together, with_absent_classes
 from torchlogit.model.structure import Structure
 from torchlogit.objective.batch import is_shared
 from torchlogit.options import checks
-from torchlogit.options.groups import Options, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options
 from torchlogit.options.keywords import ManyKeywords, Strength, Vector
 from torchlogit.runtime.devices import own_modes, resolve_device
 
@@ -94,10 +95,8 @@ def fit_all(
             _place_certainty(models, index, data.class_totals[index].cpu() > 0)
             continue
         own = float(decay[index]) / 2 if every_class and pairs[index] else decays[index]
-        try:
+        with blaming(f"Fit {index} (from 0)"):
             _place(models, index, _fit_alone(data, index, own, options))
-        except TorchlogitError as error:
-            raise type(error)(f"Fit {index} (from 0): {error}") from None
     return models
 
 

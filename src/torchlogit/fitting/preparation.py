@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchlogit import limits
 from torchlogit.data import splits
+from torchlogit.data.encoding import rows_of
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import require_binary_offset
 from torchlogit.errors import ConfigError, DataError, listing, quote
@@ -50,7 +51,7 @@ def prepare(
     """Learn the encoding from these rows, encode them, and measure the columns."""
     encoder = data.learn_encoder(options)
     _check_size(encoder.width, structure.outputs, options)
-    rows = data.rows(encoder, device)
+    rows = rows_of(data, encoder, device)
     # Minibatches and standard errors speak of every column.
     every_column = options.minibatch or options.unpenalised or options.unpenalized
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
@@ -114,7 +115,7 @@ def _refuse_values(
     data: LabelledData, encoder: Encoder, sums: Tensor, device: torch.device
 ) -> None:
     """Name the cell, or else the column, that made one of `sums` NaN or infinite."""
-    for chunk in data.rows(encoder, device).chunks:
+    for chunk in rows_of(data, encoder, device).chunks:
         require_finite(chunk.x, chunk.ids, data.name)
     column = quote(encoder.names[int((~sums.isfinite()).nonzero()[0])])
     raise DataError(f"{data.name}, column {column}: values are not finite, or too large to square.")

@@ -11,17 +11,15 @@ from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
-from torchlogit.fitting.search_batch import TINY_FOLD, FoldBatch
+from torchlogit.fitting.path import Path
+from torchlogit.fitting.search_batch import FoldBatch
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options, is_searched
-from torchlogit.solvers import Solver, accuracy_of, make_solver
-from torchlogit.solvers.base import SEARCH
 from torchlogit.training.job import Prepared
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
@@ -64,107 +62,78 @@ def choose_penalty(
             scored_on = [own] if own and options.validation is not None else folds()
             smooth = name == "weight_decay" and not fixed.l1
             batch = FoldBatch.of(data, scored_on, options) if smooth else None
-            search = Search(scored_on, name, fixed, batch)
+            path = Path(scored_on, name, fixed, batch)
+            search = Search(path)
             search.run(candidates)
-            chosen = search.best
+            chosen = path.best
             if options.select == "accuracy":
                 chosen = search.most_accurate(extend=not isinstance(candidates, list))
             elif candidates == "1se":
                 chosen = search.within_one_error()
-            return Choice(
-                search.strengths(chosen), search.start_for(prepared, chosen), search.lines
-            )
+            return Choice(path.strengths(chosen), path.start_for(prepared, chosen), path.lines)
     return Choice(fixed, None, [])
 
 
 class Search:
     """Walks from strong penalties to weak ones, until the held-out loss has clearly turned."""
 
-    def __init__(
-        self, folds: list[Fold], name: str, fixed: Strengths, batch: FoldBatch | None
-    ) -> None:
-        self.folds = folds
-        self.name = name  # of the strength that is searched
-        self.fixed = fixed
-        self.batch = batch
-        self.ahead: dict[float, list[Tensor]] = {}  # solutions from the batch, perhaps never needed
-        self.path: dict[float, dict[str, float]] = {}
-        self.solutions: dict[float, list[Tensor]] = {}  # a theta for each fold
-        # Folds whose features are the first one's can borrow its work.
-        self.alike = [fold.prepared.has_features_of(folds[0].prepared) for fold in folds]
-
-    @property
-    def best(self) -> float:
-        return min(self.path, key=lambda value: (self.path[value]["val_loss"], -value))
-
-    def strengths(self, value: float) -> Strengths:
-        return self.fixed._replace(**{self.name: value})
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problem = path.folds[0].prepared.problem  # which stands for them all
 
     def run(self, candidates: str | list[float]) -> None:
         if isinstance(candidates, list):
-            self._look_ahead(candidates)
+            self.path.look_ahead(candidates)
             for value in sorted(set(candidates), reverse=True):
-                self._try(value)
+                self.path.score(value)
         else:
-            ratio = _RATIO[self.name]
+            ratio = _RATIO[self.path.name]
             top, floor = self._range()
             self._walk(top, 1 / ratio, floor)
-            if self.best == top and self.name == "weight_decay":
+            if self.path.best == top and self.path.name == "weight_decay":
                 self._walk(top * ratio, ratio, top * _UPWARD_REACH)
             self._refine(ratio)
-
-    @property
-    def lines(self) -> list[dict[str, float]]:
-        return [self.path[value] for value in sorted(self.path, reverse=True)]
 
     def most_accurate(self, *, extend: bool) -> float:
         """Accuracy often peaks at a weaker penalty than log loss does, so the walk may `extend`."""
 
         def rank(value: float) -> tuple[float, float]:
-            line = self.path[value]
-            if "val_accuracy" not in line:
-                pairs = zip(self.folds, self.solutions[value], strict=True)
-                scores = [fold.accuracy(theta) for fold, theta in pairs]
-                line["val_accuracy"] = float(np.average(scores, weights=self._sizes))
-            return -line["val_accuracy"], line["val_loss"]
+            return -self.path.accuracy(value), self.path.scores[value]["val_loss"]
 
         while True:
-            chosen = min(self.path, key=rank)
-            near_end = chosen in sorted(self.path)[:_ACCURACY_PATIENCE]
-            if not (extend and near_end and len(self.path) < _MOST_CANDIDATES):
+            chosen = min(self.path.scores, key=rank)
+            near_end = chosen in sorted(self.path.scores)[:_ACCURACY_PATIENCE]
+            if not (extend and near_end and len(self.path.scores) < _MOST_CANDIDATES):
                 return chosen
-            self._try(min(self.path) / _RATIO[self.name])
+            self.path.score(min(self.path.scores) / _RATIO[self.path.name])
 
     def within_one_error(self) -> float:
         """The strongest whose loss is within a standard error of the best (Breiman, 1984)."""
-        best, ratio = self.path[self.best], _RATIO[self.name]
-        bound, furthest = best["val_loss"] + best["val_loss_se"], max(self.path) * _UPWARD_REACH
+        best, ratio = self.path.scores[self.path.best], _RATIO[self.path.name]
+        bound, furthest = (
+            best["val_loss"] + best["val_loss_se"],
+            max(self.path.scores) * _UPWARD_REACH,
+        )
         while True:
-            chosen = max(value for value, line in self.path.items() if line["val_loss"] <= bound)
-            if chosen < max(self.path) or chosen >= furthest or not self.path[chosen]["nonzero"]:
+            chosen = max(
+                value for value, line in self.path.scores.items() if line["val_loss"] <= bound
+            )
+            if (
+                chosen < max(self.path.scores)
+                or chosen >= furthest
+                or not self.path.scores[chosen]["nonzero"]
+            ):
                 return chosen
-            self._try(chosen * ratio)
-
-    @property
-    def _sizes(self) -> list[float]:
-        return [fold.validation.rows.total for fold in self.folds]
-
-    def start_for(self, prepared: Prepared, value: float) -> Tensor | None:
-        """For the final fit: the folds' mean solution, if their features are its own."""
-        pairs = zip(self.folds, self.solutions[value], strict=True)
-        known = [theta for fold, theta in pairs if fold.prepared.has_features_of(prepared)]
-        if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
-            return None
-        return torch.stack(known).mean(0)
+            self.path.score(chosen * ratio)
 
     def _range(self) -> tuple[float, float]:
         """Where to start, and the strength below which a flat path has nothing more to give."""
-        problem = self.folds[0].prepared.problem
+        problem = self.problem
         free = problem.penalised
         stretch, rows = problem.stretch[free], problem.rows.count
         if not len(stretch):
             return 1.0, 1.0
-        if self.name == "l1":  # the weakest penalty that keeps every coefficient at zero
+        if self.path.name == "l1":  # the weakest penalty that keeps every coefficient at zero
             gradient = feature_part(problem.objective().evaluate(problem.start()).gradient)
             top = max(1e-12, float((gradient[:, free].abs() / stretch).max()))
             return top, min(top / 100, float(self._spreads.median()) / rows)
@@ -175,11 +144,11 @@ class Search:
 
     def _walk(self, value: float, ratio: float, bound: float) -> None:
         losses: list[float] = []
-        while len(self.path) < _MOST_CANDIDATES:
+        while len(self.path.scores) < _MOST_CANDIDATES:
             if not len(losses) % _AHEAD:
-                self._look_ahead(list(accumulate([ratio] * (_AHEAD - 1), mul, initial=value)))
-            losses.append(self._try(value))
-            best = self.path[self.best]["val_loss"]
+                self.path.look_ahead(list(accumulate([ratio] * (_AHEAD - 1), mul, initial=value)))
+            losses.append(self.path.score(value))
+            best = self.path.scores[self.path.best]["val_loss"]
             excess = [loss / best - 1 for loss in losses[-2:]]
             turned = excess[-1] > _CLEARLY_WORSE or (len(losses) > 1 and min(excess) > _WORSE)
             past = value <= bound if ratio < 1 else value >= bound
@@ -192,7 +161,7 @@ class Search:
     @cached_property
     def _spreads(self) -> Tensor:
         """Of the penalised columns, in the units in which their coefficients are penalised."""
-        problem = self.folds[0].prepared.problem
+        problem = self.problem
         moments, coordinates = problem.moments, problem.coordinates
         gain = moments.gain if coordinates.intercept else moments.uncentred_gain
         return (1 / (gain * problem.penalty_scale))[problem.penalised]
@@ -204,14 +173,14 @@ class Search:
         if not len(self._spreads):
             return False
         narrow = float(self._spreads.sort().values[len(self._spreads) // _NARROW_SHARE])
-        in_play = value <= _IN_PLAY * (narrow if self.name == "l1" else narrow**2)
+        in_play = value <= _IN_PLAY * (narrow if self.path.name == "l1" else narrow**2)
         # Sparse columns are narrow because they are rare, and rare ones seldom repay the walk.
-        dense = self.folds[0].prepared.problem.rows.dense
+        dense = self.problem.rows.dense
         return (dense and not in_play and excess < _FAR_WORSE) or self._holds_back(value)
 
     def _holds_back(self, value: float) -> bool:
         """Whether a column plainly has more to give: Rao's score test, on the first fold."""
-        problem, theta = self.folds[0].prepared.problem, self.solutions[value][0]
+        problem, theta = self.problem, self.path.solutions[value][0]
         point = problem.objective().evaluate(theta)
         spread = problem.moments.deviation * problem.coordinates.gain
         curvature = spread.square() * point.loss / _LOSS_PER_CURVATURE / len(theta)
@@ -221,55 +190,11 @@ class Search:
 
     def _refine(self, ratio: float) -> None:
         """Try the lowest point of the parabola through the best candidate and its neighbours."""
-        values = sorted(self.path)
-        at = values.index(self.best)
+        values = sorted(self.path.scores)
+        at = values.index(self.path.best)
         if 0 < at < len(values) - 1:
-            below, best, above = (self.path[v]["val_loss"] for v in values[at - 1 : at + 2])
+            below, best, above = (self.path.scores[v]["val_loss"] for v in values[at - 1 : at + 2])
             bend = below - 2 * best + above
             offset = (below - above) / (2 * bend) if bend > 0 else 0
             if bend * offset**2 / 2 > _NEGLIGIBLE * best:
-                self._try(self.best * ratio**offset)
-
-    def _look_ahead(self, values: list[float]) -> None:
-        if self.batch:
-            self.ahead |= self.batch.solve(values)
-
-    def _try(self, value: float) -> float:
-        thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value)
-        losses = [
-            fold.validation.loss(*fold.prepared.problem.coefficients(theta))
-            for fold, theta in zip(self.folds, thetas, strict=True)
-        ]
-        if len(losses) > 1:
-            error = np.std(losses, ddof=1) / len(losses) ** 0.5
-        else:
-            (fold,) = self.folds
-            error = fold.validation.error(*fold.prepared.problem.coefficients(thetas[0]), losses[0])
-        nonzero = [int(feature_part(theta).count_nonzero()) for theta in thetas]
-        self.path[value] = {
-            self.name: value,
-            "val_loss": float(np.average(losses, weights=self._sizes)),
-            "val_loss_se": float(error),
-            "nonzero": float(np.mean(nonzero)),
-        }
-        return self.path[value]["val_loss"]
-
-    def _solve(self, value: float) -> list[Tensor]:
-        nearest = min(self.solutions, key=lambda tried: abs(np.log(tried / value)), default=None)
-        earlier = None if nearest is None else self.solutions[nearest]
-        solvers: list[Solver] = []
-        for at, fold in enumerate(self.folds):
-            problem = fold.prepared.problem
-            start = problem.start() if earlier is None else earlier[at]
-            leader = solvers[0] if solvers and self.alike[at] else None
-            if leader and earlier is None:
-                start = leader.theta
-            elif leader and earlier and self.name == "weight_decay":
-                start = start + leader.theta - earlier[0]  # the folds' paths run parallel
-            accuracy = accuracy_of(problem) if problem.rows.entries < TINY_FOLD else SEARCH
-            solver = make_solver(problem.objective(self.strengths(value)), start, accuracy)
-            if leader:
-                solver.learn_from(leader)
-            solver.run()
-            solvers.append(solver)
-        return [solver.theta for solver in solvers]
+                self.path.score(self.path.best * ratio**offset)

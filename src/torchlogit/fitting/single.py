@@ -15,6 +15,8 @@ from torchlogit.classifier import thresholds
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.contrasts import base_class_of
 from torchlogit.classifier.scoring import score
+from torchlogit.data.digests import labels_digest, source_digest
+from torchlogit.data.encoding import resident_on
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
@@ -105,19 +107,12 @@ def _fit_on(
     searches = is_searched(options.weight_decay) or is_searched(options.l1)
     may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
     if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
-        data = data.resident_on(device)
+        data = resident_on(data, device)
     data, held = split_validation(data, data_spec, options)
     rule = thresholds.planned_rule(structure, data, options)
-    prepared = prepare(data, structure, options, device)
-    unpenalised = None
-    if options.unpenalised_optimum:
-        unpenalised = Unpenalised(prepared.problem, prepared.encoder.names)
-        unpenalised.hold_redundant_columns()
-        prepared = replace(prepared, problem=unpenalised.problem)
-    elif options.unpenalized:
-        prepared = replace(
-            prepared, problem=with_exempt_checked(prepared.problem, prepared.encoder.names)
-        )
+    prepared, unpenalised = _with_estimable_columns(
+        prepare(data, structure, options, device), options
+    )
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
     own = Fold.of(prepared, held) if held else None
@@ -168,14 +163,31 @@ def _fit_on(
         covariances=uncertainty.covariances,
         base_class=base_class,
         unpenalized=options.unpenalized or [],
-        labels_digest=data.labels_digest() if uncertainty.statistics else None,
-        source_digest=data.source_digest(),
+        labels_digest=labels_digest(data) if uncertainty.statistics else None,
+        source_digest=source_digest(data),
     )
     if trained.loggers.each:
         with muted():
             final = classifier.scored(held or data).numbers()
         trained.loggers.log_scores("val" if held else "train", final)
     return classifier
+
+
+def _with_estimable_columns(
+    prepared: Prepared, options: Options
+) -> tuple[Prepared, Unpenalised | None]:
+    """Collinear columns that no penalty touches are held at zero.
+
+    A fit with no penalty at all must also be checked afterwards, by the second result.
+    """
+    problem = prepared.problem
+    if options.unpenalised_optimum:
+        unpenalised = Unpenalised(problem, prepared.encoder.names)
+        unpenalised.hold_redundant_columns()
+        return replace(prepared, problem=unpenalised.problem), unpenalised
+    if options.unpenalized:
+        problem = with_exempt_checked(problem, prepared.encoder.names)
+    return replace(prepared, problem=problem), None
 
 
 def _report_idle_options(options: Options, *, folded: bool, was_split: bool) -> None:

@@ -50,8 +50,7 @@ def uncertainty_of(
         ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}
         found = {"observations": observations, **ratios}
         if data.clusters is not None:
-            rows = slice(None) if data.active is None else data.active
-            found["clusters"] = len(np.unique(data.clusters[rows]))
+            found["clusters"] = len(np.unique(data.clusters[data.index]))
     elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
     return Uncertainty(errors, found, None, spread)
@@ -81,7 +80,7 @@ def wants_errors(rows: Rows, outputs: int, options: Options) -> bool:
 
 
 def _outcomes(data: LabelledData) -> statistics.Outcomes:
-    rows = slice(None) if data.active is None else data.active
+    rows = data.index
     weights = np.ones(data.size) if data.weights is None else data.weights[rows]
     trials = None if data.trials is None else data.trials[rows]
     return statistics.Outcomes.of(data.targets[rows], weights, trials)

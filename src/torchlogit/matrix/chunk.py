@@ -10,6 +10,8 @@ from torch import Tensor
 from torchlogit.matrix.protocol import Matrix
 
 _GOLDEN = 0.6180339887498949  # any irrational number would do
+_CACHED_LOGITS = 2**20  # with many classes they outgrow the rows, and should stay in cache too
+_FEWEST_ROWS = 256  # or a chunk's time would go on Python
 
 
 def logits_of(x: Matrix, weight: Tensor, bias: Tensor, offset: Tensor | None = None) -> Tensor:
@@ -102,3 +104,8 @@ def _joined_ids(chunks: list[Chunk]) -> range | Tensor:
     if len(spans) == len(chunks) and all(a.stop == b.start for a, b in pairwise(spans)):
         return range(spans[0].start, spans[-1].stop)
     return torch.cat([chunk.row_ids() for chunk in chunks])
+
+
+def rows_in_cache(outputs: int) -> int:
+    """How many rows a chunk on the CPU may have, for the sake of their logits."""
+    return max(_FEWEST_ROWS, _CACHED_LOGITS // outputs)

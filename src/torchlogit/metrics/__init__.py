@@ -9,8 +9,8 @@ Metrics of scores, logits and probabilities also take a fractional `actual`, whe
 that share of a row in each class. With `soft=True`, a 2-D `actual` holds class probabilities.
 """
 
+from torchlogit.metrics.confusion import ConfusionMatrix
 from torchlogit.metrics.decisions import (
-    ConfusionMatrix,
     accuracy,
     balanced_accuracy,
     confusion_matrix,

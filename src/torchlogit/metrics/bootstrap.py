@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlogit.metrics.outcomes import Outcomes
 
+USUAL_LEVEL = 0.95
 RESAMPLES = 200  # leaves five in each tail of a 95% interval
 _EVERY_ROW = slice(None)
 

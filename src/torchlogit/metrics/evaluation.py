@@ -1,7 +1,7 @@
 """Scoring labelled rows, and the metrics of the result."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import ConfigError, MetricWarning, listing, muted, quote, suggest, warn
-from torchlogit.metrics import bootstrap, decisions, ranking
-from torchlogit.metrics.decisions import ConfusionMatrix
+from torchlogit.metrics import bootstrap, confusion, ranking
+from torchlogit.metrics.confusion import ConfusionMatrix
 from torchlogit.metrics.inputs import chosen, refuse_nan
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.probabilities import (
@@ -21,12 +21,11 @@ from torchlogit.metrics.probabilities import (
     log_loss_of,
     prediction_bias_of,
 )
+from torchlogit.metrics.ranking import class_scores
 from torchlogit.metrics.rule import Rule
 from torchlogit.model.structure import Kind, Structure
 
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
-_SCORED_CELLS = 2**18  # likewise
-_FEWEST_SCORED_CLASSES = 8  # fill a cache line of each row
 _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
 _TOP_CLASSES = 5  # the k of top_5_accuracy
 
@@ -77,7 +76,7 @@ class Scored:
         """In the shape and order of `probabilities`, but telling apart those that saturate."""
         if self.rule.structure.thresholded:
             return self.class_logits
-        return torch.cat(list(_class_scores(self.class_logits))).T
+        return torch.cat(list(class_scores(self.class_logits))).T
 
     @cached_property
     def areas(self) -> Tensor:
@@ -85,7 +84,7 @@ class Scored:
         if self.rule.structure.thresholded:
             columns = (column for column, _ in ranking.each_column(self.scores, self.outcomes))
         else:  # a few classes at a time, as the scores of them all would double the memory
-            columns = (column for some in _class_scores(self.class_logits) for column in some)
+            columns = (column for some in class_scores(self.class_logits) for column in some)
         sides = (
             ranking.by_class(each, self.outcomes.column(at)) for at, each in enumerate(columns)
         )
@@ -220,7 +219,7 @@ class Scored:
         return {}
 
     def _counts(self, rows: slice) -> Tensor:
-        return decisions.counts_of(self.decisions(rows), self.outcomes.take(rows))
+        return confusion.counts_of(self.decisions(rows), self.outcomes.take(rows))
 
 
 def metric_names(structure: Structure) -> list[str]:
@@ -234,32 +233,10 @@ def metric_names(structure: Structure) -> list[str]:
     return [name for name in METRICS if applies.get(name, True)]
 
 
-def _class_scores(logits: Tensor) -> Iterator[Tensor]:
-    """Of a softmax's classes, some at a time. (classes, rows)
-
-    A score is log p up to p = 1/2. Above that, where p loses its digits, it follows the log-odds.
-    """
-    rows, classes = logits.shape
-    parts = []
-    for some in logits.split(max(1, _SCORED_CELLS // classes)):
-        highest, top = some.max(1, keepdim=True)
-        others = some.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
-        parts.append((top, highest - others, highest.logaddexp(others)))
-    top, top_odds, log_total = (torch.cat(each)[:, 0] for each in zip(*parts, strict=True))
-
-    step = max(_FEWEST_SCORED_CLASSES, _SCORED_CELLS // max(1, rows))
-    for start in range(0, classes, step):
-        some = logits[:, start : start + step].T
-        scores = torch.sub(some, log_total, out=some.new_empty(some.shape))
-        (likely,) = ((top_odds > 0) & (top >= start) & (top < start + step)).nonzero().T
-        scores[top[likely] - start, likely] = top_odds[likely] - math.log(2)
-        yield scores
-
-
-def _cells(scored: Scored) -> decisions.Cells:
+def _cells(scored: Scored) -> confusion.Cells:
     cells = scored.confusion.cells
     if scored.kind == "binary":
-        return decisions.Cells(*(cell[1:] for cell in cells))
+        return confusion.Cells(*(cell[1:] for cell in cells))
     return cells
 
 
@@ -281,7 +258,7 @@ def _largest_bias(scored: Scored) -> Tensor:
     return bias[sizes.argmax()]
 
 
-_COSTS = {"expected_cost": decisions.Cells.cost, "baseline_cost": decisions.Cells.baseline_cost}
+_COSTS = {"expected_cost": confusion.Cells.cost, "baseline_cost": confusion.Cells.baseline_cost}
 _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
     "precision": lambda s: _cells(s).precision(),
     "recall": lambda s: _cells(s).recall(),
@@ -294,22 +271,22 @@ _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
 }
 METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
     "log_loss": lambda s: log_loss_of(s.class_logits, s.outcomes),
-    "accuracy": lambda s: decisions.accuracy_of(s.confusion),
-    "baseline_accuracy": lambda s: decisions.baseline_accuracy_of(s.confusion),
-    "balanced_accuracy": lambda s: decisions.balanced_accuracy_of(s.confusion),
+    "accuracy": lambda s: confusion.accuracy_of(s.confusion),
+    "baseline_accuracy": lambda s: confusion.baseline_accuracy_of(s.confusion),
+    "balanced_accuracy": lambda s: confusion.balanced_accuracy_of(s.confusion),
     "precision": _class_mean("precision"),
     "recall": _class_mean("recall"),
     "fpr": _class_mean("fpr"),
     "f1": _class_mean("f1"),
     "auroc": _class_mean("auroc"),
     "average_precision": _class_mean("average_precision"),
-    "mcc": lambda s: decisions.mcc_of(s.confusion),
+    "mcc": lambda s: confusion.mcc_of(s.confusion),
     "brier": lambda s: brier_of(s.probabilities, s.outcomes),
     "calibration_error": lambda s: calibration_error_of(
         calibration_of(s.probabilities, s.outcomes)
     ),
     "prediction_bias": _largest_bias,
-    "exact_match": lambda s: decisions.exact_match_of(s.decisions(), s.outcomes),
+    "exact_match": lambda s: confusion.exact_match_of(s.decisions(), s.outcomes),
     "micro_f1": lambda s: s.confusion.cells.summed().f1(),
     "top_5_accuracy": lambda s: ranking.top_k_accuracy_of(s.class_logits, s.outcomes, _TOP_CLASSES),
 }

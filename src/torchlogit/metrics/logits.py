@@ -7,14 +7,13 @@ from torch import Tensor
 
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.metrics import inputs
+from torchlogit.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import Values
 from torchlogit.metrics.rule import EVEN, Rule
 from torchlogit.model.likelihood import NO_LABEL
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.devices import own_modes
-
-_USUAL_LEVEL = 0.95
 
 
 def evaluate(
@@ -31,7 +30,7 @@ def evaluate(
     One logit for each row, or two, is a binary model, and more are a softmax. A `y` in the shape of
     the logits is multi-label, or with `soft` holds class probabilities.
     """
-    level = _USUAL_LEVEL if intervals is True else intervals
+    level = USUAL_LEVEL if intervals is True else intervals
     if not (0 <= threshold <= 1 and 0 <= level < 1):
         raise ConfigError("threshold and the level of intervals must be between 0 and 1.")
     with own_modes():

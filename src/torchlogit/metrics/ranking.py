@@ -3,6 +3,7 @@
 Each public function checks its arguments, and hands them to the one whose name ends in `_of`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -11,11 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlogit.errors import ConfigError, DataError
-from torchlogit.metrics.inputs import Values, as_binary, averaged, check_average, scored
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+)
+from torchlogit.metrics.inputs import (
+    Values,
+    as_binary,
+    averaged,
+    check_average,
+    scored,
+)
 from torchlogit.metrics.outcomes import Outcomes, Side, totals_of
 
 _MOST_PARTS = 10**6
+_SCORED_CELLS = 2**18  # at a time, so that temporaries stay small
+_FEWEST_SCORED_CLASSES = 8  # fill a cache line of each row
 
 
 class RocCurve(NamedTuple):
@@ -279,3 +291,25 @@ def _averaged_area(
         return float(values[0])
     support = totals_of(lambda _, part: part.cells(), scores, outcomes).sums
     return averaged(values, support, average, name, range(len(values)))
+
+
+def class_scores(logits: Tensor) -> Iterator[Tensor]:
+    """Of a softmax's classes, some at a time. (classes, rows)
+
+    A score is log p up to p = 1/2. Above that, where p loses its digits, it follows the log-odds.
+    """
+    rows, classes = logits.shape
+    parts = []
+    for some in logits.split(max(1, _SCORED_CELLS // classes)):
+        highest, top = some.max(1, keepdim=True)
+        others = some.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+        parts.append((top, highest - others, highest.logaddexp(others)))
+    top, top_odds, log_total = (torch.cat(each)[:, 0] for each in zip(*parts, strict=True))
+
+    step = max(_FEWEST_SCORED_CLASSES, _SCORED_CELLS // max(1, rows))
+    for start in range(0, classes, step):
+        some = logits[:, start : start + step].T
+        scores = torch.sub(some, log_total, out=some.new_empty(some.shape))
+        (likely,) = ((top_odds > 0) & (top >= start) & (top < start + step)).nonzero().T
+        scores[top[likely] - start, likely] = top_odds[likely] - math.log(2)
+        yield scores

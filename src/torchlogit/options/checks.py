@@ -10,11 +10,13 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torchlogit import limits
+from torchlogit.errors import ConfigError, quote
 from torchlogit.options.keywords import Label
 
+T = TypeVar("T")
 Check = Callable[[Any], Any]
 _LARGEST_INTEGER = 2**62  # well within int64
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -263,3 +265,12 @@ def threshold(value: Any) -> Any:
 
 
 penalty = either(number(0), choice("auto", "1se"), several(number(0, strict=True)))
+
+
+def checked(name: str, check: Callable[[object], T], value: object) -> T:
+    try:
+        return check(value)
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise ConfigError(f"{name} must be {error}, not {quote(value)}.") from None

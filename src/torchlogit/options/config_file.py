@@ -11,7 +11,8 @@ import yaml
 
 from torchlogit.errors import ConfigError, OptionWarning, listing, quote, warn
 from torchlogit.options import checks
-from torchlogit.options.groups import Options, Run, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options, Run
 from torchlogit.runtime import files
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -60,6 +61,12 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(base.get(key), dict) and isinstance(changes.get(key), dict):
             result[key] = base[key] | changes[key]
     return result
+
+
+def with_value(base: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    """`key` may be dotted, as `read.decimal` is."""
+    group, _, member = key.partition(".")
+    return merged(base, {group: {member: value} if member else value})
 
 
 def under(keywords: Mapping[str, Any]) -> tuple[Options, str | None]:

@@ -1,67 +1,25 @@
 """The options, in groups. One field is a `fit` keyword, a YAML key, a flag and its help."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Self, TypeGuard, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torchlogit import limits
-from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.errors import ConfigError
 from torchlogit.options import checks as c
+from torchlogit.options.checks import checked
 from torchlogit.options.formula import parse
 from torchlogit.options.keywords import Label, LabelTree, PerRow
+from torchlogit.options.settings import Settings, option
 
 if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier
 
-T = TypeVar("T")
 
 HOLDOUT = 0.2  # of the rows
 _FOLDS = 5
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
-
-
-def option(default: Any, check: c.Check, help: str, *, verbatim: bool = False) -> Any:
-    """`verbatim` marks a value that is the user's own text, so a flag never reads it as YAML."""
-    return field(default=default, metadata={"check": check, "help": help, "verbatim": verbatim})
-
-
-def checked(name: str, check: Callable[[object], T], value: object) -> T:
-    try:
-        return check(value)
-    except ConfigError:
-        raise
-    except ValueError as error:
-        raise ConfigError(f"{name} must be {error}, not {quote(value)}.") from None
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Fields are checked and typed on construction."""
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if value is None and each.name != "quote":  # where it means no quoting
-                object.__setattr__(self, each.name, each.default)
-            elif value is not each.default:
-                value = checked(each.name, each.metadata["check"], value)
-                object.__setattr__(self, each.name, value)
-
-    @classmethod
-    def of(cls, values: object) -> Self:
-        if isinstance(values, cls):
-            return values
-        if not isinstance(values, Mapping):
-            raise ValueError("a mapping such as {key: value}")
-        known = [each.name for each in fields(cls)]
-        for key in values:
-            if key not in known:
-                raise ConfigError(f"Unknown option {quote(key)}. {suggest(key, known)}")
-        return cls(**values)
-
-    def values(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 @dataclass(frozen=True)
@@ -129,6 +87,15 @@ class DataOptions(Settings):
     read: ReadOptions = option(
         ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
     )
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target or []
+
+    @property
+    def label_file(self) -> str | None:
+        """For a matrix, `target` may name a file of labels instead of a column."""
+        return self.targets[0] if len(self.targets) == 1 and is_npy(self.targets[0]) else None
 
 
 @dataclass(frozen=True)
@@ -310,7 +277,7 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
         if self.features and not formula.has_dot:
             raise ConfigError('The formula names its own columns. features can only limit a ".".')
         if formula.targets:
-            given = [self.target] if isinstance(self.target, str) else self.target
+            given = self.targets
             if given and [*map(str.casefold, given)] != [*map(str.casefold, formula.targets)]:
                 raise ConfigError("target and the left side of the formula differ. Give one.")
             several = len(formula.targets) > 1
@@ -364,3 +331,7 @@ class Run(Options, ScoringOptions):
 
 def is_searched(strength: object) -> TypeGuard[str | list[float]]:
     return isinstance(strength, str | list)
+
+
+def is_npy(name: str) -> bool:
+    return name.lower().endswith(".npy")

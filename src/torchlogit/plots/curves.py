@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, printable
-from torchlogit.metrics.decisions import Cells
+from torchlogit.metrics.confusion import Cells
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.probabilities import calibration_of

@@ -12,7 +12,7 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, DataError, MetricWarning, printable, quote, suggest, warn
 from torchlogit.metrics.evaluation import METRICS
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.probing.extraction import Extractor, Pools, Unpack, split
 from torchlogit.probing.features import Recipe, labelled_features, probe
 from torchlogit.probing.network import find_layers

@@ -11,6 +11,7 @@ from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import chosen
 from torchlogit.metrics.outcomes import totals_of
 from torchlogit.metrics.probabilities import calibration_of
+from torchlogit.metrics.rule import EVEN
 
 _CHANCE_ERRORS = 3  # standard errors that chance rarely exceeds; more classes add to it
 _SMALL_BIAS = 0.02  # a smaller bias hardly matters, however certain it is,
@@ -67,7 +68,7 @@ def _weakness(
     scored: Scored, results: dict[str, Any], bounds: dict[str, list[float]]
 ) -> Iterator[str]:
     never = scored.class_values("precision").isnan() & (scored.class_values("support") >= _FEW_ROWS)
-    aims_at_accuracy = results.get("threshold", 0.5) == 0.5 and "accuracy" in bounds
+    aims_at_accuracy = results.get("threshold", EVEN) == EVEN and "accuracy" in bounds
     if never.any():
         yield f"The model never predicts {_named(scored, never)}. Try a threshold or class_weight."
     elif "expected_cost" in bounds and bounds["expected_cost"][0] >= results["baseline_cost"]:

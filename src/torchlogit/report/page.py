@@ -9,11 +9,12 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.thresholds import Threshold
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import LeakWarning, printable
-from torchlogit.metrics.decisions import amount
+from torchlogit.metrics.bootstrap import USUAL_LEVEL
+from torchlogit.metrics.confusion import amount
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.plots.boundary import at_threshold
 from torchlogit.plots.cells import MOST_NUMBERED
-from torchlogit.report import wording
+from torchlogit.report import model_wording, wording
 from torchlogit.report.alarms import alarms
 from torchlogit.report.figures import decision_figures, model_figures
 from torchlogit.report.slider import slider_counts
@@ -23,7 +24,6 @@ from torchlogit.sources.overlap import refuse_overlap
 _MOST_ROWS = 200  # of any table, so that the page stays small
 _MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
 
-_LEVEL = 0.95
 # A resample of fewer rows is quicker, but it must hold enough of a rare class.
 _RESAMPLED_ROWS, _RESAMPLED_OF_RAREST, _MOST_RESAMPLED = 4000, 50, 50_000
 
@@ -45,8 +45,7 @@ def write_report(
     classifier = at_threshold(classifier, threshold)
     data = classifier.labelled(data, y, **how)
     scored = classifier.scored(data)
-    known = {"scored_on": "source"} if classifier.trained_on(data) else {}
-    files.write(path, render(classifier, data, scored, known | scored.results()))
+    files.write(path, render(classifier, data, scored, scored.results()))
 
 
 def render(
@@ -56,6 +55,8 @@ def render(
     results: dict[str, Any],
     notes: Sequence[Warning] = (),
 ) -> str:
+    if "scored_on" not in results and classifier.trained_on(data):
+        results = {"scored_on": "source"} | results
     loader = jinja2.PackageLoader("torchlogit.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True)
     environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
@@ -64,7 +65,9 @@ def render(
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
     other_notes = [str(note) for note in notes if not isinstance(note, LeakWarning)]
     main = wording.main_metrics(results)
-    bounds = results.get("intervals") or scored.intervals(_LEVEL, main, _resampled_rows(scored))
+    bounds = results.get("intervals") or scored.intervals(
+        USUAL_LEVEL, main, _resampled_rows(scored)
+    )
     return environment.get_template("report.html").render(
         classifier=classifier,
         source=data.name.replace("\\", "/").rpartition("/")[2],
@@ -78,7 +81,7 @@ def render(
         goal=wording.goal(results),
         main=main,
         bounds=bounds,
-        level=results.get("interval_level", _LEVEL),
+        level=results.get("interval_level", USUAL_LEVEL),
         figures=decision_figures(classifier, data, scored),
         model_figures=model_figures(classifier),
         gains=wording.gains_table(scored) if binary and results["tp"] + results["fn"] else None,
@@ -87,9 +90,9 @@ def render(
         per_class=[] if binary else _class_rows(scored),
         weakest_first=len(scored.classes) > _MOST_UNSORTED,
         confusions=wording.worst_confusions(scored) if unnumbered else [],
-        model=wording.model(classifier),
+        model=model_wording.describe(classifier),
         odds=_odds_ratios(classifier),
-        odds_notes=wording.coefficient_notes(classifier, None, 0.95),
+        odds_notes=model_wording.coefficient_notes(classifier, None, USUAL_LEVEL),
         columns=classifier.encoder.describe(),
         most=_MOST_ROWS,
     )
@@ -98,7 +101,7 @@ def render(
 def _odds_ratios(classifier: Classifier) -> tuple[list[str], list[list[str]], int] | None:
     if not classifier.standard_errors:
         return None
-    return wording.coefficient_table(classifier, classifier.summary().head(_MOST_ROWS))
+    return model_wording.coefficient_table(classifier, classifier.summary().head(_MOST_ROWS))
 
 
 def _resampled_rows(scored: Scored) -> int:

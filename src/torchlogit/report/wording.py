@@ -1,16 +1,12 @@
 """What the report and the terminal say about a set of results."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import count, listing, quote
-from torchlogit.metrics.decisions import amount
+from torchlogit.errors import count, quote
+from torchlogit.metrics.confusion import amount
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.ranking import gains_of
-
-if TYPE_CHECKING:
-    import polars as pl
 
 NAMES = {
     "expected_cost": "Cost for each row",
@@ -33,23 +29,12 @@ NAMES = {
     "calibration_error": "Calibration error",
     "prediction_bias": "Prediction bias",
 }
-_STATISTICS = {
-    "log_likelihood": "Log-likelihood",
-    "null_log_likelihood": "  of the intercept alone",
-    "aic": "AIC",
-    "bic": "BIC",
-    "mcfadden_r2": "McFadden's R2",
-    "lr_statistic": "Likelihood-ratio test",
-    "lr_df": "  degrees of freedom",
-    "lr_p": "  p",
-}
 _ROWS = {
     "holdout": "held-out row",
     "test": "test row",
     "training": "training row",
     "cross-validation": "cross-validated row",
 }
-_KINDS = {"ovr": "One-vs-rest", "multilabel": "Multi-label"}
 _MOST_RANKED = 10  # classes; with more, a mean AUROC is nearly 1 and says little
 _WORST_CONFUSIONS = 10  # a list that can be read at a glance
 
@@ -141,22 +126,6 @@ def label_notes(scored: Scored) -> list[str]:
     return notes
 
 
-def model(classifier: Classifier) -> str:
-    kind = classifier.structure.kind
-    features = count(classifier.encoder.width, "feature")
-    text = f"{_KINDS.get(kind, kind.capitalize())} logistic regression on {features}"
-    # Nothing is known of the penalties of a model that was trained elsewhere.
-    if classifier.history or classifier.weight_decay or classifier.l1:
-        text += f", with weight decay {classifier.weight_decay:.3g}"
-    if classifier.l1:
-        text += f" and L1 penalty {classifier.l1:.3g}"
-    if classifier.unpenalized:
-        text += f", but no penalty on {listing(classifier.unpenalized)}"
-    if not classifier.intercept:
-        text += ". It has no intercept"
-    return f"{text}."
-
-
 def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     heading = ["metric", "value"]
     rows = {key: [name, number(results[key])] for key, name in NAMES.items() if key in results}
@@ -168,16 +137,6 @@ def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     return heading, list(rows.values())
 
 
-def statistics(classifier: Classifier) -> list[list[str]]:
-    names = _STATISTICS
-    if not classifier.intercept:
-        names = names | {"null_log_likelihood": "  of the null model"}
-    return [
-        [names.get(key, key.capitalize()), f"{value:.6g}"]
-        for key, value in classifier.statistics.items()
-    ]
-
-
 def worst_confusions(scored: Scored) -> list[list[object]]:
     mistakes = scored.confusion.counts.clone().fill_diagonal_(0).flatten()
     sizes, places = mistakes.topk(_WORST_CONFUSIONS)
@@ -187,38 +146,3 @@ def worst_confusions(scored: Scored) -> list[list[object]]:
         if size:
             rows.append([scored.classes[actual], scored.classes[predicted], amount(size)])
     return rows
-
-
-def coefficient_table(
-    classifier: Classifier, table: "pl.DataFrame"
-) -> tuple[list[str], list[list[str]], int]:
-    """The heading and rows for a `summary`, and how many of the columns are text."""
-    texts = [name for name in ("class", "term", "reference") if name in table.columns]
-    numbers = ["coef", "se", "z", "p", "odds_ratio", "odds_low", "odds_high"]
-    if not classifier.standard_errors:
-        numbers = ["coef", "odds_ratio"]
-    rows = [[cell(value) for value in row] for row in table.select(*texts, *numbers).iter_rows()]
-    return [*texts, *numbers], rows, len(texts)
-
-
-def coefficient_notes(classifier: Classifier, errors: str | None, level: float) -> list[str]:
-    notes, kind = [], classifier.structure.kind
-    if kind in ("binary", "softmax"):
-        subject = quote(classifier.positive) if kind == "binary" else "each class"
-        base = classifier.classes[0] if classifier.base_class is None else classifier.base_class
-        notes.append(f"Log-odds of {subject} against {quote(base)}.")
-    if classifier.standard_errors:
-        errors = errors or classifier.default_errors
-        if "classical" not in classifier.standard_errors:
-            errors += ", design-based for survey weights"
-        notes.append(
-            f"Standard errors: {errors}. odds_low and odds_high bound the {100 * level:g}% "
-            "interval of the odds ratio."
-        )
-    return notes
-
-
-def cell(value: object) -> str:
-    if value is None:
-        return ""
-    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -117,6 +117,8 @@ class DataFile:
             with zipfile.ZipFile(self.path) as archive:
                 members = [each for each in archive.namelist() if not each.startswith("__MACOSX/")]
                 locked = any(each.flag_bits & 1 for each in archive.infolist())
+                if members and not locked:
+                    archive.open(members[0]).close()  # which checks the member's own header
         except (*UNPACKING_FAULTS, UnicodeError) as error:
             raise DataError(f"Cannot read {self.name} as a zip archive: {error}.") from None
         if len(members) != 1 or locked:

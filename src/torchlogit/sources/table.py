@@ -1,5 +1,6 @@
 """A table as a sequence of blocks, which are kept in memory or read again on each pass."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,14 @@ import polars as pl
 import torch
 
 from torchlogit import limits
-from torchlogit.errors import DataError, DataWarning, listing, quote, suggest, warn
+from torchlogit.errors import (
+    DataError,
+    DataWarning,
+    listing,
+    quote,
+    suggest,
+    warn,
+)
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.process import require_polars_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
@@ -281,3 +289,14 @@ def _place(source: str, row: str, column: str | None) -> str:
     if column is None:
         return f"{source}, {row}"
     return f"{source}, {row}, column {quote(column)}"
+
+
+def chunks_of(
+    table: Table, active: np.ndarray | None, most_rows: int
+) -> Iterator[tuple[np.ndarray, Block]]:
+    """As `table.located`, with each block cut into equal parts of at most `most_rows`."""
+    for ids, block in table.located(active):
+        start = 0
+        for part in np.array_split(ids, math.ceil(len(ids) / most_rows)):
+            yield part, block.slice(start, len(part))
+            start += len(part)

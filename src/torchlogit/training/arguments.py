@@ -11,7 +11,8 @@ from lightning.pytorch.loggers import Logger
 
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options import checks
-from torchlogit.options.groups import TrainingOptions, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import TrainingOptions
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(Trainer).parameters.items()}
 #: These say where a fit runs and for how long, which is settled before there is a Trainer.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchlogit.errors import ConfigError
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.training.module import LogisticModule
 
 

@@ -12,7 +12,8 @@ from torch import distributed
 
 from torchlogit.errors import ConfigError
 from torchlogit.options import checks
-from torchlogit.options.groups import TrainingOptions, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime.devices import resolve_device
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.training.containment import quiet

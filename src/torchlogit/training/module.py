@@ -16,7 +16,7 @@ from torchlogit.errors import ConfigError, DataError
 from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.regression import LogisticRegression, shifted
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.devices import CPU
 from torchlogit.runtime.ranks import Ranks

@@ -4,7 +4,8 @@ import torch
 
 from torchlogit.errors import ConfigError
 from torchlogit.options import checks
-from torchlogit.options.groups import TrainingOptions, checked
+from torchlogit.options.checks import checked
+from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime.devices import CPU, resolve_device
 from torchlogit.runtime.ranks import Ranks
 

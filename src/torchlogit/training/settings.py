@@ -13,7 +13,7 @@ from torchlogit.metrics.evaluation import metric_names
 from torchlogit.model.regression import LogisticRegression
 from torchlogit.model.structure import Structure
 from torchlogit.options import checks
-from torchlogit.options.groups import checked
+from torchlogit.options.checks import checked
 
 _RATES = {"adam": 0.01, "sgd": 0.1, "auto": 1.0}  # for features of about unit size
 _POSITIVE = checks.number(0, strict=True)

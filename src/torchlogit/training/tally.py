@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler
 from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.errors import ConvergenceError
 from torchlogit.metrics.evaluation import Scored
+from torchlogit.metrics.rule import EVEN
 from torchlogit.model.structure import Structure
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.batches import unpadded_rows
@@ -78,7 +79,7 @@ def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], structure: Structure) 
         whole = bool(((targets == 0) | (targets == 1)).all()) and structure.thresholded
         targets = targets.long() if whole else targets.double()
     return Scored(
-        fixed_rule(structure, 0.5),
+        fixed_rule(structure, EVEN),
         list(range(structure.classes)),
         logits.double(),
         targets,

@@ -5,7 +5,8 @@ from typing import Any
 
 from torchlogit.features.field import Field
 from torchlogit.features.terms.bins import Bins, BinsLearner
-from torchlogit.features.terms.category import Category, CategoryLearner
+from torchlogit.features.terms.category import Category
+from torchlogit.features.terms.category_learner import CategoryLearner
 from torchlogit.features.terms.curve import Curve, CurveLearner
 from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.number import Number, NumberLearner

@@ -1,31 +1,26 @@
 """A category as an indicator for each level."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from torchlogit import limits
-from torchlogit.errors import DataError, DataWarning, count, listing, quote, warn
+from torchlogit.errors import count, listing, quote
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
 from torchlogit.features.terms.protocol import (
     MISSING_LEVEL,
     Encoding,
     Entries,
+    OfOneColumn,
     Reference,
-    Tally,
-    merge_tallies,
 )
 from torchlogit.sources.cells import (
     MISSING,
-    commonest,
-    find,
     is_missing_mark,
-    key,
     text_key,
     whole_number,
 )
@@ -39,12 +34,10 @@ _LEVELS_SHOWN = 3  # so that a description fits on a line
 _UNSEEN_SHOWN = 5
 # The ways of writing each answer of a flag, which one program may save and another read back.
 _FLAGS = (("true", "1", "yes", "t", "y"), ("false", "0", "no", "f", "n"))
-_AS_BOOLEANS = {"true": "true", "1": "true", "false": "false", "0": "false", None: None}
-_STARTS_A_NUMBER = frozenset("+-.0123456789")
 
 
 @dataclass(frozen=True)
-class Category:
+class Category(OfOneColumn):
     """An indicator for each level but the reference. None is the missing level."""
 
     name: str
@@ -56,10 +49,6 @@ class Category:
 
     standardised = ()
     entries = 1
-
-    @property
-    def columns(self) -> list[str]:
-        return [self.name]
 
     @property
     def width(self) -> int:
@@ -83,9 +72,6 @@ class Category:
         rows = (slots >= 0).nonzero()[0]
         unseen = (slots == _UNSEEN).nonzero()[0]
         return Encoding([Entries(rows, slots[rows], 1.0)], unseen)
-
-    def slopes(self, block: Block, column: str) -> list[Entries]:
-        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         found: Oddities = Counter()
@@ -115,7 +101,7 @@ class Category:
             )
 
     def describe(self) -> str:
-        shown = _shown(self.levels)
+        shown = shown_levels(self.levels)
         text = f"{count(len(shown), 'level')}: {listing(shown, _LEVELS_SHOWN)}"
         if self.reference is not None:
             text += f"; against {quote(shown[self.reference])}"
@@ -163,7 +149,7 @@ class Category:
     @cached_property
     def _slots(self) -> dict[str | None, int]:
         slots = {
-            _level_key(level, self.case_sensitive): at for level, at in self._spelt_slots.items()
+            level_key(level, self.case_sensitive): at for level, at in self._spelt_slots.items()
         }
         return _aliases(slots) | slots
 
@@ -178,7 +164,7 @@ class Category:
         return np.array(found, np.int32)
 
     def _slot(self, cell: str | None) -> int:
-        found = _level_key(cell, self.case_sensitive)
+        found = level_key(cell, self.case_sensitive)
         if found not in self._slots and is_missing_mark(found):
             found = None
         return self._slots.get(found, _UNSEEN)
@@ -194,85 +180,7 @@ class Category:
         return [padded for name in names for padded in (name, f" {name}", f"{name} ", f" {name} ")]
 
 
-@dataclass(frozen=True)
-class CategoryLearner:
-    """Its summary has the weight of each spelling."""
-
-    name: str
-    case_sensitive: bool
-    reference: object = None  # the level that the user named; else it is the first
-    order: Sequence[object] = ()  # that the column's own type declares
-    has_nulls: bool = False  # whether the source has its own, so that NA is a level like any other
-
-    def summarise(self, block: Block, weights: np.ndarray) -> Tally:
-        values, codes = block.derived(self.name, distinct)
-        totals = np.bincount(codes, weights).tolist()
-        return self._within_limit(dict(zip(values, totals, strict=True)))
-
-    def merge(self, ours: Tally, theirs: Tally) -> Tally:
-        return self._within_limit(merge_tallies(ours, theirs))
-
-    def learn(self, summary: Tally, total_weight: float) -> Category:
-        keys, levels, weights = self._levels(summary)
-        order = self._in_order(keys)
-        levels = [levels[at] for at in order]
-        shares = (np.array(weights)[order] / total_weight).tolist()
-        first = 0
-        if self.reference is not None:
-            first = find(self.reference, _shown(levels), f"reference for {quote(self.name)}")
-        return Category(self.name, levels, shares, None, self.case_sensitive, first)
-
-    def _within_limit(self, tally: Tally) -> Tally:
-        if len(tally) - (None in tally) > limits.LEVELS:
-            raise DataError(
-                f"Column {quote(self.name)} has more than {limits.LEVELS:,} levels, the limit. "
-                "List it in ignore, or group its levels."
-            )
-        return tally
-
-    def _levels(self, tally: Tally) -> tuple[list[str | None], list[str | None], list[float]]:
-        """Each level's key, its commonest spelling and its weight."""
-        keys = [_level_key(cell, self.case_sensitive) for cell in tally]
-        if not self.has_nulls:
-            keys = [None if is_missing_mark(each) else each for each in keys]
-        different = set(keys)
-        if different <= _AS_BOOLEANS.keys() and different & {"true", "false"}:  # files may differ
-            keys = [_AS_BOOLEANS[each] for each in keys]
-            different = set(keys)
-        if len(different) == len(keys):  # as is usual, so that a million levels stay quick
-            levels = [each and cell.strip() for each, cell in zip(keys, tally, strict=True)]
-            return keys, levels, list(tally.values())
-
-        spellings: dict[str | None, Counter[str]] = {}
-        for each, (cell, weight) in zip(keys, tally.items(), strict=True):
-            spellings.setdefault(each, Counter()).update({(cell or "").strip(): weight})
-        merged = next((alike for each, alike in spellings.items() if each and len(alike) > 1), None)
-        if merged is not None:
-            example = listing(sorted(merged))
-            warn(DataWarning, f"Column {quote(self.name)}: merged spellings such as {example}.")
-        levels = [each and commonest(alike) for each, alike in spellings.items()]
-        return list(spellings), levels, [alike.total() for alike in spellings.values()]
-
-    def _in_order(self, keys: list[str | None]) -> list[int]:
-        """Declared levels, then numbers by size, then text, then missing."""
-        spelt = (key(level, self.case_sensitive) for level in self.order)
-        declared = {_level_key(level, self.case_sensitive): at for at, level in enumerate(spelt)}
-        ranked: list[tuple[int, float, str, int]] = []
-        texts, missing = [], []
-        for at, each in enumerate(keys):
-            if each is None:
-                missing.append(at)
-            elif each in declared:
-                ranked.append((0, declared[each], each, at))
-            elif each[0] in _STARTS_A_NUMBER and (size := _size(each)) is not None:
-                ranked.append((1, size, each, at))
-            else:
-                texts.append(at)
-        texts.sort(key=cast("list[str]", keys).__getitem__)
-        return [entry[-1] for entry in sorted(ranked)] + texts + missing
-
-
-def _level_key(cell: str | None, case_sensitive: bool) -> str | None:
+def level_key(cell: str | None, case_sensitive: bool) -> str | None:
     """A full stop after a word makes no new level."""
     found = text_key(cell or "", case_sensitive)
     return found[:-1] if found and found[-1] == "." and found[-2:-1].isalpha() else found
@@ -293,13 +201,5 @@ def _aliases(slots: dict[str | None, int]) -> dict[str | None, int]:
     return aliases
 
 
-def _shown(levels: list[str | None]) -> list[str]:
+def shown_levels(levels: list[str | None]) -> list[str]:
     return [level or MISSING_LEVEL for level in levels]
-
-
-def _size(level: str) -> float | None:
-    try:
-        size = float(level)
-    except ValueError:
-        return None
-    return size if size == size else None

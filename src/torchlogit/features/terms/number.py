@@ -11,7 +11,7 @@ import numpy as np
 from torchlogit.errors import count
 from torchlogit.features.graph import Graph
 from torchlogit.features.terms.oddities import SURPRISE, Oddities, Oddity, blank_notes
-from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries
+from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries, OfOneColumn
 from torchlogit.features.terms.values import Distribution, onnx_values
 from torchlogit.sources.table import Block
 
@@ -29,7 +29,7 @@ _SMALL = 0.2  # of the mean; rows that are all below this are suspect, if there 
 
 
 @dataclass(frozen=True)
-class Number:
+class Number(OfOneColumn):
     """A number as it is. A missing one becomes the mean, with an indicator if training had any."""
 
     name: str
@@ -48,22 +48,12 @@ class Number:
     entries = 1
 
     @property
-    def columns(self) -> list[str]:
-        return [self.name]
-
-    @property
     def width(self) -> int:
         return 1 + self.indicator
 
     @property
     def features(self) -> list[str]:
         return [self.name, f"{self.name}={MISSING_LEVEL}"][: self.width]
-
-    def reference_level(self) -> None:
-        return None
-
-    def stand_in(self) -> None:
-        return None
 
     def encode(self, block: Block) -> Encoding:
         values = block.numbers_in(self.name)

@@ -99,6 +99,25 @@ class Term(Protocol):
         """
 
 
+class OfOneColumn:
+    """What holds for most terms that are named for their one column. Each overrides the rest."""
+
+    name: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.name]
+
+    def reference_level(self) -> Reference | None:
+        return None
+
+    def stand_in(self) -> np.ndarray | None:
+        return None
+
+    def slopes(self, block: Block, column: str) -> list[Entries]:
+        return []
+
+
 class Learner(Protocol[Summary]):
     """Learns a term from a summary of the rows, so that blocks and ranks can be added up."""
 

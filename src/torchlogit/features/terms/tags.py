@@ -12,7 +12,7 @@ from torchlogit import limits
 from torchlogit.errors import DataError, count, listing, quote
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.terms.oddities import Oddities
-from torchlogit.features.terms.protocol import Encoding, Entries, Tally, merge_tallies
+from torchlogit.features.terms.protocol import Encoding, Entries, OfOneColumn, Tally, merge_tallies
 from torchlogit.features.tokens import Counted, counted
 from torchlogit.sources.table import Block
 
@@ -20,16 +20,12 @@ _TAGS_SHOWN = 3  # so that a description or a note fits on a line
 
 
 @dataclass(frozen=True)
-class Tags:
+class Tags(OfOneColumn):
     name: str
     tags: list[str]
 
     standardised = ()
     entries = 1
-
-    @property
-    def columns(self) -> list[str]:
-        return [self.name]
 
     @property
     def width(self) -> int:
@@ -39,19 +35,10 @@ class Tags:
     def features(self) -> list[str]:
         return [f"{self.name}={tag}" for tag in self.tags]
 
-    def reference_level(self) -> None:
-        return None
-
-    def stand_in(self) -> None:
-        return None
-
     def encode(self, block: Block) -> Encoding:
         known = block.derived(self.name, _counted_tags).of_known(pl.Enum(self.tags))
         rows, places = known.tocoo().coords
         return Encoding([Entries(rows, places, 1.0)])
-
-    def slopes(self, block: Block, column: str) -> list[Entries]:
-        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         tags = block.derived(self.name, _counted_tags).tokens

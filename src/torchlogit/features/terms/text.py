@@ -12,7 +12,7 @@ import polars as pl
 from torchlogit.errors import DataWarning, count, quote, warn
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.terms.oddities import Oddities, Oddity, blank_notes
-from torchlogit.features.terms.protocol import Encoding, Entries, Tally, merge_tallies
+from torchlogit.features.terms.protocol import Encoding, Entries, OfOneColumn, Tally, merge_tallies
 from torchlogit.features.tokens import Tokeniser
 from torchlogit.sources.table import Block
 
@@ -24,7 +24,7 @@ _UNKNOWN_SHARE = 0.01  # of the rows; in fewer, texts with no known word are ord
 
 
 @dataclass(frozen=True)
-class Text:
+class Text(OfOneColumn):
     """Counts times inverse document frequency, scaled to unit length in each row."""
 
     name: str
@@ -42,22 +42,12 @@ class Text:
         return cls(name, tokeniser=Tokeniser(words, chars, tokeniser["unspaced"]), **state)
 
     @property
-    def columns(self) -> list[str]:
-        return [self.name]
-
-    @property
     def width(self) -> int:
         return len(self.words)
 
     @property
     def features(self) -> list[str]:
         return [f"{self.name}:{word}" for word in self.words]
-
-    def reference_level(self) -> None:
-        return None
-
-    def stand_in(self) -> None:
-        return None
 
     def encode(self, block: Block) -> Encoding:
         """New words are ordinary in new text, so they are skipped."""
@@ -69,9 +59,6 @@ class Text:
         lengths = np.sqrt(np.bincount(rows, values**2))
         unknown = (np.diff(known.indptr) == 0) & (np.diff(counted.matrix.indptr) > 0)
         return Encoding([Entries(rows, places, values / lengths[rows])], unknown.nonzero()[0])
-
-    def slopes(self, block: Block, column: str) -> list[Entries]:
-        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         lengths = np.diff(block.derived(self.name, self.tokeniser).matrix.indptr)

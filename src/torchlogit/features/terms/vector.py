@@ -10,22 +10,18 @@ import numpy as np
 from torchlogit.errors import DataError, count, quote
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.terms.oddities import Oddities, Oddity
-from torchlogit.features.terms.protocol import Encoding, Entries
+from torchlogit.features.terms.protocol import Encoding, Entries, OfOneColumn
 from torchlogit.sources.table import Block
 
 _ADVICE = "Give them one length, or train with this column in ignore."
 
 
 @dataclass(frozen=True)
-class Vector:
+class Vector(OfOneColumn):
     """A missing number, or a whole missing list, becomes the mean."""
 
     name: str
     means: list[float]
-
-    @property
-    def columns(self) -> list[str]:
-        return [self.name]
 
     @property
     def width(self) -> int:
@@ -43,12 +39,6 @@ class Vector:
     def standardised(self) -> range:
         return range(self.width)
 
-    def reference_level(self) -> None:
-        return None
-
-    def stand_in(self) -> None:
-        return None
-
     def encode(self, block: Block) -> Encoding:
         values = as_matrix(block, self.name, self.width)
         missing = np.isnan(values)
@@ -56,9 +46,6 @@ class Vector:
             values = np.where(missing, self.means, values)
         entries = [Entries(block.rows, at, column) for at, column in enumerate(values.T)]
         return Encoding(entries, unseen=missing.any(1).nonzero()[0])
-
-    def slopes(self, block: Block, column: str) -> list[Entries]:
-        return []
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         return Counter({Oddity.BLANK: len(encoding.unseen)})

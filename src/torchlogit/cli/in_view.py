@@ -1,0 +1,39 @@
+"""Training as the command line shows it."""
+
+import sys
+from pathlib import Path
+
+from torchlogit.cli import display
+from torchlogit.options.groups import TrainingOptions
+from torchlogit.training.entry import train as train_plainly
+from torchlogit.training.job import Job, Trained
+from torchlogit.training.loggers import Loggers
+
+# Entries x outputs. A fit of no more ends sooner than Lightning loads, and needs no checkpoint.
+_QUICK_WORK = 3e7
+
+
+class InView:
+    """Says how the columns were read, then trains with a progress bar and a checkpoint."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint = checkpoint
+        self.chosen: dict[str, float] = {}  # these two as `Trained` has them
+        self.loggers = Loggers()
+
+    def __call__(self, job: Job, options: TrainingOptions) -> Trained:
+        if job.problem.rows.ranks.rank == 0:
+            display.columns(job.prepared.encoder)
+        work = job.problem.rows.entries * job.problem.likelihood.outputs
+        if not (options.needs_trainer or work > _QUICK_WORK or self.checkpoint.exists()):
+            trained = train_plainly(job, options)
+            losses = "  ".join(f"{k} {v:.5f}" for k, v in list(trained.history[-1].items())[1:])
+            print(f"epoch {len(trained.history)}  {losses}\n", file=sys.stderr)
+            return trained
+        from torchlogit.cli.progress import Progress
+        from torchlogit.training.trainer import under_trainer
+
+        progress = Progress(options.epochs if options.minibatch else None)
+        trained = under_trainer(job, options, [progress], self.checkpoint)
+        self.chosen, self.loggers = trained.chosen, trained.loggers
+        return trained
