@@ -16,7 +16,7 @@ import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -172,7 +172,7 @@ TARGETS = {
 }
 
 
-def fuzz(name: str, seeds: range, seconds: float) -> tuple[int, dict[str, int]]:
+def fuzz(name: str, seeds: Sequence[int], seconds: float) -> tuple[int, dict[str, int]]:
     """How many inputs were tried, and the seed of one for each kind of crash."""
     samples, use, damage = TARGETS[name]
     crashes, deadline, tried = {}, time.monotonic() + seconds, 0

@@ -22,8 +22,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
+def pytest_collection():
+    gc.disable()  # or it would keep searching the million objects that imports make
+
+
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # or every collection would search the million objects that imports have made
+    gc.freeze()
+    gc.enable()
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))

@@ -1,8 +1,10 @@
-"""What each process runs in test_processes.py. Rank 0 prints what differs from one process."""
+"""What each process runs in test_processes.py.
+
+Rank 0 prints what differs from one process, and then rank 1 dies in the middle of a fit.
+"""
 
 import json
 import os
-import sys
 import warnings
 
 import lightning
@@ -102,32 +104,28 @@ class Dies(lightning.Callback):
             os._exit(9)
 
 
-if sys.argv[1:] == ["die"]:
-    torchlogit.fit(*problem(), trainer={**DDP, "devices": 2, "callbacks": [Dies()]})
-else:
-    gaps = {}
-    for name, data, options in cases():
-        together, alone = (
-            outcome(torchlogit.fit(*data, **options, trainer=t)) for t in (DDP, None)
-        )
-        gaps[name] = (together - alone).abs().max().item()
-    x, y = problem(601)
-    x, y = x[y.argsort()], np.sort(y)
-    adam = torchlogit.fit(
-        x, y, solver="adam", batch_size=50, max_epochs=20, early_stopping=0, trainer=DDP
-    )
-    ranks = assemble(Options(trainer=DDP)).gather(adam.weight.tolist())
-    excess = adam.history[-1]["train_loss"] / torchlogit.fit(x, y).history[-1]["train_loss"] - 1
-    few = (x[[0, -1]], y[[0, -1]])  # so that one rank has no batch, to train or to validate on
-    uneven = torchlogit.fit(*few, solver="sgd", max_epochs=2, validation=few, trainer=DDP)
-    found = {
-        "gaps": gaps,
-        "ranks": ranks,
-        "excess": excess,
-        "metrics": padded_metrics(),
-        "probe": probe_in_host(),
-        "module": module_metrics(),
-        "uneven": uneven.weight.isfinite().all().item(),
-    }
-    if torch.distributed.get_rank() == 0:
-        print(json.dumps(found))
+gaps = {}
+for name, data, options in cases():
+    together, alone = (outcome(torchlogit.fit(*data, **options, trainer=t)) for t in (DDP, None))
+    gaps[name] = (together - alone).abs().max().item()
+x, y = problem(601)
+x, y = x[y.argsort()], np.sort(y)
+adam = torchlogit.fit(
+    x, y, solver="adam", batch_size=50, max_epochs=20, early_stopping=0, trainer=DDP
+)
+ranks = assemble(Options(trainer=DDP)).gather(adam.weight.tolist())
+excess = adam.history[-1]["train_loss"] / torchlogit.fit(x, y).history[-1]["train_loss"] - 1
+few = (x[[0, -1]], y[[0, -1]])  # so that one rank has no batch, to train or to validate on
+uneven = torchlogit.fit(*few, solver="sgd", max_epochs=2, validation=few, trainer=DDP)
+found = {
+    "gaps": gaps,
+    "ranks": ranks,
+    "excess": excess,
+    "metrics": padded_metrics(),
+    "probe": probe_in_host(),
+    "module": module_metrics(),
+    "uneven": uneven.weight.isfinite().all().item(),
+}
+if torch.distributed.get_rank() == 0:
+    print(json.dumps(found), flush=True)
+torchlogit.fit(*problem(), trainer={**DDP, "callbacks": [Dies()]})

@@ -14,6 +14,7 @@ import sys
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib import import_module
 from unittest import mock
 
@@ -312,14 +313,14 @@ class _Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         keywords = keywords or {}
         with torch._C.DisableTorchFunction():
-            if self.gpu.target is not None and operation._can_decompose():
+            if self.gpu.target is not None and _is_composite(operation):
                 with (
                     self
                 ):  # inference mode hands over `item` and `linear` whole, hiding their parts
                     return operation.decompose(*arguments, **keywords)
             result = operation(*self._rounded(operation, arguments), **keywords)
             if self.gpu.target is not None:
-                name, given = operation._schema.name.removeprefix("aten::"), [*_tensors(arguments)]
+                name, given = _name_of(operation), [*_tensors(arguments)]
                 self._count(name, operation, arguments, keywords, given)
                 old = {id(storage) for each in given for storage in _storages(each)}
                 for each in _tensors(result):
@@ -329,7 +330,7 @@ class _Kernels(TorchDispatchMode):
 
     def _rounded(self, operation, arguments):
         """With TF32 on, a dense product sees only ten bits of each float32 factor's fraction."""
-        is_product = operation._schema.name.removeprefix("aten::") in _PRODUCTS
+        is_product = _name_of(operation) in _PRODUCTS
         if self.gpu.target is None or not is_product:
             return arguments
         *others, left, right = arguments
@@ -356,6 +357,16 @@ class _Kernels(TorchDispatchMode):
                 self.gpu.flops["tf32"] += flops
 
 
+@cache
+def _is_composite(operation):
+    return operation._can_decompose()
+
+
+@cache
+def _name_of(operation):
+    return operation._schema.name.removeprefix("aten::")
+
+
 def _must_be_deterministic():
     return torch.are_deterministic_algorithms_enabled()
 
@@ -372,12 +383,14 @@ def _tensors(values):
 
 def _storages(tensor):
     """The first holds the values."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        parts = [tensor]
-        if tensor.layout == torch.sparse_csr:
-            parts = [tensor.values(), tensor.col_indices(), tensor.crow_indices()]
-        elif tensor.layout == torch.sparse_coo:
-            parts = [tensor._values(), tensor._indices()]
+    with torch._C.DisableTorchFunction():
+        if tensor.layout == torch.strided:
+            return [tensor.untyped_storage()]
+        with torch._C._DisableTorchDispatch():
+            if tensor.layout == torch.sparse_csr:
+                parts = [tensor.values(), tensor.col_indices(), tensor.crow_indices()]
+            else:
+                parts = [tensor._values(), tensor._indices()]
         return [part.untyped_storage() for part in parts]
 
 

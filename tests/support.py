@@ -85,7 +85,10 @@ def newton_gap(x, y, classifier):
         )
         hessian = hessian / len(x) + torch.diag(l2.repeat(len(theta)) + 1e-14)
         step = torch.linalg.solve(hessian, torch.func.grad(value)(theta).flatten()).view_as(theta)
+        before = value(theta)
         theta = min((theta - size * step for size in (0, 0.01, 0.1, 0.5, 1)), key=value)
+        if before - value(theta) <= 1e-11 * before:
+            break
     return float(first / value(theta) - 1)
 
 

@@ -99,7 +99,19 @@ def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkey
     assert f1 > 0.8 and difference < 1e-4
 
 
-@pytest.mark.parametrize("reader", ["table", "libsvm", "formula", "config", "model"])
-def test_a_damaged_file_gives_a_result_or_one_of_our_errors(reader):
+#: For each reader, some first seeds, and then those that have found a fault.
+SEEDS = {
+    **dict.fromkeys(["table", "libsvm", "formula", "config", "model"], range(70)),
+    "jsonl": range(20),
+    "compressed": [*range(10), 116, 1002],
+    "workbook": [*range(10), 125],
+    "arrow": [*range(10), 103, 438],
+    "parquet": [*range(10), 770],
+    "npz": [*range(20), 671, 2217],
+}
+
+
+@pytest.mark.parametrize(("reader", "seeds"), SEEDS.items(), ids=SEEDS)
+def test_a_damaged_file_gives_a_result_or_one_of_our_errors(reader, seeds):
     fuzz = runpy.run_path(str(ROOT / "scripts/fuzz.py"))["fuzz"]
-    assert fuzz(reader, range(70), seconds=600) == (70, {})
+    assert fuzz(reader, seeds, seconds=600) == (len(seeds), {})

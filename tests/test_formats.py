@@ -10,6 +10,7 @@ import sys
 import zipfile
 from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -18,11 +19,18 @@ import pyarrow as pa
 import pytest
 import torch
 import xlsxwriter
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
 from pytest import approx
 from support import mixed_table
 
 import torchlogit
 from torchlogit import DataError, DataWarning
+from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.ranks import Ranks
+from torchlogit.sources import columnar
+from torchlogit.sources.opening import open_source
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 if sys.version_info >= (3, 14):
@@ -397,3 +405,31 @@ def test_duplicate_names_matter_only_where_they_are_used():
             assert exact(data, **options).logits(data)[-1].item() == approx(np.log(3))
         with pytest.raises(DataError, match='duplicate columns, "note" and "note"'):
             exact(data)
+
+
+@given(st.integers(1, 60), st.integers(1, 25), st.integers(1, 25), st.integers(1, 4), st.booleans())
+def test_each_row_is_read_once_however_groups_blocks_and_ranks_fall(
+    rows, group, block, ranks, is_arrow
+):
+    table = pa.table({"n": range(rows)})
+    if is_arrow:
+        feather.write_feather(table, name := "rows.arrow", chunksize=group)
+    else:
+        parquet.write_table(table, name := "rows.parquet", row_group_size=group)
+    with mock.patch.object(columnar, "block_rows", return_value=block):
+        blocks = [
+            each
+            for rank in range(ranks)
+            for each in open_source(name, ReadOptions(), [], ranks=Ranks(rank, ranks)).load()
+        ]
+    assert [n for each in blocks for n in each.frame["n"]] == list(range(rows))
+    assert [n - 1 for each in blocks for n in each.numbers] == list(range(rows))
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_refused():
+    table = pa.table({"n": [1234.5, 2, 3, 4], "y": [0, 1, 0, 1]})
+    parquet.write_table(table, "rows.parquet", compression="none", write_page_checksum=True)
+    content = Path("rows.parquet").read_bytes()
+    Path("rows.parquet").write_bytes(content.replace(np.float64(1234.5).tobytes(), bytes(8), 1))
+    with pytest.raises(DataError, match="rows.parquet cannot be read as Parquet.*checksum"):
+        torchlogit.fit("rows.parquet", target="y")

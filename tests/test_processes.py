@@ -66,8 +66,12 @@ def results(folder):
     }
 
 
-def test_three_ranks_give_the_one_process_result(start):
-    found = json.loads(finished(start(ROOT / "tests/rank_program.py"))[0])
+def test_three_ranks_give_the_one_process_result_and_end_with_an_error_when_one_dies(start):
+    process = start(ROOT / "tests/rank_program.py")
+    out, err = process.communicate(timeout=240)
+    assert out, err
+    assert process.returncode != 0 and ("Lost contact" in err or "terminated with code 9" in err)
+    found = json.loads(out)
     assert (
         found["gaps"] == approx(dict.fromkeys(found["gaps"], 0), abs=1e-6)
         and len(found["gaps"]) == 8
@@ -76,12 +80,6 @@ def test_three_ranks_give_the_one_process_result(start):
     assert found["metrics"] == approx([5, 0.8, 0.8333333333, 0.4822085696])
     assert found["module"] == approx([0, 0], abs=1e-7) and found["uneven"]
     assert found["probe"] == approx([101, 0], abs=1e-8)
-
-
-def test_a_rank_that_dies_ends_the_run_with_an_error(start):
-    process = start(ROOT / "tests/rank_program.py", "die")
-    err = process.communicate(timeout=120)[1]
-    assert process.returncode != 0 and ("Lost contact" in err or "terminated with code 9" in err)
 
 
 def test_two_torchrun_nodes_write_one_run_equal_to_a_lone_process(start, cli):
