@@ -79,3 +79,15 @@ def test_a_sweep_scores_its_runs_on_the_same_rows_and_yields_to_a_flag(cli):
     table = pl.read_csv(cli("compare", "grid", "--csv")[1].encode())
     assert table.select("weight_decay", "rows").rows() == [(0, 60), (1, 60)]
     assert "holds other runs" in cli(*train, "--overwrite")[2]
+
+
+def test_a_run_with_no_report_leaves_none_of_the_run_that_it_replaces(cli):
+    train = ["train", "example:penguins", "--out", "run", "--overwrite"]
+    assert "report.html" in cli(*train)[1]
+    metrics = Path("run/metrics.json").read_text()
+    status, out, _ = cli(*train, "--report", "false")
+    assert status == 0 and "report.html" not in out
+    assert Path("run/metrics.json").read_text() == metrics
+    assert sorted(file.name for file in Path("run").iterdir()) == [
+        *("config.yaml", "history.csv", "metrics.json", "model.safetensors")
+    ]

@@ -20,11 +20,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for flag in {word.partition("=")[0] for word in argv if word.startswith("--trainer.")}:
         flags["train"].add_argument(flag, dest=f"option:{flag[2:]}", action="append")
     # A bare switch must not take the word after it, which may be the data, for its value.
-    switches = [
-        f"--{k}"
-        for k, f in (RUN_FIELDS | READ_FIELDS).items()
-        if f.metadata["check"] is checks.boolean
-    ]
+    switches = flags[argv[0]].get_default("switches") if argv[0] in flags else []
     argv = [
         f"{word}=true" if word in switches and after.lower() not in checks.BOOLEANS else word
         for word, after in pairwise([*argv, ""])

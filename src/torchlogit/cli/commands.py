@@ -34,7 +34,7 @@ def train(args: Namespace, notes: list[Warning]) -> None:
         values["sweep"] = {k: v for k, v in values["sweep"].items() if k not in args.options}
     run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
     planned = sweeps.runs_of(values) if run and run.sweep else {}
-    from torchlogit.cli import comparison, display, resuming, runs, tables
+    from torchlogit.cli import comparison, display, resuming, run_folder, runs, tables
 
     if run and planned:
         folder = runs.train_all(planned, run, configs=configs, notes=notes)
@@ -45,9 +45,8 @@ def train(args: Namespace, notes: list[Warning]) -> None:
     outcome = runs.train(run, resume=bool(args.resume), configs=configs, notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
-        tables.line(
-            f"\nSaved to {outcome.folder}. Open {outcome.folder / 'report.html'} for the plots."
-        )
+        plots = f" Open {outcome.folder / run_folder.REPORT} for the plots." if run.report else ""
+        tables.line(f"\nSaved to {outcome.folder}.{plots}")
 
 
 def predict(args: Namespace, notes: list[Warning]) -> None:

@@ -38,7 +38,10 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
                 sub.add_argument(f"--{key}", **settings)
         for key in options:
             _add_option(sub, key, (RUN_FIELDS | READ_FIELDS)[key])
-        sub.set_defaults(known=[f"--{key}" for key in (*own, *options) if not key.isupper()])
+        sub.set_defaults(
+            known=[f"--{key}" for key in (*own, *options) if not key.isupper()],
+            switches=[f"--{key}" for key in options if _is_switch((RUN_FIELDS | READ_FIELDS)[key])],
+        )
 
     model, data = (
         {"help": "a model file or its run folder"},
@@ -120,7 +123,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
 
 
 def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) -> None:
-    help, switch = field.metadata["help"], field.metadata["check"] is checks.boolean
+    help, switch = field.metadata["help"], _is_switch(field)
     if isinstance(field.default, str | int | float) and "default" not in help:
         help += f" (default: {field.default})"
     parser.add_argument(
@@ -130,3 +133,7 @@ def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) ->
         metavar="[BOOL]" if switch else "VALUE",
         help=help,
     )
+
+
+def _is_switch(field: Field[Any]) -> bool:
+    return field.metadata["check"] is checks.boolean

@@ -13,7 +13,8 @@ from torchlogit.classifier.model_file import FILE_NAME, UNFINISHED
 from torchlogit.errors import ConfigError, ConvergenceError, DataError, TorchlogitError
 from torchlogit.runtime import files
 
-OUTPUTS = ("config.yaml", "history.csv", "metrics.json", "report.html", FILE_NAME)
+REPORT = "report.html"
+OUTPUTS = ("config.yaml", "history.csv", "metrics.json", REPORT, FILE_NAME)
 _REFUSALS = (ConfigError, DataError, ConvergenceError)
 
 
@@ -37,9 +38,12 @@ class Folder:
         """Every file that a run writes or removes."""
         return [*(self.path / name for name in OUTPUTS), *self._working_files()]
 
-    def publish(self) -> None:
+    def publish(self, *, report: bool) -> None:
         for name in OUTPUTS:
-            (self.work / name).replace(self.path / name)
+            if name != REPORT or report:
+                (self.work / name).replace(self.path / name)
+            else:  # one that is there is of the run that this replaces
+                (self.path / name).unlink(missing_ok=True)
         self.discard()
 
     def discard(self) -> None:

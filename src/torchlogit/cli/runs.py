@@ -14,13 +14,12 @@ from torchlogit.cli.datasets import Reader
 from torchlogit.cli.in_view import InView
 from torchlogit.cli.inputs import name_of, paths_of, resolved
 from torchlogit.cli.resuming import record_inputs
-from torchlogit.cli.run_folder import Folder, claimed, new_folder
+from torchlogit.cli.run_folder import REPORT, Folder, claimed, new_folder
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning
 from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.metrics.evaluation import Scored, without_nan
 from torchlogit.options.groups import Run
-from torchlogit.report.page import render
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 from torchlogit.sources.overlap import refuse_overlap
@@ -74,13 +73,16 @@ def train(
             in_view.loggers.log_scores("cv" if folds else "test", scored.numbers())
         files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
         files.write(folder.work / "history.csv", _history_csv(classifier.history))
-        files.write(folder.work / "report.html", render(classifier, test, scored, results, notes))
+        if run.report:
+            from torchlogit.report.page import render  # here, as it loads matplotlib
+
+            files.write(folder.work / REPORT, render(classifier, test, scored, results, notes))
         classifier.save(folder.work / FILE_NAME)
         if in_view.chosen:
             record_inputs(
                 folder, Run.of(run.values() | in_view.chosen), ranks, reader.checksum, resume=False
             )
-        folder.publish()
+        folder.publish(report=run.report)
     return Outcome(folder.path, classifier, scored, results)
 
 

@@ -118,7 +118,7 @@ def _of_table(encoder: TableEncoder, block: Block) -> Iterator[Variation]:
         now, to_reference = features_of(encoder, terms, block), None
         for name, cell in levels.items():
             cells = cells_of(column, [cell], encoder).new_from_index(0, len(block.rows))
-            moved = replace(block, frame=block.frame.with_columns(cells))
+            moved = block.with_column(cells)
             change = features_of(encoder, terms, moved) - now
             if to_reference is None:
                 to_reference = change

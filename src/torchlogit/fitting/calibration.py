@@ -85,9 +85,11 @@ def _require_every_class(scored: Scored, kind: str) -> None:
         )
 
 
-def _masks(scored: Scored) -> Tensor:
+def _masks(scored: Scored) -> Tensor | None:
     """Zero, or a certainty for each logit that only rules a class out, as -1e9 or -inf does."""
     logits = scored.logits
+    if logits.abs().max() <= _MASK / 2:  # so that no two are far enough apart
+        return None
     if scored.kind == "softmax":
         logits = logits - logits.amax(1, keepdim=True)
     sizes = logits.abs()
@@ -107,10 +109,10 @@ class _Scaling:
 
     scored: Scored
     z: Tensor  # the logits, standardised so that all the parameters are alike in size
-    fixed: Tensor  # added to the logits, in place of those that are masks
+    fixed: Tensor | None  # added to the logits, in place of those that are masks
     centre: Tensor
     spread: Tensor
-    shares: Tensor  # of the weight, (rows, 1)
+    shares: Tensor  # of the weight
     sizes: tuple[int, int]  # of the scale and the shift
 
     @classmethod
@@ -118,11 +120,12 @@ class _Scaling:
         logits, outputs = scored.logits, scored.logits.shape[1]
         weights = logits.new_ones(len(logits)) if scored.weights is None else scored.weights
         fixed = _masks(scored)
-        logits = logits.masked_fill(fixed != 0, torch.nan)
+        if fixed is not None:
+            logits = logits.masked_fill(fixed != 0, torch.nan)
         centre = logits.nanmean(0).nan_to_num_() * (kind != "temperature")
         spread = (logits - centre).square().nanmean().sqrt().clamp(min=_RIDGE)
         sizes = (outputs if kind == "vector" else 1, 0 if kind == "temperature" else outputs)
-        shares = (weights / weights.sum())[:, None]
+        shares = weights / weights.sum()
         z = ((logits - centre) / spread).nan_to_num_()
         return cls(scored, z, fixed, centre, spread, shares, sizes)
 
@@ -134,13 +137,14 @@ class _Scaling:
 
         @lru_cache(1)
         def at(point: tuple[float, ...]) -> Derivatives:
-            return likelihood.derivatives(
-                self._logits(np.array(point)) + self.fixed, self.scored.targets
-            )
+            logits = self._logits(np.array(point))
+            if self.fixed is not None:
+                logits += self.fixed
+            return likelihood.derivatives(logits, self.scored.targets)
 
         def value(point: np.ndarray) -> tuple[float, np.ndarray]:
             losses, residual, _ = at(tuple(point))
-            loss = float(losses @ self.shares[:, 0]) + _RIDGE / 2 * float(point @ point)
+            loss = float(losses @ self.shares) + _RIDGE / 2 * float(point @ point)
             return loss, self._gradient(residual) + _RIDGE * point
 
         def times(point: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -166,7 +170,6 @@ class _Scaling:
         return torch.addcmul(shift, self.z, scale) if len(shift) else self.z * scale
 
     def _gradient(self, by_logits: Tensor) -> np.ndarray:
-        weighted = by_logits * self.shares
-        by_shift = weighted.sum(0)[: self.sizes[1]]
-        by_scale = weighted.mul_(self.z).sum(0).sum_to_size(self.sizes[0])
+        by_shift = (self.shares @ by_logits)[: self.sizes[1]]
+        by_scale = (self.shares @ (by_logits * self.z)).sum_to_size(self.sizes[0])
         return torch.cat([by_scale, by_shift]).numpy()

@@ -80,7 +80,8 @@ def under(keywords: Mapping[str, Any]) -> tuple[Options, str | None]:
     run = Run.of({key: value for key, value in values.items() if key not in known})
     if run.sweep:
         raise ConfigError("A config with a sweep is many fits. Run it with torchlogit train.")
-    if idle := [key for key in values if key not in known | {"data"} and getattr(run, key)]:
+    asked = [key for key in values if key not in known | {"data", "report"}]
+    if idle := [key for key in asked if getattr(run, key)]:
         warn(OptionWarning, f"The config's {listing(idle)} is only for torchlogit train.")
     return Options.of(merged({key: values[key] for key in known & values.keys()}, given)), run.data
 

@@ -320,6 +320,7 @@ class Run(Options, ScoringOptions):
     sweep: dict[str, list[Any]] | None = option(
         None, c.grid, "a run for each combination: {weight_decay: [0.1, 1], seed: [0, 1]}"
     )
+    report: bool = option(True, c.boolean, "write report.html, which takes about a second")
     out: str | None = option(None, c.name, "run folder (default: new, in runs/)", verbatim=True)
     overwrite: bool = option(False, c.boolean, "replace the run already in that folder")
 

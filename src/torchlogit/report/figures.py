@@ -9,6 +9,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 
 from torchlogit import plots
 from torchlogit.classifier.classifier import Classifier
@@ -22,6 +23,7 @@ from torchlogit.runtime.process import ignoring
 _MOST_EFFECTS = 8  # each takes a tenth of a second to draw
 _POINTS_PER_INCH = 72  # an SVG's own unit
 _FIGURE_INCHES = (5.2, 3.7)  # two fit side by side
+_MARGIN = 0.4  # of the font's size
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "torchlogit",
@@ -75,8 +77,9 @@ def _drawn(title: str, draw: Callable[..., Axes]) -> Drawn:
     # Text stays text, so the browser's fonts draw any script that matplotlib's lack.
     no_font = "Glyph .* missing|Matplotlib currently does not support"
     with matplotlib.rc_context(_STYLE), ignoring(no_font):
-        figure = Figure(_FIGURE_INCHES, layout="constrained")
+        figure = Figure(_FIGURE_INCHES)
         ax = draw(ax=figure.subplots())
+        TightLayoutEngine(pad=_MARGIN).execute(figure)  # as the figure's own, it would draw twice
         figure.savefig(output, format="svg", metadata=no_metadata)
     text = output.getvalue()
     svg = Markup(text[text.index("<svg") :])  # matplotlib has escaped the text within

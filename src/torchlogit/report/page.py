@@ -1,6 +1,7 @@
 """One self-contained HTML page."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -57,9 +58,6 @@ def render(
 ) -> str:
     if "scored_on" not in results and classifier.trained_on(data):
         results = {"scored_on": "source"} | results
-    loader = jinja2.PackageLoader("torchlogit.report", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True)
-    environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
     binary = scored.kind == "binary"
     unnumbered = len(scored.classes) > MOST_NUMBERED and scored.kind != "multilabel"
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
@@ -68,7 +66,7 @@ def render(
     bounds = results.get("intervals") or scored.intervals(
         USUAL_LEVEL, main, _resampled_rows(scored)
     )
-    return environment.get_template("report.html").render(
+    return _template().render(
         classifier=classifier,
         source=data.name.replace("\\", "/").rpartition("/")[2],
         headline=wording.headline(results),
@@ -96,6 +94,14 @@ def render(
         columns=classifier.encoder.describe(),
         most=_MOST_ROWS,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("torchlogit.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True)
+    environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
+    return environment.get_template("report.html")
 
 
 def _odds_ratios(classifier: Classifier) -> tuple[list[str], list[list[str]], int] | None:

@@ -12,12 +12,11 @@ import polars as pl
 from torchlogit.sources import arrow_types
 from torchlogit.sources.arrays import declared_order
 from torchlogit.sources.cells import unambiguous
-from torchlogit.sources.table import FEW_CELLS, unique_names
+from torchlogit.sources.table import unique_names
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_TEXT_DTYPES = ("str", "string")  # an object column can mix 1, 1.0 and True, which pandas equates
 _MANY_COLUMNS = 30
 _SEQUENCES = (list, tuple, np.ndarray)
 
@@ -91,9 +90,11 @@ def from_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
         levels, codes = _levels(column)
         text = _as_text(levels)
         return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
-    if dtype.name in _TEXT_DTYPES and len(column) > FEW_CELLS:
-        levels, codes = _levels(column)
-        return _as_text(levels).gather(codes)
+    import pyarrow as pa  # here, as polars' frames need neither; pandas has loaded both
+    from pandas.api.types import infer_dtype
+
+    if infer_dtype(column) == "string":
+        return pl.Series(pa.array(column, pa.large_string(), from_pandas=True))
     return from_objects(column.astype(object).to_numpy(na_value=None).tolist())
 
 

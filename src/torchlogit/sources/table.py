@@ -43,7 +43,9 @@ class Block:
     source: str
     numbers: Sequence[int] | np.ndarray  # what the user would call each row
     unit: str = "line"
-    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
+    derivations: dict[tuple[str, Hashable], Any] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     def cells(self, column: str) -> pl.Series:
         """Under a harmless name: polars would take one such as "^a$" for a pattern."""
@@ -65,22 +67,29 @@ class Block:
 
     def derived(self, column: str, derive: Callable[[pl.Series], T]) -> T:
         """`derive` of a column's cells, kept for the next pass that meets this very block."""
-        if (column, derive) not in self._derived:
-            self._derived[column, derive] = derive(self.cells(column))
-        return self._derived[column, derive]
+        if (column, derive) not in self.derivations:
+            self.derivations[column, derive] = derive(self.cells(column))
+        return self.derivations[column, derive]
 
     def derived_together(
         self, columns: Sequence[str], derive: "Callable[[Block, list[str]], Iterable[T]]"
     ) -> list[T]:
         """As `derived`, for a `derive` that takes many columns at once."""
-        if new := [column for column in columns if (column, derive) not in self._derived]:
+        if new := [column for column in columns if (column, derive) not in self.derivations]:
             for column, result in zip(new, derive(self, new), strict=True):
-                self._derived[column, derive] = result
-        return [self._derived[column, derive] for column in columns]
+                self.derivations[column, derive] = result
+        return [self.derivations[column, derive] for column in columns]
 
     def place(self, row: int, column: str | None = None) -> str:
         """Where the user can find a row, from its index in this block."""
         return _place(self.source, f"{self.unit} {self.numbers[row]}", column)
+
+    def with_column(self, cells: pl.Series) -> "Block":
+        """With one column replaced. What was derived from the others is kept."""
+        changed = replace(self, frame=self.frame.with_columns(cells))
+        kept = {key: value for key, value in self.derivations.items() if key[0] != cells.name}
+        changed.derivations.update(kept)
+        return changed
 
     def filter(self, kept: np.ndarray) -> "Block":
         return replace(self, frame=self.frame.filter(kept), numbers=np.asarray(self.numbers)[kept])

@@ -134,23 +134,33 @@ class Interaction:
         ordered = []
         for factor, entries in zip(self.factors, parts, strict=True):
             rows, features, values = flattened(entries, np.float64)
-            order = rows.argsort(kind="stable")
+            runs = sum(len(each.rows) > 0 for each in entries)  # each is in order by itself
+            order = rows.argsort(kind="stable") if runs > 1 else slice(None)
             ordered.append(_Features(rows[order], features[order], values[order], factor.width))
         rows, cells, values, _ = reduce(lambda a, b: _pairs(a, b, height), ordered)
         slots = self._slots[cells]
-        kept = slots >= 0
+        kept = np.flatnonzero(slots >= 0)
         return [Entries(rows[kept], slots[kept], values[kept])]
 
 
 def _pairs(first: _Features, second: _Features, height: int) -> _Features:
     """Each entry of the first with each entry of the second that is in its row."""
-    sizes = np.bincount(second.rows, minlength=height)
-    repeats = sizes[first.rows]
-    ours = np.repeat(np.arange(len(repeats)), repeats)
-    theirs = np.arange(len(ours)) + (sizes.cumsum()[first.rows] - repeats.cumsum())[ours]
+    ours, theirs = _partners(first.rows, second.rows, height)
     features = first.features[ours] * second.width + second.features[theirs]
     values = first.values[ours] * second.values[theirs]
     return _Features(first.rows[ours], features, values, first.width * second.width)
+
+
+def _partners(
+    first: np.ndarray, second: np.ndarray, height: int
+) -> tuple[np.ndarray | slice, np.ndarray]:
+    """The places of each pair of entries that share a row, from the entries' rows."""
+    if np.array_equal(second, np.arange(height)):  # as a number or a category nearly always gives
+        return slice(None), first
+    sizes = np.bincount(second, minlength=height)
+    repeats = sizes[first]
+    ours = np.repeat(np.arange(len(repeats)), repeats)
+    return ours, np.arange(len(ours)) + (sizes.cumsum()[first] - repeats.cumsum())[ours]
 
 
 def _share(graph: Graph, factor: Term, weight: np.ndarray) -> str:
