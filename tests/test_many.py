@@ -146,7 +146,7 @@ def test_one_of_many_models_can_be_saved(tmp_path):
     assert torchlogit.load(tmp_path / "model").logits(x[1]) == approx(fitted.logits(x)[1])
 
 
-@pytest.mark.parametrize("options", [{}, {"validation": 0.3, "sample_weight": np.arange(178) % 3}])
+@pytest.mark.parametrize("options", [{}, {"sample_weight": np.arange(178) % 3}])
 def test_a_small_search_finds_the_same_path_in_a_batch(monkeypatch, options):
     x, y = datasets.load_wine(return_X_y=True)
     batched = torchlogit.fit(x, y, weight_decay="auto", **options).path

@@ -24,7 +24,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import torchlogit
 from benchmarks import real_data
 from benchmarks.race import race
-from benchmarks.timing import Result, best_time
+from benchmarks.timing import Result, best_time, peer_time
 from benchmarks.workloads import SYNTHETIC
 
 _GLMNET = """
@@ -39,8 +39,8 @@ def versus(
     work: str, ours: Callable[[], object], theirs: Callable[[], object], repeats: int = 10
 ) -> Result:
     ours()
-    mine, peer = (best_time(each, repeats, budget=3)[0] for each in (ours, theirs))
-    return Result(work, mine, "scikit-learn", peer)
+    mine = best_time(ours, repeats, budget=3)[0]
+    return Result(work, mine, "scikit-learn", peer_time(theirs, repeats, budget=3))
 
 
 def pipeline(model: object) -> Pipeline:

@@ -1,5 +1,6 @@
 """Judging and using a model, beside what a user would otherwise write."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -21,14 +22,13 @@ from scipy import optimize
 from sklearn import metrics, model_selection
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.nn import functional as F
 
 import torchlogit
 from benchmarks import real_data
 from benchmarks.interfaces import pipeline, plain, versus
-from benchmarks.timing import Result, best_time
+from benchmarks.timing import Result, best_time, peer_time
 
 #: A small table and a large one, each with its label, a column of groups and a formula's terms.
 _TABLES = {
@@ -104,19 +104,21 @@ def _commands(size: str, words: str, script: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         x.assign(y=y).to_csv(Path(folder, "rows.csv"), index=False)
 
-        def python(*arguments: str) -> None:
+        def python(*arguments: str, **settings: str) -> None:
             subprocess.run(
-                [sys.executable, *arguments], cwd=folder, check=True, capture_output=True
+                [sys.executable, *arguments],
+                cwd=folder,
+                check=True,
+                capture_output=True,
+                env=os.environ | settings,
             )
 
         torchlogit.fit(Path(folder, "rows.csv"), target="y").save(Path(folder, "model"))
         python("-c", f"{_MODEL}joblib.dump(model.fit(x, y), 'peer.joblib')", "rows.csv", "peer")
-        ours, theirs = (
-            best_time(partial(python, *arguments), 3, 20)[0]
-            for arguments in (
-                ["-m", "torchlogit", *shlex.split(words)],
-                ["-c", script, "rows.csv", "peer"],
-            )
+        ours = best_time(partial(python, "-m", "torchlogit", *shlex.split(words)), 3, 20)[0]
+        theirs = min(
+            best_time(partial(python, "-c", script, "rows.csv", "peer", **settings), 2, 10)[0]
+            for settings in ({}, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
         )
     return Result(f"`{words}` on {len(x):,} rows", ours, "a script", theirs)
 
@@ -235,10 +237,8 @@ def probes(size: str) -> Result:
                 metrics.log_loss(y[1::2], model.predict_proba(scaled[1::2]))
 
     ours = partial(torchlogit.probe_layers, network, train, val, layers="*")
-    found = versus(f"`probe_layers` of {rows:,} images", ours, partial(by_hand, "newton-cg"))
-    with threadpool_limits(1):  # its two pools of threads can get in each other's way
-        alone = [best_time(partial(by_hand, each), 3)[0] for each in ("lbfgs", "newton-cg")]
-    return replace(found, theirs=min(found.theirs, *alone))
+    found = versus(f"`probe_layers` of {rows:,} images", ours, partial(by_hand, "lbfgs"))
+    return replace(found, theirs=min(found.theirs, peer_time(partial(by_hand, "newton-cg"), 3)))
 
 
 def temperature(size: str) -> Result:

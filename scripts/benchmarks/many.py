@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import torchlogit
 from benchmarks import real_data
-from benchmarks.timing import Result, best_time
+from benchmarks.timing import Result, best_time, peer_time
 
 _GAP = 1e-6
 _SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
@@ -57,18 +57,19 @@ def race(work: str, many: Many) -> Result:
     trials = []
     for solver in _SOLVERS:
         for tolerance in _TOLERANCES:
-            seconds, found = best_time(partial(many.theirs, solver, tolerance, _TRIAL_FITS), 1)
+            trial = partial(many.theirs, solver, tolerance, _TRIAL_FITS)
+            seconds, found = best_time(trial, 1)
             values = [
                 many.objective(i, each.coef_, each.intercept_) for i, each in enumerate(found)
             ]
             gaps = np.array(values) / optima - 1
             assert gaps.min() > -_GAP, "torchlogit stopped short"
             if gaps.max() <= _GAP:
-                trials.append((seconds, solver, tolerance))
+                trials.append((peer_time(trial, 2), solver, tolerance))
             if gaps.max() <= _GAP or seconds > _SLOWEST_TRIAL:
                 break
     _, solver, tolerance = min(trials)
-    theirs, _ = best_time(partial(many.theirs, solver, tolerance, len(many.y)), 3)
+    theirs = peer_time(partial(many.theirs, solver, tolerance, len(many.y)), 3)
     return Result(work, ours, f"{solver} in a loop", theirs)
 
 

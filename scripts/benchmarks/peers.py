@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import best_time
 from benchmarks.workloads import Workload
@@ -18,6 +19,7 @@ from benchmarks.workloads import Workload
 TOLERANCES = [10.0**-digits for digits in range(1, 11)]
 _LARGEST_HESSIAN = 10_000  # coefficients
 _NARROW = 3000  # columns, below which a Hessian is likely to win
+_ALONE = " on one thread"  # scikit-learn's two pools of threads can get in each other's way
 _REPEAT_SECONDS = 0.5  # a run shorter than this is repeated
 
 
@@ -29,7 +31,7 @@ def entrants(workload: Workload) -> list[str]:
     if workload.l1:
         return ["liblinear", "glum", "saga"]
     binary, width = workload.classes == 2, workload.x.shape[1]
-    names = ["newton-cg", "lbfgs", "cyanure"]
+    names = ["newton-cg", f"newton-cg{_ALONE}", f"lbfgs{_ALONE}", "lbfgs", "cyanure"]
     if width * (1 if binary else workload.classes) <= _LARGEST_HESSIAN:
         second_order = ["newton-cholesky", "glum"] if binary else ["newton-cholesky"]
         names = second_order + names if binary and width < _NARROW else names + second_order
@@ -127,6 +129,7 @@ def attempts(
 
 
 def _serve(name: str, workload: Workload, pipe: Connection) -> None:
+    name, alone, _ = name.partition(_ALONE)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Cyanure prints from C++, however it is set
@@ -134,6 +137,7 @@ def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     x = np.random.default_rng(0).standard_normal((200, 5)).astype(workload.x.dtype)
     x = sparse.csr_matrix(x) if sparse.issparse(workload.x) else x
     solve(name, replace(workload, x=x, y=np.arange(200) % 2), 1.0)
+    threadpool_limits(1 if alone else None)  # of the libraries that are loaded by now
     pipe.send(None)
     while True:
         work = partial(solve, name, workload, pipe.recv())

@@ -14,7 +14,8 @@ from torchlogit.matrix.dense import Dense
 from torchlogit.options.groups import ModelOptions
 from torchlogit.sources.arrays import Array
 
-_MOST_WORK = 1.5e6  # rows x features x outputs; past this, warm starts along the path are faster
+# Past these sizes, warm starts along the path are usually faster. So they are for a lone fold.
+_MOST_WORK = 1e5  # rows x features x outputs
 _MOST_LOGITS = 2e4
 _GAP, _TINY_GAP = 1e-7, 1e-16  # the first is far less than could change a choice
 TINY_FOLD = 20_000  # entries, below which a rough solution saves little time
@@ -28,7 +29,7 @@ class FoldBatch:
 
     @classmethod
     def of(cls, data: LabelledData, folds: list[Fold], options: ModelOptions) -> "FoldBatch | None":
-        """None unless the folds share a small matrix and a plain likelihood."""
+        """None unless several folds share a small matrix and a plain likelihood."""
         source, structure = data.source, folds[0].prepared.structure
         if not (isinstance(source, Array) and isinstance(source.x, Dense)):
             return None
@@ -36,7 +37,7 @@ class FoldBatch:
         small = logits <= _MOST_LOGITS and logits * source.x.shape[1] <= _MOST_WORK
         plain = structure.kind in ("binary", "softmax") and not data.soft and data.offsets is None
         plain = plain and not options.unpenalized
-        if not (small and plain and source.ranks.size == 1):
+        if not (small and plain and len(folds) > 1 and source.ranks.size == 1):
             return None
         weights = torch.from_numpy(np.stack([_weights(data, fold.held) for fold in folds]))
         targets = torch.from_numpy(data.targets).long() * (weights > 0)
@@ -67,9 +68,4 @@ class FoldBatch:
 
 def _weights(data: LabelledData, held: LabelledData) -> np.ndarray:
     """Of a fold's training rows, with zero for the others."""
-    weights = np.ones(len(data.targets)) if data.weights is None else data.weights.astype(float)
-    if data.active is not None:
-        weights = np.where(data.active, weights, 0)
-    if held.source is data.source and held.active is not None:
-        weights = np.where(held.active, 0, weights)
-    return weights
+    return np.where(data.mask & ~held.mask, 1.0 if data.weights is None else data.weights, 0)
