@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedKFold
 
 import torchlogit
 from benchmarks import real_data
-from benchmarks.timing import Result, best_time
+from benchmarks.timing import Result, best_time, peer_time
 
 #: R's tables, each with its label and any columns that name a row or give the label away.
 TABLES = {
@@ -89,5 +89,5 @@ def adult_formula() -> Result:
     ours = _FORMULA.format(spline="spline", df="", log="log1p")
     theirs = _FORMULA.format(spline="cr", df="constraints='center', df=", log="np.log1p")
     mine, _ = best_time(lambda: torchlogit.fit(table, formula=ours, weight_decay=0).summary())
-    peer, _ = best_time(lambda: smf.logit(theirs, table).fit(disp=False).summary())
+    peer = peer_time(lambda: smf.logit(theirs, table).fit(disp=False).summary())
     return Result("a formula on Adult, with its summary", mine, "statsmodels' `logit`", peer)

@@ -21,7 +21,7 @@ from torchmetrics.functional.classification import binary_auroc
 
 import torchlogit
 from benchmarks.race import fit
-from benchmarks.timing import best_time
+from benchmarks.timing import best_time, peer_time
 from benchmarks.workloads import dense
 from torchlogit.data.encoding import rows_of
 from torchlogit.data.loading import load_training
@@ -39,7 +39,7 @@ def path() -> str:
     fit(train, weight_decay=0.01)
     ours, fitted = best_time(lambda: fit(train, weight_decay="auto"))
     peer = LogisticRegressionCV(Cs=10, cv=5, scoring="neg_log_loss")
-    theirs, _ = best_time(lambda: peer.fit(train.x, train.y))
+    theirs = peer_time(lambda: peer.fit(train.x, train.y))
     losses = (
         test.log_loss(fitted.weight.numpy(), fitted.bias.numpy()),
         test.log_loss(peer.coef_, peer.intercept_),
@@ -81,7 +81,7 @@ def minibatch() -> str:
 def small() -> str:
     workload = dense(500, 30, 2, 0)
     ours, _ = best_time(lambda: torchlogit.fit(workload.x, workload.y, device="cpu"), repeats=50)
-    theirs, _ = best_time(lambda: LogisticRegression().fit(workload.x, workload.y), repeats=50)
+    theirs = peer_time(lambda: LogisticRegression().fit(workload.x, workload.y), repeats=50)
     return versus(ours, "scikit-learn's default", theirs)
 
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 
 @dataclass(frozen=True)
 class Result:
@@ -38,6 +36,8 @@ def best_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> 
 
 def peer_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> float:
     """With its own threads or with one. scikit-learn's two pools can get in each other's way."""
+    from threadpoolctl import threadpool_limits  # here, as a GPU's machine may lack it
+
     with threadpool_limits(1):
         alone = best_time(work, repeats, budget)[0]
     return min(alone, best_time(work, repeats, budget)[0])
