@@ -98,7 +98,7 @@ def test_labels_need_not_be_indices(g):
         [0.5, 0.25, 0.25, 0.25, 0.25, 0.5]
     )
     assert fitted.predict([[0], [1]]).tolist() == [-1, 40]
-    with pytest.warns(TorchlogitWarning, match="undefined for 7"):  # which is never predicted
+    with pytest.warns(TorchlogitWarning, match="undefined for class 7"):  # which is never predicted
         assert fitted.evaluate(g[0], y)["log_loss"] == close(1.0397207708)
     assert coefficients(plain_fit(g[0], 2 * g[1] - 1)) == close([-LN3, LN9])
 

@@ -1,6 +1,7 @@
 """Thresholds, class weights, class structures and `evaluate`."""
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from hypothesis import given
@@ -98,6 +99,20 @@ def test_choosing_again_also_needs_to_know_the_positive_class():
     assert 0 < torchlogit.fit(x, y, positive="dead").choose_threshold("f1", x, y) < 1
     with pytest.raises(ConfigError, match="needs positive"):
         torchlogit.fit(x, y).choose_threshold("f1", x, y)
+
+
+def test_an_order_that_puts_no_after_yes_does_not_name_a_goals_class():
+    x, y = problem()
+
+    def fitted(order, **options):
+        labels = pl.Series(np.array(order)[y], dtype=pl.Enum(order))
+        return torchlogit.fit(pl.DataFrame({"x": x[:, 0], "y": labels}), target="y", **options)
+
+    with pytest.raises(ConfigError, match="needs positive"):
+        fitted(["yes", "no"], threshold="f1")
+    assert fitted(["yes", "no"], threshold="f1", positive="yes").positive == "yes"
+    assert fitted(["yes", "no"], threshold="f1", positive="no").positive == "no"
+    assert fitted(["well", "ill"], threshold="f1").positive == "ill"
 
 
 def test_class_weights_multiply_the_probabilities_before_the_argmax():

@@ -2,6 +2,7 @@
 
 import bz2
 import datetime
+import enum
 import gzip
 import io
 import lzma
@@ -237,6 +238,8 @@ def halves(first, second):
             2,
         ),
         (pd.array(halves(3, 5), "UInt8"), 2),
+        (pd.to_datetime(halves("2024-01-01 00:00+05:30", "2024-01-03 00:00+05:30")), 2),
+        (pd.array(halves(Decimal(1), Decimal(3)), pd.ArrowDtype(pa.decimal256(20, 2))), 2),
     ],
 )
 def test_typed_columns_mean_the_same_in_a_frame_and_in_its_files(column, step):
@@ -247,6 +250,69 @@ def test_typed_columns_mean_the_same_in_a_frame_and_in_its_files(column, step):
     assert fitted.weight.item() == approx(np.log(9) / step)
     for data in ("rows.parquet", "rows.feather", pa.table(frame)):
         torch.testing.assert_close(fitted.encode(data), fitted.encode(frame))
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+def test_periods_are_dates_where_pyarrow_does_not_know_them(write):
+    """As in a process where pandas has not yet read or written an Arrow table."""
+    frame = pd.DataFrame({"v": pd.PeriodIndex(halves("2024-01", "2024-03"), freq="M"), "y": Y})
+    path = "rows.parquet" if write is parquet.write_table else "rows.feather"
+    table = pa.table(frame)
+    write(table, path)
+    pa.unregister_extension_type("pandas.period")
+    try:
+        assert exact(path).weight.item() == approx(np.log(9) / 60)
+    finally:
+        pa.register_extension_type(table["v"].type)
+
+
+def test_row_groups_may_have_more_levels_together_than_their_codes_can_count():
+    levels = [[f"{group}-{at // 5}" for at in range(400)] for group in "ab"]
+    parts = [
+        pd.DataFrame({"c": pd.Categorical(each), "y": [0, 1, 0, 0, 1] * 80}) for each in levels
+    ]
+    with parquet.ParquetWriter("rows.parquet", pa.table(parts[0]).schema) as writer:
+        for part in parts:
+            writer.write_table(pa.table(part))
+    fitted = torchlogit.fit("rows.parquet", target="y")
+    assert len(fitted.feature_names) == 160
+    assert (
+        fitted.encode("rows.parquet").to_dense().equal(fitted.encode(pd.concat(parts)).to_dense())
+    )
+
+
+def test_sparks_far_dates_keep_their_year():
+    days = halves(datetime.datetime(1650, 1, 1), datetime.datetime(9999, 12, 31))
+    table = pa.table({"v": days, "y": Y})
+    parquet.write_table(table, "rows.parquet", use_deprecated_int96_timestamps=True)
+    assert exact("rows.parquet").weight.item() * (days[-1] - days[0]).days == approx(np.log(9))
+
+
+def test_a_column_with_no_name_is_called_by_its_place():
+    columns = {"y": Y, "": halves(3.0, 5.0)}
+    frame = pl.DataFrame(columns)
+    files = {"rows.csv": frame.write_csv, "rows.jsonl": frame.write_ndjson}
+    files |= {"rows.parquet": frame.write_parquet, "rows.arrow": frame.write_ipc}
+    for path, write in files.items():
+        write(path)
+    for data in (*files, columns, frame, frame.to_arrow(), pd.DataFrame(columns)):
+        fitted = exact(data)
+        assert fitted.feature_names == ["(column 2)"]
+        assert fitted.weight.item() == approx(np.log(9) / 2)
+
+
+SIZE = enum.Enum("Size", {"small": "s", "large": "l"}, type=str)
+
+
+@pytest.mark.parametrize(
+    "cells", [[SIZE.small, SIZE.large], *(["s", gap] for gap in (np.float32("nan"), np.nan, pd.NA))]
+)
+def test_objects_mean_the_same_in_a_frame_and_in_a_dict(cells):
+    columns = {"v": halves(*cells), "y": Y}
+    frame = pd.DataFrame(columns).assign(v=pd.Series(columns["v"], dtype=object))
+    fitted = torchlogit.fit(frame, target="y")
+    assert fitted.feature_names == torchlogit.fit(columns, target="y").feature_names
+    assert fitted.logits(columns).equal(fitted.logits(frame))
 
 
 def test_declared_orders_survive_every_container():

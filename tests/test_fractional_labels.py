@@ -130,7 +130,7 @@ def test_a_label_that_no_row_has_leaves_the_other_labels_metrics():
     scored = partly_labelled()
     scored.targets[:, 0] = math.nan
     rest = (scored.logits[:, 1:], scored.targets[:, 1:], scored.weights)
-    with pytest.warns(MetricWarning, match="undefined for 0"):
+    with pytest.warns(MetricWarning, match="undefined for class 0"):
         results = scored.results()
     expected = scored_as(Structure.of(2, "multilabel"), *rest).numbers()
     assert {name: results[name] for name in expected} == approx(expected)

@@ -79,7 +79,7 @@ def planned_rule(structure: Structure, data: LabelledData, options: DecisionOpti
 
 def require_positive(structure: Structure, classes: list[Label], *, named: bool) -> None:
     """A goal for whichever label happens to sort last could be the opposite of what was meant."""
-    if structure.kind == "binary" and not named and natural_positive(classes) is None:
+    if structure.kind == "binary" and not named and natural_positive(classes) != 1:
         raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 

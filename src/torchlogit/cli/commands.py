@@ -134,7 +134,7 @@ def drift(args: Namespace, notes: list[Warning]) -> None:
         tables.write_table(table, sys.stdout.buffer)
     else:
         tables.line("A psi under 0.1 is usually little change, and one over 0.25 a large one.")
-        tables.show_frame(table.select("column", "change", "psi"), left=2)
+        tables.show_frame(table.select("column", "change", table["psi"].round(4)), left=2)
 
 
 def compare(args: Namespace, notes: list[Warning]) -> None:

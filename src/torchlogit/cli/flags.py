@@ -37,7 +37,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
             else:
                 sub.add_argument(f"--{key}", **settings)
         for key in options:
-            _add_option(sub, key, (RUN_FIELDS | READ_FIELDS)[key])
+            _add_option(sub, key, (RUN_FIELDS | READ_FIELDS)[key], of_model="MODEL" in own)
         sub.set_defaults(
             known=[f"--{key}" for key in (*own, *options) if not key.isupper()],
             switches=[f"--{key}" for key in options if _is_switch((RUN_FIELDS | READ_FIELDS)[key])],
@@ -122,10 +122,14 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     return parser, made
 
 
-def _add_option(parser: argparse.ArgumentParser, key: str, field: Field[Any]) -> None:
+def _add_option(
+    parser: argparse.ArgumentParser, key: str, field: Field[Any], *, of_model: bool
+) -> None:
+    """`of_model` is for a command whose defaults are those of a saved model."""
     help, switch = field.metadata["help"], _is_switch(field)
     if isinstance(field.default, str | int | float) and "default" not in help:
-        help += f" (default: {field.default})"
+        default = "the model's" if of_model else field.default
+        help += f" (default: {default})"
     parser.add_argument(
         f"--{key}",
         dest=f"option:{key}",

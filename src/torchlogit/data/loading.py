@@ -9,6 +9,7 @@ from torchlogit import examples
 from torchlogit.data import stray_labels, targets
 from torchlogit.data.columns import Columns, read_columns
 from torchlogit.data.labelled import LabelledData
+from torchlogit.data.labels import natural_positive
 from torchlogit.errors import ConfigError, LeakWarning, OptionWarning, listing, warn
 from torchlogit.features.protocol import Encoder
 from torchlogit.options.formula import parse
@@ -43,7 +44,10 @@ def load_training(
     if survey and options.firth:  # whose correction would turn on the weights' arbitrary scale
         options = replace(options, survey=True)
     labelled = _labelled(columns, targets.find_classes(columns, active, options), active, options)
-    declared = options.positive is not None or bool(options.classes or columns.order)
+    # Every Enum has an order, and one of yes and then no does not mean that no is positive.
+    two = len(labelled.classes) == 2
+    ordered = bool(columns.order) and not (two and natural_positive(labelled.classes) == 0)
+    declared = options.positive is not None or bool(options.classes) or ordered
     labelled = replace(labelled, order_declared=declared, survey=survey)
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)

@@ -14,7 +14,7 @@ from torchlogit.matrix.dense import Dense
 from torchlogit.options.groups import ModelOptions
 from torchlogit.sources.arrays import Array
 
-# Past these sizes, warm starts along the path are usually faster. So they are for a lone fold.
+# Warm starts along the path are usually faster past these sizes, and always for a lone fold.
 _MOST_WORK = 1e5  # rows x features x outputs
 _MOST_LOGITS = 2e4
 _GAP, _TINY_GAP = 1e-7, 1e-16  # the first is far less than could change a choice

@@ -46,8 +46,8 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
     raise SeparationError(
         f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can "
         f"predict {'every row' if complete else 'some rows'} perfectly, so with no penalty the "
-        f"coefficients have no finite estimate. Set {firth}a weight_decay above 0, or leave the "
-        "column out."
+        f"coefficients have no finite estimate. Set {firth}a weight_decay above 0, or leave "
+        f"{'that column' if len(columns) == 1 else 'those columns'} out."
     )
 
 

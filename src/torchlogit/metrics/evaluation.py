@@ -210,8 +210,8 @@ class Scored:
             return None
         names = listing(chosen(self.classes, gaps))
         return (
-            f"Some metrics are undefined for {names} (absent from these rows, or never predicted); "
-            "their means are over the other classes."
+            f"Some metrics are undefined for class {names} (absent from these rows, or never "
+            "predicted); their means are over the other classes."
         )
 
     @cached_property

@@ -105,8 +105,8 @@ def _scarcity(scored: Scored, observations: Tensor) -> Iterator[str]:
     few = (scored.class_values("support") < _FEW_ROWS) & ~unlabelled
     if support_is_counted and few.any():
         yield (
-            f"Fewer than {_FEW_ROWS} of these rows are {_named(scored, few)}, "
-            "so those metrics are rough."
+            f"The metrics of these classes are rough, as each has fewer than {_FEW_ROWS} rows "
+            f"here: {_named(scored, few)}."
         )
 
 

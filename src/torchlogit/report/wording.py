@@ -53,11 +53,23 @@ def headline(results: dict[str, Any]) -> str:
     if "positive" in results:
         positive = quote(results["positive"])
         threshold = f"{results['threshold']:.4g}"
-        return f"{text}. The positive class is {positive}, above a probability of {threshold}."
+        text += f". The positive class is {positive}, above a probability of {threshold}."
+        return text + _fold_thresholds(results)
     size = len(results["classes"])
     multilabel = "threshold" in results
     averaged = count(size, "label") if multilabel else f"{size:,} classes"
     return f"{text}. Precision, recall, F1 and areas are means over the {averaged}."
+
+
+def _fold_thresholds(results: dict[str, Any]) -> str:
+    """The rows were decided by these, and not by the threshold of the saved model."""
+    thresholds = {fold["threshold"] for fold in results.get("folds", ())}
+    if len(thresholds) < 2:
+        return ""
+    return (
+        f" These rows were decided by their own fold's threshold, from {min(thresholds):.4g} to "
+        f"{max(thresholds):.4g}."
+    )
 
 
 def goal(results: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from torchlogit.sources.table import unique_names
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_EXTENSION, _EXTENSION_DETAILS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _PERIOD = "pandas.period"
 _BRACKETS = {"right": "(]", "left": "[)", "both": "[]", "neither": "()"}
 # For each pandas frequency, the NumPy unit that its periods are counted in, and how many make one.
@@ -31,20 +32,50 @@ _FIRST_PERIOD = {name: at - 11 for at, name in enumerate(_MONTHS)} | {
 
 
 def as_frame(table: "pa.Table") -> pl.DataFrame:
-    names = unique_names(table.column_names)
+    columns = zip(unique_names(table.column_names), table.columns, table.schema, strict=True)
     return pl.DataFrame(
-        [as_series(column).alias(name) for name, column in zip(names, table.columns, strict=True)]
+        [as_series(column, field.metadata).alias(name) for name, column, field in columns]
     )
 
 
-def as_series(column: "pa.ChunkedArray") -> pl.Series:
-    """Dictionaries are looked up here, as polars refuses those in which pandas has left gaps."""
-    if not hasattr(column.type, "index_type"):
-        return pl.Series(column)
+def as_series(column: "pa.ChunkedArray", notes: dict[bytes, bytes] | None = None) -> pl.Series:
+    """`notes` are those of its field, which name an extension that pyarrow has not been taught.
+
+    It learns pandas' extensions only when pandas reads or writes an Arrow table.
+    """
     import pyarrow as pa
 
-    whole = column.unify_dictionaries().combine_chunks()
-    return pl.Series(pa.array(_levels(whole.dictionary)).take(whole.indices))
+    if pa.types.is_dictionary(column.type):
+        return _looked_up(column, notes)
+    column = column.cast(_supported(column.type))
+    if _EXTENSION not in (notes or {}):
+        return pl.Series(column)
+    schema = pa.schema([pa.field("cells", column.type, metadata=notes)])
+    return pl.DataFrame(pa.table([column], schema=schema)).to_series()
+
+
+def _looked_up(column: "pa.ChunkedArray", notes: dict[bytes, bytes] | None) -> pl.Series:
+    """polars refuses the dictionaries in which pandas has left gaps."""
+    import pyarrow as pa
+
+    # Each chunk has its own levels, and together they can be too many for their narrow indices.
+    chunks = [
+        pa.DictionaryArray.from_arrays(chunk.indices.cast(pa.int64()), chunk.dictionary)
+        for chunk in column.chunks
+    ]
+    whole = pa.chunked_array(chunks or column).unify_dictionaries().combine_chunks()
+    return pl.Series(pa.array(_levels(whole.dictionary, notes)).take(whole.indices))
+
+
+def _supported(kind: "pa.DataType") -> "pa.DataType":
+    """polars has no 256-bit decimals, and no time zones such as +05:30."""
+    import pyarrow as pa
+
+    if pa.types.is_decimal256(kind):
+        return pa.float64()
+    if pa.types.is_timestamp(kind) and kind.tz and kind.tz.startswith(("+", "-")):
+        return pa.timestamp(kind.unit, "UTC")
+    return kind
 
 
 def stored_indexes(schema: "pa.Schema") -> set[str]:
@@ -70,9 +101,9 @@ def ordered_columns(schema: "pa.Schema") -> list[str]:
 def declared_orders(table: "pa.Table | pa.RecordBatch") -> dict[str, list[Any]]:
     orders = {}
     for name in ordered_columns(table.schema):
-        column = table.column(name)
+        column, notes = table.column(name), table.schema.field(name).metadata
         parts = getattr(column, "chunks", [column])
-        levels = (level for part in parts for level in _levels(part.dictionary))
+        levels = (level for part in parts for level in _levels(part.dictionary, notes))
         orders[name] = list(dict.fromkeys(levels))
     return orders
 
@@ -99,11 +130,12 @@ def _plain(cells: pl.Series) -> pl.Series:
     return pl.Series(cells.name, np.asarray(counts).astype(f"M8[{unit}]").astype("M8[us]"))
 
 
-def _levels(dictionary: "pa.Array") -> list[Any]:
+def _levels(dictionary: "pa.Array", notes: dict[bytes, bytes] | None) -> list[Any]:
     """An interval from `pandas.cut` becomes the text that pandas shows."""
     levels = dictionary.to_pylist()
     if levels and isinstance(levels[0], dict) and levels[0].keys() == {"left", "right"}:
-        brackets = _BRACKETS[getattr(dictionary.type, "closed", "right")]
+        details = json.loads((notes or {}).get(_EXTENSION_DETAILS) or "{}")
+        brackets = _BRACKETS[getattr(dictionary.type, "closed", details.get("closed", "right"))]
         return [f"{brackets[0]}{each['left']}, {each['right']}{brackets[1]}" for each in levels]
     return levels
 

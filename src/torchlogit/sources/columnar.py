@@ -132,7 +132,11 @@ def _open_all(file: DataFile) -> list[_Part]:
 def _open_parquet(path: Path) -> _Stored:
     def opened() -> parquet.ParquetFile:
         return parquet.ParquetFile(
-            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            path,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # Spark's 9999-12-31 would overflow nanoseconds
         )
 
     def batches(groups: range) -> Iterator[pa.RecordBatch]:

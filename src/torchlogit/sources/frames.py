@@ -52,6 +52,8 @@ def read_frame(data: Any, read: ReadOptions, ranks: Ranks, labels: Sequence[str]
     if frame.height > FEW_CELLS:
         require_polars_threads()
 
+    if "" in frame.columns:
+        frame = _from_columns(frame.to_dict())
     frame = arrow_types.with_plain_types(frame)
     table = frame_table(Block(frame, 0, _FRAME_NAME, range(frame.height), "row"), read, ranks)
     table.orders = enum_orders(frame.schema) if isinstance(data, _POLARS_FRAMES) else orders

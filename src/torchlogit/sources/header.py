@@ -36,8 +36,8 @@ class Candidate:
         return self.wanted_names, self.regular or self.row_names, more_than_a_title
 
     def names(self) -> list[str]:
-        names = [cell.strip() or f"(column {at})" for at, cell in enumerate(self.cells, 1)]
-        return unique_names([ROW_NAMES, *names] if self.row_names else names)
+        names = unique_names([cell.strip() for cell in self.cells])
+        return unique_names([ROW_NAMES, *names]) if self.row_names else names
 
 
 def candidates(

@@ -11,7 +11,7 @@ from torchlogit.errors import DataError
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.data_file import DataFile
-from torchlogit.sources.table import STREAM_BYTES, Block, Table, check_width
+from torchlogit.sources.table import STREAM_BYTES, Block, Table, check_width, unique_names
 from torchlogit.sources.text_files import open_text
 
 _BLOCK_CHARACTERS = 2**22  # small, as a block has a cell for every key in every row
@@ -31,15 +31,18 @@ def read_json_lines(file: DataFile, read: ReadOptions, ranks: Ranks) -> Table:
             kept.append(block)
     if not columns:
         raise DataError(f"{file.name} is empty.")
+    keys = dict(zip(unique_names(list(columns)), columns, strict=True))
 
     def load() -> Iterator[Block]:
         for block in _blocks(file, read) if streamed else kept:
             if block.index % ranks.size == ranks.rank:
                 empty = pl.Series([None] * block.frame.height)
-                cells = {name: block.frame.get_column(name, default=empty) for name in columns}
+                cells = {
+                    name: block.frame.get_column(key, default=empty) for name, key in keys.items()
+                }
                 yield Block(pl.DataFrame(cells), block.index, block.source, block.numbers)
 
-    return Table(file.name, list(columns), load, read, streamed, ranks)
+    return Table(file.name, list(keys), load, read, streamed, ranks)
 
 
 def _blocks(file: DataFile, read: ReadOptions) -> Iterator[Block]:

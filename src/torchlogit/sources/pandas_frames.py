@@ -90,12 +90,20 @@ def from_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
         levels, codes = _levels(column)
         text = _as_text(levels)
         return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
-    import pyarrow as pa  # here, as polars' frames need neither; pandas has loaded both
-    from pandas.api.types import infer_dtype
+    if _is_plain_text(column):
+        import pyarrow as pa  # here, as polars' frames do not need it; pandas has loaded it
 
-    if infer_dtype(column) == "string":
         return pl.Series(pa.array(column, pa.large_string(), from_pandas=True))
     return from_objects(column.astype(object).to_numpy(na_value=None).tolist())
+
+
+def _is_plain_text(column: "pd.Series") -> bool:
+    """pandas also takes an enum's members for text, and gaps that Arrow does not know."""
+    from pandas.api.types import infer_dtype
+
+    if infer_dtype(column) != "string":
+        return False
+    return column.dtype != object or set(map(type, column.to_numpy())) <= {str, float, type(None)}
 
 
 def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:

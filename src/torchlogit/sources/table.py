@@ -242,10 +242,15 @@ def check_width(table: str, columns: int) -> None:
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
-    """Names that a frame can hold. A repeat gets trailing spaces, so it still folds alike."""
+    """Names that a frame can hold.
+
+    A column with no name is called by its place. A repeat gets trailing spaces, so that it still
+    folds alike.
+    """
     seen: Counter[str] = Counter()
     unique = []
-    for name in names:
+    for place, given in enumerate(names, 1):
+        name = given or f"(column {place})"
         stem = name.rstrip(" ")
         # A number in binary, written in two kinds of space, stays short however many there are.
         padding = f"{seen[stem]:b}".translate(_BITS_AS_SPACES)
