@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
+from scipy.stats import binomtest
 from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
@@ -113,6 +114,17 @@ def test_an_order_that_puts_no_after_yes_does_not_name_a_goals_class():
     assert fitted(["yes", "no"], threshold="f1", positive="yes").positive == "yes"
     assert fitted(["yes", "no"], threshold="f1", positive="no").positive == "no"
     assert fitted(["well", "ill"], threshold="f1").positive == "ill"
+
+
+@pytest.mark.parametrize(("weight", "copies"), [(None, 1), (3, 3), (0.1, 1)])
+def test_a_rate_with_no_mistakes_has_the_exact_binomial_interval(weight, copies):
+    x, y = np.arange(50.0)[:, None], np.arange(50) >= 30
+    weights = None if weight is None else np.full(50, weight)
+    found = torchlogit.fit(x, y).evaluate(x, y, sample_weight=weights, intervals=0.9)["intervals"]
+    counts = {"recall": (20, 20), "precision": (20, 20), "fpr": (0, 30), "accuracy": (50, 50)}
+    for name, (hits, trials) in counts.items():
+        exact = binomtest(hits * copies, trials * copies).proportion_ci(0.9)
+        assert found[name] == approx([exact.low, exact.high])
 
 
 def test_class_weights_multiply_the_probabilities_before_the_argmax():

@@ -102,7 +102,7 @@ def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkey
 #: For each reader, some first seeds, and then those that have found a fault.
 SEEDS = {
     **dict.fromkeys(["table", "libsvm", "formula", "config", "model"], range(70)),
-    "jsonl": range(20),
+    "jsonl": [*range(20), 90092],
     "compressed": [*range(10), 116, 1002],
     "workbook": [*range(10), 125],
     "arrow": [*range(10), 103, 438],

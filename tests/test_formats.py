@@ -299,6 +299,7 @@ def test_a_column_with_no_name_is_called_by_its_place():
         fitted = exact(data)
         assert fitted.feature_names == ["(column 2)"]
         assert fitted.weight.item() == approx(np.log(9) / 2)
+        assert exact(data, features=[""]).weight.equal(fitted.weight)
 
 
 SIZE = enum.Enum("Size", {"small": "s", "large": "l"}, type=str)

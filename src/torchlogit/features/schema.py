@@ -18,7 +18,7 @@ from torchlogit.features.spelling.stacking import as_text
 from torchlogit.options.formula import parse
 from torchlogit.options.groups import Options
 from torchlogit.runtime.process import require_polars_threads
-from torchlogit.sources.table import ROW_NAMES, Block, Table
+from torchlogit.sources.table import ROW_NAMES, UNNAMED, Block, Table
 
 _UNUSED_SHOWN = 20  # keeps the message short for a very wide table
 _INDEX = "a stored index"
@@ -91,13 +91,13 @@ def typed(table: Table, fields: Sequence[Field], *, settled: bool = False) -> Ta
     def typed_frame(block: Block) -> pl.DataFrame:
         floats = parser.numbers(block, numbers)
         floats |= {column: parser.days(block, column, field) for column, field in dates.items()}
-        cells = []
+        cells = {}
         for column, field in columns.items():
             if column in floats:
-                cells.append(pl.Series(field.name, floats[column]))
+                cells[field.name] = pl.Series(field.name, floats[column])
             else:
                 read_as = _READERS.get(field.kind, as_text)
-                cells.append(read_as(block, column).alias(field.name))
+                cells[field.name] = read_as(block, column)
         return pl.DataFrame(cells)
 
     return table.mapped(names, typed_frame)
@@ -191,5 +191,5 @@ def _report_unused(fields: list[Field], table: str) -> None:
 
 def _is_nameless(field: Field) -> bool:
     """As an empty column after a trailing separator is, and a frame's plain index."""
-    trailing = field.detail == EMPTY and field.name.startswith(("(column ", "Unnamed: "))
+    trailing = field.detail == EMPTY and field.name.startswith((UNNAMED, "Unnamed: "))
     return trailing or field.name.startswith(("__index_level_", ROW_NAMES))

@@ -32,11 +32,23 @@ def resamples(
             yield rows, outcomes.take(rows)
         elif trial_counts is not None:
             yield _EVERY_ROW, _with_counts(outcomes, _redrawn(trial_counts, random))
-        elif weights is not None and not weights.frac().any():
+        elif weights is not None and weights_count(outcomes):
             yield _EVERY_ROW, replace(outcomes, weights=_redrawn(weights, random))
         else:
             rows = torch.from_numpy(random.integers(len(outcomes), size=len(outcomes)))
             yield rows, outcomes.take(rows)
+
+
+def weights_count(outcomes: Outcomes) -> bool:
+    """Whether the weights are numbers of observations, as `resamples` takes them."""
+    weights = outcomes.weights
+    return weights is None or not weights.frac().any()
+
+
+def unanimous_interval(rate: float, trials: float, level: float) -> list[float]:
+    """For a rate of 0 or 1, which no resample can change (Clopper and Pearson, 1934)."""
+    least = ((1 - level) / 2) ** (1 / trials)
+    return [least, 1.0] if rate else [0.0, 1 - least]
 
 
 def _redrawn(counts: Tensor, random: np.random.Generator) -> Tensor:

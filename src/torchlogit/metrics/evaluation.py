@@ -161,7 +161,23 @@ class Scored:
             bounds = (
                 values + (bounds - table.nanmedian(0).values) * (size / len(self.logits)) ** 0.5
             )
-        return dict(zip(names, bounds.T.tolist(), strict=True))
+        found = dict(zip(names, bounds.T.tolist(), strict=True))
+        for name, trials in self._trials_of_rates().items():
+            if name in found and (rate := self.metric(name)) in (0, 1):
+                found[name] = bootstrap.unanimous_interval(rate, trials, level)
+        return found
+
+    def _trials_of_rates(self) -> dict[str, float]:
+        """How many observations stand behind each metric that is a plain share of some."""
+        if self.kind == "multilabel":
+            return {}
+        counted = self if bootstrap.weights_count(self.outcomes) else replace(self, weights=None)
+        matrix = counted.confusion
+        trials = {"accuracy": float(matrix.counts.sum())}
+        if self.kind == "binary":
+            tp, fp, fn, tn = (float(cell[1]) for cell in matrix.cells)
+            trials |= {"precision": tp + fp, "recall": tp + fn, "fpr": fp + tn}
+        return trials
 
     def by_subgroup(self) -> dict[Any, "Scored"]:
         if self.subgroups is None:

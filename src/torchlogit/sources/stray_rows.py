@@ -8,7 +8,7 @@ import polars as pl
 
 from torchlogit.errors import DataWarning, count, warn
 from torchlogit.sources.cells import is_total
-from torchlogit.sources.table import ROW_NAMES, Block
+from torchlogit.sources.table import ROW_NAMES, UNNAMED, Block
 
 _FEWEST_SUMMED = 3  # rows; among fewer, a cell can equal the others' sum by chance
 _SUM_ROUNDING = 1e-3  # relative: a total is often rounded, or summed before its cells were
@@ -28,7 +28,7 @@ def without_stray_rows(block: Block, *, has_header: bool, whole: bool) -> Block:
 
 
 def _heading(column: str) -> str:
-    return "" if column.startswith("(column ") or column == ROW_NAMES else column.strip()
+    return "" if column.startswith(UNNAMED) or column == ROW_NAMES else column.strip()
 
 
 def _rows_where(block: Block, expected: Callable[[str], str]) -> np.ndarray:

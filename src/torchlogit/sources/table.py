@@ -30,6 +30,7 @@ T = TypeVar("T")
 STREAM_BYTES = 256 * 2**20  # larger files stream by default: parsed, they take several times this
 STREAM_CELLS = 2**25  # and so do text files of more cells, however short those are
 ROW_NAMES = "(row names)"  # the first column of a table whose header does not name it
+UNNAMED = "(column "  # and then its place
 _BITS_AS_SPACES = str.maketrans("01", " \N{EN SPACE}")
 FEW_CELLS = 5000  # Python is through so few before a library has planned its work
 
@@ -128,6 +129,8 @@ class Table:
             first = self._folded.setdefault(fold(column, self.read.case_sensitive), column)
             if first != column:
                 self._twins[first] = column
+            if column.startswith(UNNAMED):  # which the user may still call by its empty name
+                self._folded.setdefault("", column)
 
     @property
     def device(self) -> torch.device:
@@ -218,7 +221,7 @@ class Table:
             absent = [name for name in dict.fromkeys(names) if not self.has(name)]
             raise self._no_such_columns(absent, columns, role)
         for name, column in zip(names, columns, strict=True):
-            if name != column and fold(name, True) != fold(column, True):
+            if name not in ("", column) and fold(name, True) != fold(column, True):
                 example = f"{quote(column)} for {quote(name)}"
                 warn(DataWarning, f"{self.name}: matched across case, such as {example}.")
                 break
@@ -250,7 +253,7 @@ def unique_names(names: Sequence[str]) -> list[str]:
     seen: Counter[str] = Counter()
     unique = []
     for place, given in enumerate(names, 1):
-        name = given or f"(column {place})"
+        name = given or f"{UNNAMED}{place})"
         stem = name.rstrip(" ")
         # A number in binary, written in two kinds of space, stays short however many there are.
         padding = f"{seen[stem]:b}".translate(_BITS_AS_SPACES)
