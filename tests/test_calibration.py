@@ -32,6 +32,20 @@ def test_a_calibration_minimises_the_log_loss(method, classes):
     assert calibrator(logits.half()).dtype == torch.float16
 
 
+@pytest.mark.parametrize("method", ["temperature", "platt", "vector"])
+def test_every_row_of_a_large_weighted_and_masked_set_counts(method):
+    logits, y = overconfident(40, rows=8000)
+    ruled_out = (torch.arange(8000)[:, None] % 7 == torch.arange(40) % 7) & (F.one_hot(y) == 0)
+    weights = torch.linspace(0, 2, 8000, dtype=torch.float64)
+    masked = logits.masked_fill(ruled_out, -torch.inf)
+    calibrator = torchlogit.calibrate(masked, y, method, sample_weight=weights)
+    scale, shift = (each.requires_grad_() for each in calibrator.buffers())
+    scaled = calibrator(logits).masked_fill(ruled_out, -torch.inf)
+    loss = (F.cross_entropy(scaled, y, reduction="none") * weights).mean()
+    slopes = torch.autograd.grad(loss, (scale, shift))
+    assert all(slope.abs().max() < 1e-5 for slope in slopes[: 1 if method == "temperature" else 2])
+
+
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_platt_scaling_is_a_logistic_regression_on_the_logit(shape):
     logits, y = overconfident(2)

@@ -5,7 +5,7 @@ The methods are those of Platt (1999) and of Guo and others (2017). Each minimis
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchlogit.errors import ConvergenceError, DataError, SeparationError, listing
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.logits import scored_logits
-from torchlogit.model.likelihood import Derivatives, likelihood_of
+from torchlogit.model.likelihood import Likelihood, likelihood_of
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Vector
@@ -24,6 +24,7 @@ _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
 _MASK = 500  # times an ordinary logit
 _CERTAIN = 1e3  # a logit
+_PIECE_LOGITS = 2**17  # worked on at once, so that each step finds them in cache
 _FLAT = 1e-9  # a gradient at which to stop
 _SOLVED = 1e-6  # and one that will do, if rounding stops the search first
 _SEPARATED = 1e-6  # a log loss that only rows which are all right can have
@@ -103,53 +104,70 @@ def _masks(scored: Scored) -> Tensor | None:
     return fixed
 
 
+class _Piece(NamedTuple):
+    """Some rows."""
+
+    z: Tensor  # the logits, standardised so that all the parameters are alike in size
+    fixed: Tensor | None  # added to the logits, in place of those that are masks
+    targets: Tensor
+    shares: Tensor  # of the weight
+
+
+class _Point(NamedTuple):
+    loss: float
+    gradient: np.ndarray
+    curvatures: list[Tensor]  # of each piece
+
+
 @dataclass(frozen=True, eq=False)
 class _Scaling:
     """The log loss of z * scale + shift, with the parameters as one vector."""
 
-    scored: Scored
-    z: Tensor  # the logits, standardised so that all the parameters are alike in size
-    fixed: Tensor | None  # added to the logits, in place of those that are masks
+    likelihood: Likelihood
+    pieces: list[_Piece]
     centre: Tensor
     spread: Tensor
-    shares: Tensor  # of the weight
     sizes: tuple[int, int]  # of the scale and the shift
 
     @classmethod
     def of(cls, scored: Scored, kind: str) -> "_Scaling":
-        logits, outputs = scored.logits, scored.logits.shape[1]
-        weights = logits.new_ones(len(logits)) if scored.weights is None else scored.weights
+        logits, (rows, outputs) = scored.logits, scored.logits.shape
+        weights = logits.new_ones(rows) if scored.weights is None else scored.weights
         fixed = _masks(scored)
         if fixed is not None:
             logits = logits.masked_fill(fixed != 0, torch.nan)
-        centre = logits.nanmean(0).nan_to_num_() * (kind != "temperature")
-        spread = (logits - centre).square().nanmean().sqrt().clamp(min=_RIDGE)
-        sizes = (outputs if kind == "vector" else 1, 0 if kind == "temperature" else outputs)
+        shifted = kind != "temperature"
+        centre = logits.nanmean(0).nan_to_num_() if shifted else logits.new_zeros(outputs)
+        z = (logits - centre).nan_to_num_()
+        unmasked = z.numel() - (0 if fixed is None else int(fixed.count_nonzero()))
+        spread = (z.norm() / max(1, unmasked) ** 0.5).clamp(min=_RIDGE)
+        z /= spread
         shares = weights / weights.sum()
-        z = ((logits - centre) / spread).nan_to_num_()
-        return cls(scored, z, fixed, centre, spread, shares, sizes)
+        step = max(1, _PIECE_LOGITS // outputs)
+        pieces = [
+            _Piece(z[at], None if fixed is None else fixed[at], scored.targets[at], shares[at])
+            for at in (slice(start, start + step) for start in range(0, rows, step))
+        ]
+        sizes = (outputs if kind == "vector" else 1, outputs if shifted else 0)
+        return cls(likelihood_of(scored.rule.structure, CPU), pieces, centre, spread, sizes)
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The scale and shift of the logits themselves, by Steihaug's trust-region method."""
         from scipy.optimize import minimize
 
-        likelihood = likelihood_of(self.scored.rule.structure, CPU)
+        at = lru_cache(1)(self._evaluated)
 
-        @lru_cache(1)
-        def at(point: tuple[float, ...]) -> Derivatives:
-            logits = self._logits(np.array(point))
-            if self.fixed is not None:
-                logits += self.fixed
-            return likelihood.derivatives(logits, self.scored.targets)
+        @lru_cache(1)  # a step often lies along the last direction, and with one scale it must
+        def along(point: tuple[float, ...], unit: tuple[float, ...]) -> np.ndarray:
+            return self._hessian_product(at(point), np.array(unit))
 
         def value(point: np.ndarray) -> tuple[float, np.ndarray]:
-            losses, residual, _ = at(tuple(point))
-            loss = float(losses @ self.shares) + _RIDGE / 2 * float(point @ point)
-            return loss, self._gradient(residual) + _RIDGE * point
+            loss, gradient, _ = at(tuple(point))
+            return loss, gradient
 
         def times(point: np.ndarray, direction: np.ndarray) -> np.ndarray:
-            bent = likelihood.bend(at(tuple(point)).curvature, self._logits(direction))
-            return self._gradient(bent) + _RIDGE * direction
+            length = np.linalg.norm(direction) or 1
+            return length * along(tuple(point), tuple(direction / length))
 
         start = np.repeat([1.0, 0.0], self.sizes)
         found = minimize(value, start, method="trust-ncg", jac=True, hessp=times, tol=_FLAT)
@@ -165,11 +183,32 @@ class _Scaling:
         shift = (shift if len(shift) else 0) - scale * self.centre
         return scale.squeeze(0), shift.squeeze(0)
 
-    def _logits(self, point: np.ndarray) -> Tensor:
-        scale, shift = torch.from_numpy(point).split(self.sizes)
-        return torch.addcmul(shift, self.z, scale) if len(shift) else self.z * scale
+    def _evaluated(self, parameters: tuple[float, ...]) -> _Point:
+        point = np.array(parameters)
+        loss, gradient, curvatures = _RIDGE / 2 * float(point @ point), _RIDGE * point, []
+        for piece in self.pieces:
+            logits = self._logits(piece, point)
+            if piece.fixed is not None:
+                logits += piece.fixed
+            losses, residual, curvature = self.likelihood.derivatives(logits, piece.targets)
+            loss += float(losses @ piece.shares)
+            gradient += self._gradient(piece, residual)
+            curvatures.append(curvature)
+        return _Point(loss, gradient, curvatures)
 
-    def _gradient(self, by_logits: Tensor) -> np.ndarray:
-        by_shift = (self.shares @ by_logits)[: self.sizes[1]]
-        by_scale = (self.shares @ (by_logits * self.z)).sum_to_size(self.sizes[0])
+    def _hessian_product(self, point: _Point, direction: np.ndarray) -> np.ndarray:
+        product = _RIDGE * direction
+        for piece, curvature in zip(self.pieces, point.curvatures, strict=True):
+            bent = self.likelihood.bend(curvature, self._logits(piece, direction))
+            product += self._gradient(piece, bent)
+        return product
+
+    def _logits(self, piece: _Piece, point: np.ndarray) -> Tensor:
+        scale, shift = torch.from_numpy(point).split(self.sizes)
+        return torch.addcmul(shift, piece.z, scale) if len(shift) else piece.z * scale
+
+    def _gradient(self, piece: _Piece, by_logits: Tensor) -> np.ndarray:
+        """It overwrites `by_logits`."""
+        by_shift = piece.shares @ by_logits[:, : self.sizes[1]]
+        by_scale = (piece.shares @ by_logits.mul_(piece.z)).sum_to_size(self.sizes[0])
         return torch.cat([by_scale, by_shift]).numpy()
