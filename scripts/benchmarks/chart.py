@@ -12,7 +12,7 @@ PEERS += ["cyanure", "LIBLINEAR"]
 
 def draw(races: dict[str, Race], path: Path) -> None:
     shown = list(races.items())[:4]
-    figure = Figure((3.2 * len(shown), 3.6), layout="constrained")
+    figure = Figure((3.2 * len(shown), 3.9), layout="constrained")
     axes, lines = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], {}
     for ax, (name, race) in zip(axes, shown, strict=True):
         curves = {"torchlogit": race.trace}
@@ -21,11 +21,12 @@ def draw(races: dict[str, Race], path: Path) -> None:
             seconds, gaps = zip(
                 *((s, max(value / race.best - 1, 1e-9)) for s, value in points), strict=True
             )
-            colour = f"C{PEERS.index(label)}" if label in PEERS else "black"
-            (lines[label],) = ax.loglog(seconds, gaps, ".-", color=colour)
+            name_of_peer, _, variant = label.partition(" ")
+            colour = "black" if label == "torchlogit" else f"C{PEERS.index(name_of_peer)}"
+            (lines[label],) = ax.loglog(seconds, gaps, ".--" if variant else ".-", color=colour)
         ax.axhline(GAP, color="grey", linestyle=":")
         ax.set(title=name, xlabel="seconds")
         ax.tick_params(which="minor", labelbottom=False)
     axes[0].set_ylabel("relative distance from the optimum")
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=8, frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=90)

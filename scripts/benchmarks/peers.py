@@ -32,6 +32,8 @@ def entrants(workload: Workload) -> list[str]:
         return ["liblinear", "glum", "saga"]
     binary, width = workload.classes == 2, workload.x.shape[1]
     names = ["newton-cg", f"newton-cg{_ALONE}", f"lbfgs{_ALONE}", "lbfgs", "cyanure"]
+    if workload.x.dtype != np.float64:  # in float32 it can stall, whatever its tolerance
+        names.append("cyanure in float64")
     if width * (1 if binary else workload.classes) <= _LARGEST_HESSIAN:
         second_order = ["newton-cholesky", "glum"] if binary else ["newton-cholesky"]
         names = second_order + names if binary and width < _NARROW else names + second_order
@@ -85,6 +87,10 @@ def _cyanure(workload: Workload, tolerance: float) -> Coefficients:
     return model.coef_.reshape(workload.x.shape[1], -1).T, np.ravel(model.intercept_)
 
 
+def _wide_cyanure(workload: Workload, tolerance: float) -> Coefficients:
+    return _cyanure(replace(workload, x=workload.x.astype(np.float64)), tolerance)
+
+
 def _multicore_liblinear(workload: Workload, tolerance: float) -> Coefficients:
     """-R leaves the bias free. Turning the rows into its own format is part of the time."""
     from liblinear.liblinearutil import train
@@ -97,7 +103,12 @@ def _multicore_liblinear(workload: Workload, tolerance: float) -> Coefficients:
     return weights[None, :-1], weights[-1:]
 
 
-_OTHERS = {"glum": _glum, "cyanure": _cyanure, "LIBLINEAR": _multicore_liblinear}
+_OTHERS = {
+    "glum": _glum,
+    "cyanure": _cyanure,
+    "cyanure in float64": _wide_cyanure,
+    "LIBLINEAR": _multicore_liblinear,
+}
 
 
 class Failure(Exception):
