@@ -3,9 +3,9 @@
 On the CPU, torch's `@` gives a product with few outputs to one thread. Spelt as a batched product,
 with a slab of rows for each thread, the same sums run up to twice as fast and copy nothing.
 
-Two faster routes are avoided on purpose. oneDNN's convolutions plan for a number of threads, and
-can wait for ever when OpenMP starts fewer. NumPy's BLAS has threads of its own, which spin against
-torch's when the two alternate.
+Two faster routes are avoided on purpose. oneDNN plans for a number of threads. When OpenMP starts
+fewer, its convolutions can wait for ever and its products come out wrong. NumPy's BLAS has threads
+of its own, which spin against torch's when the two alternate.
 """
 
 import torch
