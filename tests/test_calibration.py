@@ -95,3 +95,35 @@ def test_a_masked_class_does_not_move_the_temperature(mask):
     assert torchlogit.calibrate(masked, y).temperature == approx(expected)
     with pytest.raises(torchlogit.DataError, match="row 0 .*rule out its label"):
         torchlogit.calibrate(masked, y + 4)
+
+
+@pytest.mark.parametrize("huge", [1e4, 1e9, torch.inf])
+@pytest.mark.parametrize("method", ["temperature", "platt", "vector"])
+def test_a_row_that_is_rightly_certain_does_not_move_a_calibration(method, huge):
+    logits, y = overconfident(5)
+    expected = torchlogit.calibrate(logits[1:], y[1:], method)(logits[1:]).softmax(1)
+    logits[0, y[0]] = huge
+    found = torchlogit.calibrate(logits, y, method)(logits[1:]).softmax(1)
+    assert found == approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("method", ["temperature", "platt"])
+def test_adding_a_huge_number_to_a_whole_row_does_not_move_a_calibration(method):
+    logits, y = overconfident(5)
+    expected = torchlogit.calibrate(logits, y, method).temperature
+    logits[::50] += 1e9
+    assert torchlogit.calibrate(logits, y, method).temperature == approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("method", ["platt", "vector"])
+def test_logits_that_are_the_same_in_every_row_are_refused(method, classes):
+    logits, y = overconfident(classes)
+    with pytest.raises(torchlogit.DataError, match="do not vary"):
+        torchlogit.calibrate(logits[:1].expand_as(logits), y, method)
+
+
+def test_logits_that_are_all_certain_and_right_have_no_temperature():
+    _, y = overconfident(5)
+    with pytest.raises(torchlogit.SeparationError):
+        torchlogit.calibrate(1e9 * F.one_hot(y), y)

@@ -25,6 +25,7 @@ _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
 _MASK = 500  # times an ordinary logit
 _CERTAIN = 1e3  # a logit
 _PIECE_LOGITS = 2**17  # worked on at once, so that each step finds them in cache
+_ROUNDING = 1e-12  # of the logits' mean: a spread that averaging alone could leave
 _FLAT = 1e-9  # a gradient at which to stop
 _SOLVED = 1e-6  # and one that will do, if rounding stops the search first
 _SEPARATED = 1e-6  # a log loss that only rows which are all right can have
@@ -86,16 +87,25 @@ def _require_every_class(scored: Scored, kind: str) -> None:
         )
 
 
+def _below_largest(logits: Tensor) -> Tensor:
+    """Less the largest of each row, which may be infinite. Their softmax is the same."""
+    largest = logits.amax(1, keepdim=True)
+    return torch.where(logits == largest, 0, logits - largest)
+
+
 def _masks(scored: Scored) -> Tensor | None:
     """Zero, or a certainty for each logit that only rules a class out, as -1e9 or -inf does."""
     logits = scored.logits
     if logits.abs().max() <= _MASK / 2:  # so that no two are far enough apart
         return None
     if scored.kind == "softmax":
-        logits = logits - logits.amax(1, keepdim=True)
+        logits = _below_largest(logits)
     sizes = logits.abs()
     ordinary = (sizes.kthvalue(2).values if scored.kind == "softmax" else sizes).median()
     fixed = logits.sign() * _CERTAIN * (sizes > _MASK * ordinary.clamp(1, _CERTAIN))
+    if scored.kind == "softmax":  # a row's last class is certain, however large its logit
+        left = fixed == 0
+        fixed.masked_fill_(left & (left.sum(1, keepdim=True) == 1), _CERTAIN)
     likelihood = likelihood_of(scored.rule.structure, CPU)
     if (wrong := likelihood.loss(fixed, scored.targets) > _CERTAIN / 2).any():
         raise DataError(
@@ -135,13 +145,17 @@ class _Scaling:
         weights = logits.new_ones(rows) if scored.weights is None else scored.weights
         fixed = _masks(scored)
         if fixed is not None:
+            if scored.kind == "softmax" and kind != "vector":  # under one scale, only gaps count
+                logits = _below_largest(logits)
             logits = logits.masked_fill(fixed != 0, torch.nan)
         shifted = kind != "temperature"
         centre = logits.nanmean(0).nan_to_num_() if shifted else logits.new_zeros(outputs)
         z = (logits - centre).nan_to_num_()
         unmasked = z.numel() - (0 if fixed is None else int(fixed.count_nonzero()))
-        spread = (z.norm() / max(1, unmasked) ** 0.5).clamp(min=_RIDGE)
-        z /= spread
+        spread = z.norm() / max(1, unmasked) ** 0.5
+        if unmasked and spread <= _ROUNDING * centre.abs().max():
+            raise DataError("These logits do not vary, so there is nothing to calibrate.")
+        z /= spread.clamp_(min=torch.finfo(z.dtype).tiny)
         shares = weights / weights.sum()
         step = max(1, _PIECE_LOGITS // outputs)
         pieces = [
@@ -155,14 +169,14 @@ class _Scaling:
         """The scale and shift of the logits themselves, by Steihaug's trust-region method."""
         from scipy.optimize import minimize
 
-        at = lru_cache(1)(self._evaluated)
+        evaluated = lru_cache(1)(self._evaluated)
 
-        @lru_cache(1)  # a step often lies along the last direction, and with one scale it must
+        @lru_cache(1)  # with a temperature alone, every direction is along one line
         def along(point: tuple[float, ...], unit: tuple[float, ...]) -> np.ndarray:
-            return self._hessian_product(at(point), np.array(unit))
+            return self._hessian_product(evaluated(point), np.array(unit))
 
         def value(point: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradient, _ = at(tuple(point))
+            loss, gradient, _ = evaluated(tuple(point))
             return loss, gradient
 
         def times(point: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -208,7 +222,7 @@ class _Scaling:
         return torch.addcmul(shift, piece.z, scale) if len(shift) else piece.z * scale
 
     def _gradient(self, piece: _Piece, by_logits: Tensor) -> np.ndarray:
-        """It overwrites `by_logits`."""
+        """By the parameters, from that by the logits, which its last product overwrites."""
         by_shift = piece.shares @ by_logits[:, : self.sizes[1]]
         by_scale = (piece.shares @ by_logits.mul_(piece.z)).sum_to_size(self.sizes[0])
         return torch.cat([by_scale, by_shift]).numpy()
