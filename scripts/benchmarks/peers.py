@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -20,7 +20,7 @@ TOLERANCES = [10.0**-digits for digits in range(1, 11)]
 _LARGEST_HESSIAN = 10_000  # coefficients
 _NARROW = 3000  # columns, below which a Hessian is likely to win
 _ALONE = " on one thread"  # scikit-learn's two pools of threads can get in each other's way
-_REPEAT_SECONDS = 0.5  # a run shorter than this is repeated
+_REPEAT_SECONDS = 0.5  # a run shorter than this is repeated, while its tolerance is sought
 
 
 Coefficients = tuple[np.ndarray, np.ndarray]
@@ -116,19 +116,23 @@ class Failure(Exception):
 
 
 def attempts(
-    name: str, workload: Workload, patience: float
+    name: str,
+    workload: Workload,
+    patience: float,
+    tolerances: Sequence[float] = TOLERANCES,
+    budget: float = _REPEAT_SECONDS,
 ) -> Iterator[tuple[float, float, float]]:
     """Tolerance, seconds and objective, tighter and tighter, until a run outlasts `patience`."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(name, workload, theirs))
+    process = context.Process(target=_serve, args=(name, workload, budget, theirs))
     process.start()
     theirs.close()
     ours.recv()  # it is warm; a peer that cannot even start is our fault, and ends the run
     try:
-        for tolerance in TOLERANCES:
+        for tolerance in tolerances:
             ours.send(tolerance)
-            if not ours.poll(patience + 2 * _REPEAT_SECONDS + 1):
+            if not ours.poll(patience + 2 * budget + 1):
                 return
             seconds, weight, bias = ours.recv()
             yield tolerance, seconds, workload.objective(weight, bias)
@@ -139,7 +143,7 @@ def attempts(
         process.join()
 
 
-def _serve(name: str, workload: Workload, pipe: Connection) -> None:
+def _serve(name: str, workload: Workload, budget: float, pipe: Connection) -> None:
     name, alone, _ = name.partition(_ALONE)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -152,5 +156,5 @@ def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     pipe.send(None)
     while True:
         work = partial(solve, name, workload, pipe.recv())
-        seconds, coefficients = best_time(work, budget=_REPEAT_SECONDS)
+        seconds, coefficients = best_time(work, budget=budget)
         pipe.send((seconds, *coefficients))

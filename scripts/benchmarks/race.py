@@ -10,10 +10,11 @@ from lightning import Callback
 
 import torchlogit
 from benchmarks import peers
-from benchmarks.timing import Result, best_time
+from benchmarks.timing import BUDGET, Result, best_time
 from benchmarks.workloads import Workload
 
 GAP = 1e-6
+_FINALISTS = 3  # the fastest peers, which are then repeated as often as torchlogit was
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,15 @@ def race(
                         break
         except peers.Failure:
             result.failed.append(name)
+    _repeat_finalists(result, workload)
     return result
+
+
+def _repeat_finalists(result: Race, workload: Workload) -> None:
+    for seconds, name, tolerance in result.finishers()[:_FINALISTS]:
+        if seconds > BUDGET:
+            return
+        with closing(peers.attempts(name, workload, seconds, [tolerance], BUDGET)) as attempts:
+            for _, again, value in attempts:
+                if again < seconds and value <= result.best * (1 + GAP):
+                    result.runs[name][-1] = (tolerance, again, value)

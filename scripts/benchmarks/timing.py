@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+BUDGET = 6  # seconds in which to repeat a run
+
 
 @dataclass(frozen=True)
 class Result:
@@ -23,7 +25,9 @@ class Result:
         return f"| `{name}` | {self.work} | {self.ours:.3g} s | {peer} | {ratio} | {target or ''} |"
 
 
-def best_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> tuple[float, Any]:
+def best_time(
+    work: Callable[[], Any], repeats: int = 10, budget: float = BUDGET
+) -> tuple[float, Any]:
     """The fastest of several runs, or of as many as start within `budget` seconds, and a result."""
     time.sleep(0.15)  # the last library's threads keep spinning for a moment
     times: list[float] = []
@@ -34,7 +38,7 @@ def best_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> 
     return min(times), result
 
 
-def peer_time(work: Callable[[], Any], repeats: int = 10, budget: float = 6) -> float:
+def peer_time(work: Callable[[], Any], repeats: int = 10, budget: float = BUDGET) -> float:
     """With its own threads or with one. scikit-learn's two pools can get in each other's way."""
     from threadpoolctl import threadpool_limits  # here, as a GPU's machine may lack it
 
