@@ -31,10 +31,14 @@ class Race:
     def best(self) -> float:
         return min([self.objective, *(run[2] for runs in self.runs.values() for run in runs)])
 
+    def counts(self, objective: float) -> bool:
+        return objective <= self.best * (1 + GAP)
+
     def finishers(self) -> list[tuple[float, str, float]]:
-        bound = self.best * (1 + GAP)
         runs = ((name, *run) for name, each in self.runs.items() for run in each)
-        return sorted((seconds, name, tol) for name, tol, seconds, value in runs if value <= bound)
+        return sorted(
+            (seconds, name, tol) for name, tol, seconds, value in runs if self.counts(value)
+        )
 
     def result(self) -> Result:
         gap = self.objective / self.best - 1
@@ -87,7 +91,7 @@ def race(
             with closing(peers.attempts(name, workload, patience)) as attempts:
                 for run in attempts:
                     result.runs.setdefault(name, []).append(run)
-                    if run[2] <= result.best * (1 + GAP) or run[1] > patience:
+                    if result.counts(run[2]) or run[1] > patience:
                         break
         except peers.Failure:
             result.failed.append(name)
@@ -101,5 +105,5 @@ def _repeat_finalists(result: Race, workload: Workload) -> None:
             return
         with closing(peers.attempts(name, workload, seconds, [tolerance], BUDGET)) as attempts:
             for _, again, value in attempts:
-                if again < seconds and value <= result.best * (1 + GAP):
+                if again < seconds and result.counts(value):
                     result.runs[name][-1] = (tolerance, again, value)

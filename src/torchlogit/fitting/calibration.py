@@ -24,7 +24,9 @@ _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
 _MASK = 500  # times an ordinary logit
 _CERTAIN = 1e3  # a logit
-_PIECE_LOGITS = 2**17  # worked on at once, so that each step finds them in cache
+#: Worked on at once, so that each step finds them in cache. Pieces as large as a fit's chunks
+#: (`rows_in_cache`) take up to 40% longer.
+_PIECE_LOGITS = 2**17
 _ROUNDING = 1e-12  # of the logits' mean: a spread that averaging alone could leave
 _FLAT = 1e-9  # a gradient at which to stop
 _SOLVED = 1e-6  # and one that will do, if rounding stops the search first
