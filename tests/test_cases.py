@@ -223,8 +223,8 @@ def test_worked_values_of_the_model():
 
 def test_the_gradient_of_the_log_likelihood_is_the_summed_residual_times_x():
     x, y = torch.tensor([[-1.0], [1], [1], [-1]]).double(), torch.tensor([0, 1, 0, 0])
-    structure = torchlogit.LogisticRegression(1).structure
-    problem = prepare(load_training(x, y, Options()), structure, Options(), x.device).problem
+    family = torchlogit.LogisticRegression(1).family
+    problem = prepare(load_training(x, y, Options()), family, Options(), x.device).problem
     gradient = problem.objective().evaluate(torch.tensor([[0.5, 0.25]]).double()).gradient
     residual = y - (0.5 * x[:, 0] + 0.25).sigmoid()
     assert (-4 * gradient[0]).tolist() == close([(residual @ x).item(), residual.sum().item()])

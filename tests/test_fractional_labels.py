@@ -19,29 +19,29 @@ from torchlogit.cli import display
 from torchlogit.errors import MetricWarning
 from torchlogit.metrics import ranking
 from torchlogit.metrics.evaluation import Scored, metric_names
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import family_of
 from torchlogit.report.page import render
 
-BINARY, SOFTMAX, MULTILABEL = Structure.of(2), Structure.of(7), Structure.of(3, "multilabel")
-EXCLUSIVE = [BINARY, SOFTMAX, Structure.of(3, "ovr"), Structure.of(3, [[0, 1], 2])]
+BINARY, SOFTMAX, MULTILABEL = family_of(2), family_of(7), family_of(3, "multilabel")
+EXCLUSIVE = [BINARY, SOFTMAX, family_of(3, "ovr"), family_of(3, [[0, 1], 2])]
 GOALS = ["f1", {"min_precision": 0.7}, {"min_recall": 0.8}, {"cost_fp": 1, "cost_fn": 1}]
 
 
-def scored_as(structure, *rows):
-    return Scored(fixed_rule(structure, 0.5), list(range(structure.classes)), *rows)
+def scored_as(family, *rows):
+    return Scored(fixed_rule(family, 0.5), list(range(family.classes)), *rows)
 
 
-def counts_and_their_rows(structure, rows=80):
+def counts_and_their_rows(family, rows=80):
     """Trials grouped by row, and the same trials with a row each. Many logits are tied."""
     random = np.random.default_rng(0)
-    logits = torch.from_numpy(random.integers(-3, 4, (rows, structure.outputs)) / 2)
+    logits = torch.from_numpy(random.integers(-3, 4, (rows, family.outputs)) / 2)
     trials = random.integers(1, 50, rows)
-    counts = random.multinomial(trials, structure.probabilities(logits).numpy())
+    counts = random.multinomial(trials, family.probabilities(logits).numpy())
     shares = torch.from_numpy(counts / trials[:, None])
-    targets = shares[:, 1] if structure.kind == "binary" else shares
-    row, label = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), structure.classes)
-    grouped = scored_as(structure, logits, targets, torch.from_numpy(trials).double())
-    return grouped, scored_as(structure, logits[row], torch.from_numpy(label))
+    targets = shares[:, 1] if family.has_positive else shares
+    row, label = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), family.classes)
+    grouped = scored_as(family, logits, targets, torch.from_numpy(trials).double())
+    return grouped, scored_as(family, logits[row], torch.from_numpy(label))
 
 
 def partly_labelled(weighted=True, rows=200):
@@ -56,12 +56,12 @@ def partly_labelled(weighted=True, rows=200):
 
 def threshold_for(goal, scored):
     given = (scored.classes, scored.logits, scored.targets, scored.weights)
-    return chosen_rule(scored.rule.structure, goal, *given).thresholds
+    return chosen_rule(scored.family, goal, *given).thresholds
 
 
-@pytest.mark.parametrize("structure", EXCLUSIVE, ids=lambda structure: structure.kind)
-def test_counts_give_the_results_of_a_row_for_each_trial(structure):
-    grouped, expanded = counts_and_their_rows(structure)
+@pytest.mark.parametrize("family", EXCLUSIVE, ids=lambda family: family.name)
+def test_counts_give_the_results_of_a_row_for_each_trial(family):
+    grouped, expanded = counts_and_their_rows(family)
     results = grouped.results()
     assert results["rows"] == 80
     assert results["confusion_matrix"] == expanded.results()["confusion_matrix"]
@@ -132,7 +132,7 @@ def test_a_label_that_no_row_has_leaves_the_other_labels_metrics():
     rest = (scored.logits[:, 1:], scored.targets[:, 1:], scored.weights)
     with pytest.warns(MetricWarning, match="undefined for class 0"):
         results = scored.results()
-    expected = scored_as(Structure.of(2, "multilabel"), *rest).numbers()
+    expected = scored_as(family_of(2, "multilabel"), *rest).numbers()
     assert {name: results[name] for name in expected} == approx(expected)
 
 
@@ -151,9 +151,9 @@ def test_thresholds_are_those_of_the_rows_that_the_labels_stand_for(goal):
     assert threshold_for(goal, scored)[2:] == approx(threshold_for(goal, scored_as(BINARY, *alone)))
 
 
-@pytest.mark.parametrize("structure", [BINARY, Structure.of(3)], ids=["binary", "softmax"])
-def test_intervals_of_counts_have_the_width_of_that_many_trials(structure):
-    grouped, expanded = counts_and_their_rows(structure, rows=4)
+@pytest.mark.parametrize("family", [BINARY, family_of(3)], ids=["binary", "softmax"])
+def test_intervals_of_counts_have_the_width_of_that_many_trials(family):
+    grouped, expanded = counts_and_their_rows(family, rows=4)
     accuracy, (low, high) = grouped.metric("accuracy"), grouped.intervals(0.95)["accuracy"]
     error = math.sqrt(accuracy * (1 - accuracy) / len(expanded.logits))
     assert low < accuracy < high
@@ -183,9 +183,9 @@ def test_one_metric_computes_only_what_it_needs(monkeypatch):
 
 def test_metric_names_depend_on_the_structure():
     common = set(metric_names(BINARY))
-    assert set(metric_names(Structure.of(5))) == common
-    assert set(metric_names(Structure.of(6))) - common == {"top_5_accuracy"}
-    assert set(metric_names(Structure.of(6, "multilabel"))) - common == {"exact_match", "micro_f1"}
+    assert set(metric_names(family_of(5))) == common
+    assert set(metric_names(family_of(6))) - common == {"top_5_accuracy"}
+    assert set(metric_names(family_of(6, "multilabel"))) - common == {"exact_match", "micro_f1"}
 
 
 def test_log_loss_of_fractions_equals_torchs_losses():
@@ -200,7 +200,7 @@ def test_log_loss_of_fractions_equals_torchs_losses():
     assert metrics.log_loss([[0, 0, -math.inf]], [[0.5, 0.5, 0]], soft=True) == approx(math.log(2))
 
 
-@pytest.mark.parametrize("structure", [BINARY, SOFTMAX], ids=["binary", "softmax"])
+@pytest.mark.parametrize("family", [BINARY, SOFTMAX], ids=["binary", "softmax"])
 @pytest.mark.parametrize(
     "name",
     [
@@ -213,12 +213,12 @@ def test_log_loss_of_fractions_equals_torchs_losses():
         "top_k_accuracy",
     ],
 )
-def test_functions_of_fractions_equal_those_of_the_expanded_rows(name, structure):
-    grouped, expanded = counts_and_their_rows(structure)
+def test_functions_of_fractions_equal_those_of_the_expanded_rows(name, family):
+    grouped, expanded = counts_and_their_rows(family)
     function, given = getattr(metrics, name), {"k": 1} if name == "top_k_accuracy" else {}
-    expected = function(structure.probabilities(expanded.logits), expanded.targets, **given)
-    given |= {"sample_weight": grouped.weights, "soft": structure is SOFTMAX}
-    found = function(structure.probabilities(grouped.logits), grouped.targets, **given)
+    expected = function(family.probabilities(expanded.logits), expanded.targets, **given)
+    given |= {"sample_weight": grouped.weights, "soft": family is SOFTMAX}
+    found = function(family.probabilities(grouped.logits), grouped.targets, **given)
     assert np.asarray(found) == approx(np.asarray(expected))
 
 
@@ -269,7 +269,7 @@ def test_plots_of_counts_draw_what_the_expanded_rows_do(plot, classes):
         parts += [image.get_array().data for image in ax.images]
         return np.concatenate([part.ravel() for part in parts])
 
-    grouped, expanded = counts_and_their_rows(fitted.structure, rows=12)
+    grouped, expanded = counts_and_their_rows(fitted.family, rows=12)
     assert drawn(grouped) == approx(drawn(expanded))
 
 

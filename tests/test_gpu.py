@@ -18,7 +18,7 @@ from simulated_gpu import SimulatedGpu
 
 import torchlogit
 from torchlogit.data.loading import load_training
-from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
 from torchlogit.runtime.ranks import Ranks
@@ -316,7 +316,7 @@ def test_a_solver_resumes_with_less_memory_than_it_had():
     x, y = problem(3000, 100)
     options = Options(standardize=False)
     data = load_training(x, y, options)
-    made = prepare(data, structure_of(data, options), options, torch.device("cpu")).problem
+    made = prepare(data, chosen_family(data, options), options, torch.device("cpu")).problem
     roomy = made.objective(Strengths(1 / 3000))
     first = Newton(roomy, made.start(), PROMISED)
     first.step()

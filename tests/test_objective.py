@@ -14,7 +14,7 @@ from torchlogit import metrics
 from torchlogit.data.loading import load_training
 from torchlogit.fitting.preparation import prepare
 from torchlogit.matrix import kernels
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import family_of
 from torchlogit.objective.moments import outliers
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
@@ -25,26 +25,26 @@ from torchlogit.training.job import Job
 from torchlogit.training.trainer import module_for
 
 CPU = torch.device("cpu")
-STRUCTURES = [
-    Structure("binary", 2),
-    Structure("softmax", 4),
-    Structure("ovr", 4),
-    Structure("nested", 4, [[0, 2], [3, 1]]),
-    Structure("multilabel", 3),
+FAMILIES = [
+    family_of(2),
+    family_of(4),
+    family_of(4, "ovr"),
+    family_of(4, [[0, 2], [3, 1]]),
+    family_of(3, "multilabel"),
 ]
-each_structure = pytest.mark.parametrize("structure", STRUCTURES, ids=lambda s: s.kind)
+each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda s: s.name)
 each_storage = pytest.mark.parametrize(
     "store", [np.asarray, sparse.csr_array], ids=["dense", "sparse"]
 )
 
 
-def prepared_for(structure, store, rows=60, **keywords):
-    x, y = problem(rows, 4, structure.classes)
+def prepared_for(family, store, rows=60, **keywords):
+    x, y = problem(rows, 4, family.classes)
     x = np.where(x > -0.5, x, 0) * [1, 10, 0.1, 1]
-    y = (x[:, :3] > x[::-1, :3]).astype(int) if structure.kind == "multilabel" else y
+    y = (x[:, :3] > x[::-1, :3]).astype(int) if not family.exclusive else y
     weights = np.linspace(0.5, 2, rows)
     options = Options(sample_weight=weights, standardize=False, **keywords)
-    made = prepare(load_training(store(x), y, options), structure, options, CPU)
+    made = prepare(load_training(store(x), y, options), family, options, CPU)
     return made, *map(torch.from_numpy, (x, y, weights))
 
 
@@ -53,18 +53,18 @@ def build(*arguments, **keywords):
     return prepared.problem, *data
 
 
-@each_structure
+@each_family
 @each_storage
 @pytest.mark.parametrize("standardised", [False, True])
-def test_gradient_and_hessian_equal_autograd(structure, store, standardised):
-    made, x, y, weights = build(structure, store)
+def test_gradient_and_hessian_equal_autograd(family, store, standardised):
+    made, x, y, weights = build(family, store)
     objective = (made.standardised() if standardised else made).objective(Strengths(0.3))
     generator = torch.Generator().manual_seed(0)
     theta, direction = torch.randn(2, *objective.shape, generator=generator).double()
 
     def value(theta):
         weight, bias = objective.coordinates.linear(theta)
-        losses = objective.likelihood.loss(x @ weight.T + bias, y)
+        losses = objective.family.loss(x @ weight.T + bias, y)
         return weights @ losses / weights.sum() + 0.15 * weight.square().sum()
 
     point, hessian = objective.evaluate(theta), torch.autograd.functional.hessian(value, theta)
@@ -77,66 +77,66 @@ def test_gradient_and_hessian_equal_autograd(structure, store, standardised):
     torch.testing.assert_close(torch.block_diag(*blocks), hessian.view(theta.numel(), -1))
 
 
-def general_targets(structure, form):
+def general_targets(family, form):
     """Targets of each form, and the loss that torch's own functions give for them."""
     generator = torch.Generator().manual_seed(1)
-    shape = {"binary": (60,), "multilabel": (60, 3)}.get(structure.kind, (60, 4))
+    shape = {"binary": (60,), "multilabel": (60, 3)}.get(family.name, (60, 4))
     shares = torch.rand(shape, generator=generator, dtype=torch.float64)
-    if not structure.thresholded:
+    if not family.thresholded:
         shares = (3 * shares).softmax(1)
     if form == "hard":
-        return shares.round().long() if structure.thresholded else shares.argmax(1)
-    if structure.kind == "multilabel":
+        return shares.round().long() if family.thresholded else shares.argmax(1)
+    if not family.exclusive:
         shares[::3, 1] = torch.nan
     return shares
 
 
-def torchs_loss(structure, logits, targets, smoothing):
-    if structure.kind == "multilabel":  # each label is a choice between two classes
-        binary = Structure("binary", 2)
+def torchs_loss(family, logits, targets, smoothing):
+    if not family.exclusive:  # each label is a choice between two classes
+        binary = family_of(2)
         losses = (
             torchs_loss(binary, z[:, None], t.nan_to_num(0), smoothing) * ~t.isnan()
             for z, t in zip(logits.T, targets.T, strict=True)
         )
         return sum(losses)
-    if structure.kind == "binary":
+    if family.has_positive:
         logits = F.pad(logits, (1, 0))
         targets = torch.stack([1 - targets, targets], 1).double()
-    if structure.kind == "ovr":
+    if family.name == "ovr":
         shares = targets if targets.ndim == 2 else F.one_hot(targets).double()
         shares = (1 - smoothing) * shares + smoothing / 4
         return F.binary_cross_entropy_with_logits(logits, shares, reduction="none").sum(1)
-    logits = structure.class_logits(logits)
+    logits = family.class_logits(logits)
     return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
 
-@each_structure
+@each_family
 @each_storage
 @pytest.mark.parametrize(("form", "smoothing"), [("hard", 0.2), ("soft", 0), ("soft", 0.1)])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_the_general_objective_equals_autograd_of_torchs_losses(
-    structure, store, form, smoothing, intercept
+    family, store, form, smoothing, intercept
 ):
     x, weights = torch.from_numpy(problem(60, 4)[0]).relu(), torch.linspace(0.5, 2, 60).double()
-    targets, binary = general_targets(structure, form), structure.kind == "binary"
+    targets, binary = general_targets(family, form), family.has_positive
     offset = torch.linspace(-2, 3, 60).double() * binary
     options = Options(
         sample_weight=weights,
         offset=offset if binary else None,
-        soft=form == "soft" and not structure.thresholded,
+        soft=form == "soft" and not family.thresholded,
         label_smoothing=smoothing,
         intercept=intercept,
         standardize=False,
     )
     data = load_training(store(x.numpy()), targets, options)
-    made = prepare(data, structure, options, CPU).problem
+    made = prepare(data, family, options, CPU).problem
     objective, free = made.objective(Strengths(0.3)), made.coordinates.free
     generator = torch.Generator().manual_seed(0)
     theta, direction = torch.randn(2, *objective.shape, generator=generator).double() * free
 
     def value(theta):
         weight, bias = made.coordinates.coefficients(theta * free)
-        losses = torchs_loss(structure, x @ weight.T + bias + offset[:, None], targets, smoothing)
+        losses = torchs_loss(family, x @ weight.T + bias + offset[:, None], targets, smoothing)
         return weights @ losses / weights.sum() + 0.15 * weight.square().sum()
 
     point, hessian = objective.evaluate(theta), torch.autograd.functional.hessian(value, theta)
@@ -148,14 +148,14 @@ def test_the_general_objective_equals_autograd_of_torchs_losses(
     torch.testing.assert_close(blocks @ direction.flatten(), bent.flatten())
     logits = x @ theta[:, :4].T
     torch.testing.assert_close(
-        made.likelihood.loss(logits, targets), torchs_loss(structure, logits, targets, smoothing)
+        made.family.loss(logits, targets), torchs_loss(family, logits, targets, smoothing)
     )
     # The start is the best model without features.
     assert objective.evaluate(made.start()).gradient[:, -1].abs().max() < 1e-10
 
 
 def test_the_firth_gradient_equals_autograd():
-    made, x, y, weights = build(STRUCTURES[0], np.asarray, firth=True, survey=False)
+    made, x, y, weights = build(FAMILIES[0], np.asarray, firth=True, survey=False)
     objective, theta = made.objective(Strengths(0.0)), torch.linspace(-1, 1, 5).double()[None]
     design = torch.cat(
         [(x - objective.coordinates.centre) * objective.coordinates.gain, torch.ones(len(x), 1)], 1
@@ -173,13 +173,13 @@ def test_only_columns_with_rows_far_out_count_as_having_outliers():
     x, y = problem(2000, 3)
     x[5, 1] = 1e6
     x[:, 2] = np.where(np.arange(2000) % 4, 0.14 + x[:, 2] / 500, 0)  # like a very common word
-    made = prepare(load_training(x, y, Options()), STRUCTURES[0], Options(), CPU).problem
+    made = prepare(load_training(x, y, Options()), FAMILIES[0], Options(), CPU).problem
     assert outliers(made.rows, made.moments)[0].tolist() == [1]
 
 
 @each_storage
 def test_the_objective_does_not_depend_on_chunking(store):
-    objective = build(STRUCTURES[1], store)[0].objective(Strengths(0.1))
+    objective = build(FAMILIES[1], store)[0].objective(Strengths(0.1))
     (whole,) = objective.rows.chunks
     chunks = [whole.take(slice(start, start + 7)) for start in range(0, 60, 7)]
     chunked = replace(objective, rows=replace(objective.rows, chunks=chunks))
@@ -203,14 +203,14 @@ def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
     torch.testing.assert_close(kernels.gram(x), x.T @ x, **tolerance)
 
 
-@each_structure
+@each_family
 @each_storage
 @pytest.mark.parametrize(
     ("solver", "l1"), [("auto", 0), ("auto", 0.01), ("sgd", 0), ("adam", 0.01)]
 )
-def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, l1):
+def test_solvers_make_every_tensor_on_the_data_device(family, store, solver, l1):
     """Under the meta device, a tensor made without a device cannot meet the data."""
-    prepared = prepared_for(structure, store)[0]
+    prepared = prepared_for(family, store)[0]
     options = Options(solver=solver, max_epochs=50 if solver == "auto" else 2, early_stopping=0)
 
     def solve():
@@ -230,12 +230,12 @@ def test_solvers_make_every_tensor_on_the_data_device(structure, store, solver, 
     assert torch.equal(theta, solve())
 
 
-@each_structure
+@each_family
 @each_storage
 @pytest.mark.parametrize("kind", ["diagonal", "shared", "blocks"])
 @pytest.mark.parametrize("rows", [200, 400])
-def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, store, kind, rows):
-    made = build(structure, store, rows=400)[0]
+def test_every_preconditioner_shortens_the_way_on_the_data_device(family, store, kind, rows):
+    made = build(family, store, rows=400)[0]
     objective = made.objective(Strengths(1e-3))
     point = objective.evaluate(made.start())
     plan = Plan(kind, 0 if kind == "diagonal" else rows, 1)
@@ -248,12 +248,12 @@ def test_every_preconditioner_shortens_the_way_on_the_data_device(structure, sto
     )
 
 
-@pytest.mark.parametrize("structure", STRUCTURES, ids=lambda s: s.kind)
-def test_a_faithful_preconditioner_inverts_the_hessian(structure):
-    objective = build(structure, np.asarray)[0].objective(Strengths(1e-3))
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda s: s.name)
+def test_a_faithful_preconditioner_inverts_the_hessian(family):
+    objective = build(family, np.asarray)[0].objective(Strengths(1e-3))
     theta = torch.linspace(-0.3, 0.3, np.prod(objective.shape)).double().view(objective.shape)
-    point = objective.evaluate(theta - theta.mean(0) * objective.likelihood.coupled)
-    plan = Plan("whole" if objective.likelihood.coupled else "blocks", 60, 1)
+    point = objective.evaluate(theta - theta.mean(0) * objective.family.relative)
+    plan = Plan("whole" if objective.family.relative else "blocks", 60, 1)
     step = preconditioners.build(objective, point, plan).solve(point.gradient)
     torch.testing.assert_close(objective.hessian_product(point, step), point.gradient)
 
@@ -289,9 +289,9 @@ def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("structure", [STRUCTURES[0], *STRUCTURES[2:]], ids=lambda s: s.kind)
-def test_the_sparse_product_gives_the_dense_hessian(structure, intercept):
-    made, *_ = build(structure, sparse.csr_array, intercept=intercept)
+@pytest.mark.parametrize("family", [FAMILIES[0], *FAMILIES[2:]], ids=lambda s: s.name)
+def test_the_sparse_product_gives_the_dense_hessian(family, intercept):
+    made, *_ = build(family, sparse.csr_array, intercept=intercept)
     objective = made.standardised().objective(Strengths(0.3))
     theta = torch.randn(objective.shape, generator=torch.Generator().manual_seed(0)).double()
     torch.testing.assert_close(

@@ -64,8 +64,8 @@ class Analysis:
         shown = contrasts(model.encoder, model.weight, model.bias, intercept=model.intercept)
         coefficients = with_bias(shown.weight, shown.bias)
         se = model.standard_errors.get(self.errors)
-        outputs = None if model.structure.kind == "binary" else model.output_names
-        if model.structure.kind == "softmax":
+        outputs = None if model.family.has_positive else model.output_names
+        if model.family.relative:
             if se is not None and self._base:
                 variances = self.estimates.covariance(self._base).diagonal().view(se.shape)
                 se = variances.sqrt().masked_fill(se[1].isnan(), torch.nan)
@@ -130,7 +130,7 @@ class Analysis:
         if model.caveat:
             warn(InferenceWarning, model.caveat)
         effects, rows = average_effects(
-            Linear(model.structure, model.weight, model.bias),
+            Linear(model.family, model.weight, model.bias),
             varied(model.encoder, source),
             offsets,
             weights,
@@ -165,7 +165,7 @@ class Analysis:
     @property
     def _base(self) -> int:
         model = self.model
-        if model.base_class is None or model.structure.kind != "softmax":
+        if model.base_class is None or not model.family.relative:
             return 0
         return find(model.base_class, model.classes, "base_class")
 
@@ -187,7 +187,7 @@ class Analysis:
     def _by_class(self, table: pl.DataFrame) -> pl.DataFrame:
         """With a column for the class, if the table's lines go round the classes."""
         classes = self.model.classes
-        if self.model.structure.kind == "binary":
+        if self.model.family.has_positive:
             return table
         labels = pl.Series("class", classes, strict=False)
         return table.with_columns(labels.gather(np.arange(len(table)) % len(classes)))

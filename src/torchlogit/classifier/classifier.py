@@ -28,9 +28,9 @@ from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.rule import EVEN, Rule
+from torchlogit.metrics.rule import Rule
+from torchlogit.model.families import EVEN, Family, Nesting
 from torchlogit.model.regression import LogisticRegression
-from torchlogit.model.structure import Nesting, Structure
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label, PerRow, ReadKeywords, ScoringKeywords, Threshold
@@ -97,7 +97,7 @@ class Classifier:
         if not isinstance(linear, nn.Linear):
             raise ConfigError(f"from_linear needs an nn.Linear, not a {type(linear).__name__}.")
         with own_modes():
-            structure, weight, bias = read_layer(linear, multiclass)
+            family, weight, bias = read_layer(linear, multiclass)
             means, deviations = (
                 weight.new_zeros(linear.in_features),
                 weight.new_ones(linear.in_features),
@@ -105,8 +105,8 @@ class Classifier:
         return cls(
             weight=weight,
             bias=bias,
-            classes=class_names(classes, structure),
-            rule=fixed_rule(structure, EVEN),
+            classes=class_names(classes, family),
+            rule=fixed_rule(family, EVEN),
             encoder=ArrayEncoder(linear.in_features, sparse=False),
             data_spec=DataSpec(positive_named=True),
             feature_means=means,
@@ -120,8 +120,8 @@ class Classifier:
         )
 
     @property
-    def structure(self) -> Structure:
-        return self.rule.structure
+    def family(self) -> Family:
+        return self.rule.family
 
     @property
     def feature_names(self) -> list[str]:
@@ -130,13 +130,13 @@ class Classifier:
     @property
     def positive(self) -> Label | None:
         """The positive label of a binary model, else None."""
-        return self.classes[1] if self.structure.kind == "binary" else None
+        return self.classes[1] if self.family.has_positive else None
 
     @property
     def threshold(self) -> Any:
         """A probability strictly above it is positive. A list for multi-label; else None."""
         thresholds = self.rule.thresholds
-        return thresholds[0] if self.structure.kind == "binary" else thresholds or None
+        return thresholds[0] if self.family.has_positive else thresholds or None
 
     @threshold.setter
     def threshold(self, value: Threshold | None) -> None:
@@ -150,13 +150,7 @@ class Classifier:
     @property
     def output_names(self) -> list[Label]:
         """What each row of `weight` argues for."""
-        if self.structure.kind != "nested":
-            return self.classes[-self.structure.outputs :]
-        sides = [
-            ["+".join(str(self.classes[c]) for c in side) for side in pair]
-            for pair in self.structure.splits()
-        ]
-        return [f"{first} vs {second}" for first, second in sides]
+        return self.family.output_names(self.classes)
 
     @property
     def default_errors(self) -> str:
@@ -167,7 +161,7 @@ class Classifier:
     @cached_property
     def module(self) -> LogisticRegression:
         """From encoded features to logits. Copied once, so training it changes nothing here."""
-        shape, multiclass = (self.encoder.width, len(self.classes)), self.structure.multiclass
+        shape, multiclass = (self.encoder.width, len(self.classes)), self.family.multiclass
         with own_modes():
             module = LogisticRegression(
                 *shape, multiclass=multiclass, bias=self.intercept, device="cpu", dtype=self._dtype
@@ -187,7 +181,7 @@ class Classifier:
         self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
     ) -> Tensor:
         """(rows, classes), in the order of `classes`."""
-        return self.structure.probabilities(self.logits(data, offset=offset, read=read))
+        return self.family.probabilities(self.logits(data, offset=offset, read=read))
 
     def predict(
         self,
@@ -200,7 +194,7 @@ class Classifier:
         """The user's own labels; for multi-label, a 0/1 matrix."""
         logits = self.logits(data, offset=offset, read=read)
         decisions = self._rule(threshold).decide(logits).cpu().numpy()
-        if self.structure.kind == "multilabel":
+        if not self.family.exclusive:
             return decisions.astype(np.int64)
         return np.array(self.classes)[decisions]
 
@@ -228,10 +222,10 @@ class Classifier:
     ) -> Any:
         """Set `threshold` to meet `goal` on rows that did not train the model, and return it."""
         goal = checked("goal", checks.either(checks.choice("f1"), checks.goal), goal)
-        require_positive(self.structure, self.classes, named=self.data_spec.positive_named)
+        require_positive(self.family, self.classes, named=self.data_spec.positive_named)
         scored = self.scored(data, y, **how)
         rows = (scored.logits, scored.targets, scored.weights)
-        self.rule = chosen_rule(self.structure, goal, self.classes, *rows)
+        self.rule = chosen_rule(self.family, goal, self.classes, *rows)
         return self.threshold
 
     def summary(self, errors: str | None = None, level: float = USUAL_LEVEL) -> "pl.DataFrame":
@@ -405,16 +399,14 @@ class Classifier:
         if isinstance(data, LabelledData):
             return data
         known = (self.encoder, self.classes, how)
-        return self.data_spec.labelled(
-            data, y, *known, multilabel=self.structure.kind == "multilabel"
-        )
+        return self.data_spec.labelled(data, y, *known, multilabel=not self.family.exclusive)
 
     def __repr__(self) -> str:
         what = f"classes {listing(self.classes, 5)}"
-        if self.structure.kind == "binary":
+        if self.family.has_positive:
             what = f"positive {quote(self.positive)}, threshold {self.threshold:.4g}"
         size, decay = count(self.encoder.width, "feature"), f"weight_decay {self.weight_decay:.3g}"
-        return f"<Classifier: {self.structure.kind}, {size}, {what}, {decay}>"
+        return f"<Classifier: {self.family.name}, {size}, {what}, {decay}>"
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -430,7 +422,7 @@ class Classifier:
 
     def _offsets(self, source: "Array | Table", given: "PerRow | None") -> np.ndarray | None:
         if given is not None:
-            require_binary_offset(self.structure.kind == "binary")
+            require_binary_offset(self.family.takes_offset)
         return self.data_spec.offsets(source, given)
 
     def _rule(self, threshold: Threshold | None) -> Rule:
@@ -439,7 +431,7 @@ class Classifier:
         threshold = checked("threshold", checks.threshold, threshold)
         if is_goal(threshold):
             raise ConfigError("A threshold goal needs rows to choose on: use choose_threshold.")
-        fixed = fixed_rule(self.structure, threshold)
+        fixed = fixed_rule(self.family, threshold)
         return replace(self.rule, thresholds=fixed.thresholds, goal=None)
 
 

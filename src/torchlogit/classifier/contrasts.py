@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlogit.errors import ConfigError
 from torchlogit.features.protocol import Encoder
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import Family
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import find
 
@@ -46,10 +46,10 @@ def contrasts(encoder: Encoder, weight: Tensor, bias: Tensor, *, intercept: bool
     return Contrasts(weight, bias, references)
 
 
-def base_class_of(named: Label | None, classes: list[Label], structure: Structure) -> Label | None:
+def base_class_of(named: Label | None, classes: list[Label], family: Family) -> Label | None:
     """As `classes` has it."""
     if named is None:
         return None
-    if structure.kind != "softmax":
+    if not family.relative:
         raise ConfigError("base_class is for a softmax. For two classes, name the other positive.")
     return classes[find(named, classes, "base_class")]

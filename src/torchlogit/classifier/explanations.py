@@ -13,8 +13,7 @@ from torchlogit.data.labelled import row_index
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.chunk import logits_of
-from torchlogit.model.structure import Structure
-from torchlogit.runtime.devices import CPU
+from torchlogit.model.families import Family
 
 if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier
@@ -57,7 +56,7 @@ def reasons(
     """
     encoder, rule = model.encoder, model.rule
     names, owners = pl.Series(encoder.term_names()), encoder.owners()
-    toward = _directions(rule.structure) @ model.weight  # (classes, features)
+    toward = _directions(rule.family) @ model.weight  # (classes, features)
     average = _average_shares(model, toward)
     toward, weight = encoder.extend(toward), encoder.extend(model.weight)
     headings = [f"reason_{number}" for number in range(1, count + 1)]
@@ -87,15 +86,11 @@ def _average_shares(model: "Classifier", weight: Tensor) -> Tensor:
     return shares.index_add_(1, encoder.owners()[: encoder.width], weight * model.feature_means)
 
 
-def _directions(structure: Structure) -> Tensor:
+def _directions(family: Family) -> Tensor:
     """The combination of the outputs that argues for each class. (classes, outputs)"""
-    if structure.kind == "multilabel":
+    if not family.exclusive:
         raise ConfigError("reasons needs one prediction for each row. Use Python's clf.explain.")
-    if structure.kind == "binary":
-        return torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
-    if structure.kind == "nested":
-        return structure.signs(CPU).double()
-    return torch.eye(structure.classes, dtype=torch.float64) - 1 / structure.classes
+    return family.arguments()
 
 
 def _shares(pieces: Iterable[Encoded], weight: Tensor, owners: Tensor, average: Tensor) -> Tensor:

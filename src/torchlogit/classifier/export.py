@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import MissingExtraError
 from torchlogit.metrics.rule import Rule
-from torchlogit.model.structure import Structure
 from torchlogit.runtime import files
 
 try:
@@ -43,7 +42,7 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
     if offset_input is not None:
         logits = graph.node("Add", logits, graph.numbers(offset_input))
 
-    if classifier.structure.thresholded:
+    if classifier.family.thresholded:
         probabilities, decisions = _by_threshold(graph, logits, classifier.rule)
     else:
         probabilities, decisions = _by_likeliest_class(graph, logits, classifier.rule)
@@ -80,6 +79,12 @@ class _Graph:
         result = _unused(f"{operator}_{len(self._nodes)}", self._reserved)
         self._nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
+
+    def log_sigmoid(self, z: str) -> str:
+        # min(z, 0) - log(1 + exp(-|z|)), because onnxruntime's own sigmoid is float32 only.
+        decay = self.node("Exp", self.node("Neg", self.node("Abs", z)))
+        tail = self.node("Log", self.node("Add", decay, 1.0))
+        return self.node("Sub", self.node("Min", z, 0.0), tail)
 
     def output(self, name: str, value: str, element_type: int, *widths: int) -> None:
         name = _unused(name, self._reserved)
@@ -124,10 +129,10 @@ def _offset_input(classifier: Classifier) -> str | None:
 
 def _by_threshold(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
     """The probabilities and decisions of a binary or multi-label model."""
-    positive = graph.node("Exp", _log_sigmoid(graph, logits))
+    positive = graph.node("Exp", graph.log_sigmoid(logits))
     cuts = torch.tensor(rule.thresholds, dtype=torch.float64).logit().numpy()
     decisions = graph.node("Cast", graph.node("Greater", logits, cuts), to=TensorProto.INT64)
-    if rule.structure.kind == "multilabel":
+    if not rule.family.exclusive:
         return positive, decisions
     negative = graph.node("Sub", 1.0, positive)
     probabilities = graph.node("Concat", negative, positive, axis=_ACROSS)
@@ -136,37 +141,16 @@ def _by_threshold(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
 
 def _by_likeliest_class(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
     """The probabilities and decisions of a model with more than two classes."""
-    scores = _class_logits(graph, logits, rule.structure)
+    scores = rule.family.onnx_class_logits(graph, logits)
     probabilities = graph.node("Softmax", scores, axis=_ACROSS)
     weighted = graph.node("Add", scores, np.log(rule.class_weights or [1.0]))
     return probabilities, graph.node("ArgMax", weighted, axis=_ACROSS, keepdims=0)
 
 
-def _class_logits(graph: _Graph, logits: str, structure: Structure) -> str:
-    """As `Structure.class_logits`."""
-    if structure.kind == "softmax":
-        return logits
-    log_yes = _log_sigmoid(graph, logits)
-    if structure.kind == "ovr":
-        return log_yes
-    log_no = _log_sigmoid(graph, graph.node("Neg", logits))
-    signs = structure.signs(torch.device("cpu")).double().numpy().T
-    for_class = graph.node("MatMul", log_yes, signs.clip(min=0))
-    against_class = graph.node("MatMul", log_no, (-signs).clip(min=0))
-    return graph.node("Add", for_class, against_class)
-
-
-def _log_sigmoid(graph: _Graph, z: str) -> str:
-    """min(z, 0) - log(1 + exp(-|z|)), because onnxruntime's own sigmoid is float32 only."""
-    decay = graph.node("Exp", graph.node("Neg", graph.node("Abs", z)))
-    tail = graph.node("Log", graph.node("Add", decay, 1.0))
-    return graph.node("Sub", graph.node("Min", z, 0.0), tail)
-
-
 def _add_outputs(graph: _Graph, probabilities: str, decisions: str, classifier: Classifier) -> None:
     classes = classifier.classes
     graph.output("probabilities", probabilities, TensorProto.DOUBLE, len(classes))
-    if classifier.structure.kind == "multilabel":
+    if not classifier.family.exclusive:
         graph.output("label", decisions, TensorProto.INT64, len(classes))
         return
     labels = np.array(classes, object if isinstance(classes[0], str) else None)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from torchlogit.errors import ConfigError, DataError
+from torchlogit.model.families import Family, Nesting, family_of
 from torchlogit.model.regression import check_shape, coefficients_of
-from torchlogit.model.structure import Nesting, Structure
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
 
 
-def read_layer(linear: nn.Linear, multiclass: "str | Nesting") -> tuple[Structure, Tensor, Tensor]:
-    """The layer's class structure, weight and bias."""
+def read_layer(linear: nn.Linear, multiclass: "str | Nesting") -> tuple[Family, Tensor, Tensor]:
+    """The layer's family, weight and bias."""
     weight, bias = coefficients_of(linear)
     if not (weight.isfinite().all() and bias.isfinite().all()):
         raise DataError("The layer has weights that are not finite, so its training went wrong.")
@@ -21,21 +21,21 @@ def read_layer(linear: nn.Linear, multiclass: "str | Nesting") -> tuple[Structur
     one_fewer = not isinstance(multiclass, str) or (outputs == 1 and multiclass != "multilabel")
     classes = outputs + 1 if one_fewer else outputs
     check_shape(linear.in_features, classes, multiclass)
-    structure = Structure.of(classes, multiclass)
-    if structure.outputs == outputs:
-        return structure, weight, bias
+    family = family_of(classes, multiclass)
+    if family.outputs == outputs:
+        return family, weight, bias
     if multiclass != "softmax":
         raise ConfigError('A layer with two outputs is a "softmax" or "multilabel" model.')
     # A softmax of two logits is the sigmoid of their difference.
-    return structure, weight.diff(dim=0), bias.diff()
+    return family, weight.diff(dim=0), bias.diff()
 
 
-def class_names(classes: Sequence[Label] | None, structure: Structure) -> list[Label]:
+def class_names(classes: Sequence[Label] | None, family: Family) -> list[Label]:
     if classes is None:
-        return list(range(structure.classes))
+        return list(range(family.classes))
     names = checked("classes", checks.labels, classes)
-    if len(names) != structure.classes:
+    if len(names) != family.classes:
         raise ConfigError(
-            f"classes has {len(names):,} labels, but the layer is for {structure.classes:,}."
+            f"classes has {len(names):,} labels, but the layer is for {family.classes:,}."
         )
     return names

@@ -14,8 +14,7 @@ from torchlogit.data.spec import DataSpec
 from torchlogit.errors import DataError
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.matrix.dense import Dense
-from torchlogit.metrics.rule import EVEN
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import EVEN, Family
 from torchlogit.objective.batch import is_shared, of_fits
 from torchlogit.runtime.devices import own_modes
 from torchlogit.sources.arrays import require_finite
@@ -27,7 +26,7 @@ _WIDENED_ENTRIES = 2**20  # of rows that are cast to float64 at a time, so that 
 class Classifiers:
     """Many models of one shape, in float64 on the CPU. `[i]` is one of them, as a `Classifier`."""
 
-    structure: Structure
+    family: Family
     weight: Tensor  # (fits, outputs, features)
     bias: Tensor  # (fits, outputs)
     weight_decay: Tensor  # (fits,)
@@ -50,8 +49,8 @@ class Classifiers:
         return Classifier(
             weight=self.weight[index].clone(),
             bias=self.bias[index].clone(),
-            classes=list(range(self.structure.classes)),
-            rule=fixed_rule(self.structure, EVEN),
+            classes=list(range(self.family.classes)),
+            rule=fixed_rule(self.family, EVEN),
             encoder=ArrayEncoder(self.weight.shape[2], sparse=False),
             data_spec=DataSpec(),
             feature_means=self.feature_means[index].clone(),
@@ -87,8 +86,8 @@ class Classifiers:
 
     def predict_proba(self, x: object) -> Tensor:
         """(fits, rows, classes)"""
-        return self.structure.probabilities(self.logits(x))
+        return self.family.probabilities(self.logits(x))
 
     def __repr__(self) -> str:
         fits, _, width = self.weight.shape
-        return f"<Classifiers: {fits:,} {self.structure.kind} fits of {width:,} features>"
+        return f"<Classifiers: {fits:,} {self.family.name} fits of {width:,} features>"

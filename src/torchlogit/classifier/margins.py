@@ -9,11 +9,11 @@ from scipy import sparse
 from torch import Tensor
 
 from torchlogit.features.variations import Variation, Varied
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import Family
 
 
 class Linear(NamedTuple):
-    structure: Structure
+    family: Family
     weight: Tensor
     bias: Tensor
 
@@ -66,12 +66,12 @@ def _summed(
         matrices.append(variation.to_reference)
     products = [logits.clone(), *(_times(each, model.weight) for each in matrices[1:])]
     z, change, *to_reference = (each.requires_grad_() for each in products)
-    probabilities = model.structure.probabilities
+    probabilities = model.family.probabilities
     if to_reference:
         effects = probabilities(z + change) - probabilities(z + to_reference[0])
     else:
         _, effects = torch.autograd.functional.jvp(probabilities, z, change, create_graph=True)
-    values = (shares @ effects)[1 if model.structure.kind == "binary" else 0 :]
+    values = (shares @ effects)[1 if model.family.has_positive else 0 :]
     if not gradients:
         return Margin(values.detach(), torch.zeros(0), torch.zeros(0))
     by_weight, by_bias = [], []

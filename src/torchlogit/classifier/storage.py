@@ -1,6 +1,5 @@
 """A classifier as the tensors and plain values of a model file, and back."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torchlogit.classifier import model_file
 from torchlogit.data.spec import DataSpec
 from torchlogit.features import encoder
 from torchlogit.metrics.rule import Rule
-from torchlogit.model.structure import Structure
+from torchlogit.model import families
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.runtime import files
@@ -18,6 +17,7 @@ from torchlogit.runtime.devices import own_modes
 if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier
 
+_FAMILY = "structure"  # its key in the file
 _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
@@ -30,7 +30,9 @@ def save(classifier: "Classifier", path: files.PathLike) -> None:
     tensors = {name: getattr(classifier, name) for name in _TENSORS}
     tensors |= {f"errors.{kind}": errors for kind, errors in classifier.standard_errors.items()}
     tensors |= {f"covariance.{kind}": each for kind, each in classifier.covariances.items()}
-    model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": asdict(classifier.rule)}
+    rule = dict(vars(classifier.rule))
+    rule = {_FAMILY: rule.pop("family").state(), **rule}
+    model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": rule}
     model |= {"encoder": classifier.encoder.state(), "reading": classifier.data_spec.state()}
     model_file.write(checked("path", checks.path, path), tensors, model)
 
@@ -44,9 +46,9 @@ def restored(path: files.PathLike) -> dict[str, Any]:
         for name in tensors.keys() - _TENSORS:
             group, _, kind = name.partition(".")
             by_kind[group][kind] = tensors[name]
-        rule = Rule(**model["rule"] | {"structure": Structure(**model["rule"]["structure"])})
+        rule = Rule(families.restore(model["rule"].pop(_FAMILY)), **model["rule"])
         learnt = encoder.restore(model["encoder"])
-        outputs, width = rule.structure.outputs, learnt.width
+        outputs, width = rule.family.outputs, learnt.width
         shapes = [(outputs, width), (outputs,), (width,), (width,)]
         for name, shape in zip(_TENSORS, shapes, strict=True):
             if tensors[name].shape != shape or not tensors[name].isfinite().all():

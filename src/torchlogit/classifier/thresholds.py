@@ -22,8 +22,8 @@ from torchlogit.errors import (
 from torchlogit.metrics.confusion import Cells
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.ranking import sweep
-from torchlogit.metrics.rule import EVEN, Rule
-from torchlogit.model.structure import Structure
+from torchlogit.metrics.rule import Rule
+from torchlogit.model.families import EVEN, Family
 from torchlogit.options.groups import DecisionOptions
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import find
@@ -40,46 +40,46 @@ def is_goal(threshold: Threshold | Goal) -> TypeGuard[Goal]:
     return isinstance(threshold, str | dict)
 
 
-def check_threshold(threshold: Threshold | Goal, structure: Structure) -> None:
-    if not structure.thresholded and threshold != EVEN:
+def check_threshold(threshold: Threshold | Goal, family: Family) -> None:
+    if not family.thresholded and threshold != EVEN:
         raise ConfigError(
-            f"threshold is for two classes or multi-label, but there are {structure.classes} "
+            f"threshold is for two classes or multi-label, but there are {family.classes} "
             "classes. Use class_weight to move decisions."
         )
-    if isinstance(threshold, list) and len(threshold) != structure.outputs:
-        raise ConfigError(f"threshold has {len(threshold)} values; {structure.outputs} are needed.")
+    if isinstance(threshold, list) and len(threshold) != family.outputs:
+        raise ConfigError(f"threshold has {len(threshold)} values; {family.outputs} are needed.")
 
 
-def fixed_rule(structure: Structure, threshold: Threshold, weights: Tensor | None = None) -> Rule:
+def fixed_rule(family: Family, threshold: Threshold, weights: Tensor | None = None) -> Rule:
     """`weights` multiply the probabilities before deciding: (classes,), or (2, labels)."""
-    check_threshold(threshold, structure)
-    if not structure.thresholded:
-        return Rule(structure, [], None if weights is None else weights.tolist())
-    values = threshold if isinstance(threshold, list) else [threshold] * structure.outputs
+    check_threshold(threshold, family)
+    if not family.thresholded:
+        return Rule(family, [], None if weights is None else weights.tolist())
+    values = threshold if isinstance(threshold, list) else [threshold] * family.outputs
     if weights is not None:
         no, yes = weights.view(2, -1)
         given = weights.new_tensor(values)
         values = (given * no / (given * no + (1 - given) * yes)).tolist()
-    return Rule(structure, values)
+    return Rule(family, values)
 
 
-def planned_rule(structure: Structure, data: LabelledData, options: DecisionOptions) -> Rule:
+def planned_rule(family: Family, data: LabelledData, options: DecisionOptions) -> Rule:
     """The rule, as far as it is known before training. A bad goal is refused now, not after."""
-    check_threshold(options.threshold, structure)
+    check_threshold(options.threshold, family)
     if isinstance(options.threshold, float | list):
-        return fixed_rule(structure, options.threshold, _class_weights(options.class_weight, data))
-    require_positive(structure, data.classes, named=data.order_declared)
+        return fixed_rule(family, options.threshold, _class_weights(options.class_weight, data))
+    require_positive(family, data.classes, named=data.order_declared)
     if options.class_weight:
         warn(
             OptionWarning,
             "class_weight has no effect here: the threshold goal alone sets the decisions.",
         )
-    return fixed_rule(structure, EVEN)
+    return fixed_rule(family, EVEN)
 
 
-def require_positive(structure: Structure, classes: list[Label], *, named: bool) -> None:
+def require_positive(family: Family, classes: list[Label], *, named: bool) -> None:
     """A goal for whichever label happens to sort last could be the opposite of what was meant."""
-    if structure.kind == "binary" and not named and natural_positive(classes) != 1:
+    if family.has_positive and not named and natural_positive(classes) != 1:
         raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 
@@ -97,7 +97,7 @@ def _class_weights(given: str | Mapping[Label, float] | None, data: LabelledData
 
 
 def chosen_rule(
-    structure: Structure,
+    family: Family,
     goal: Goal,
     classes: list[Label],
     logits: Tensor,
@@ -105,17 +105,17 @@ def chosen_rule(
     weights: Tensor | None = None,
 ) -> Rule:
     """The thresholds that best meet `goal` on rows that did not train the model."""
-    check_threshold(goal, structure)
-    outcomes = Outcomes.of(structure, targets, weights)
+    check_threshold(goal, family)
+    outcomes = Outcomes.of(family, targets, weights)
     p = logits.sigmoid()
     thresholds = [
         _choose(goal, p[:, place].contiguous(), outcomes.column(place), label)
-        for place, label in enumerate(classes[-structure.outputs :])
+        for place, label in enumerate(classes[-family.outputs :])
     ]
     costs = None
     if isinstance(goal, dict) and "cost_fp" in goal:
         costs = [goal["cost_fp"], goal["cost_fn"]]
-    return Rule(structure, thresholds, goal=goal, costs=costs)
+    return Rule(family, thresholds, goal=goal, costs=costs)
 
 
 def _choose(goal: Goal, p: Tensor, outcomes: Outcomes, label: object) -> float:

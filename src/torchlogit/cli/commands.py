@@ -116,7 +116,7 @@ def summary(args: Namespace, notes: list[Warning]) -> None:
     classifier = load(args.model)
     if args.base_class is not None:
         classifier.base_class = base_class_of(
-            args.base_class, classifier.classes, classifier.structure
+            args.base_class, classifier.classes, classifier.family
         )
     table = classifier.summary(args.errors, args.level)
     if args.csv:

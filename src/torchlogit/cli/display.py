@@ -35,7 +35,7 @@ def results(values: dict[str, Any], scored: Scored) -> None:
     for note in wording.label_notes(scored):
         line(note)
     show(*wording.metric_table(values), left=1)
-    if len(scored.classes) <= _MOST_MATRIX_CLASSES or scored.kind == "multilabel":
+    if len(scored.classes) <= _MOST_MATRIX_CLASSES or not scored.family.exclusive:
         heading, *rows = scored.confusion.grid()
         show(heading, rows, left=1)
     else:

@@ -24,7 +24,7 @@ class InView:
     def __call__(self, job: Job, options: TrainingOptions) -> Trained:
         if job.problem.rows.ranks.rank == 0:
             display.columns(job.prepared.encoder)
-        work = job.problem.rows.entries * job.problem.likelihood.outputs
+        work = job.problem.rows.entries * job.problem.family.outputs
         if not (options.needs_trainer or work > _QUICK_WORK or self.checkpoint.exists()):
             trained = train_plainly(job, options)
             losses = "  ".join(f"{k} {v:.5f}" for k, v in list(trained.history[-1].items())[1:])

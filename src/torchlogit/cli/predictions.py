@@ -28,9 +28,7 @@ def write_predictions(
     kept_names, kept = _kept_columns(source, keep)
     why = _InStep(classifier.reason_chunks(source, reasons, offset) if reasons else ())
     labels = [str(label) for label in classifier.classes]
-    header = _header(
-        kept_names, labels, reasons, multilabel=classifier.structure.kind == "multilabel"
-    )
+    header = _header(kept_names, labels, reasons, multilabel=not classifier.family.exclusive)
     started = False
     for logits in classifier.logit_chunks(source, offset):
         columns = [
@@ -94,7 +92,7 @@ def _scores(classifier: Classifier, logits: Tensor, labels: list[str]) -> list[p
         chosen = ["|".join(itertools.compress(labels, row)) for row in decisions]
         columns = [inert(pl.Series(chosen, dtype=pl.String))]
         columns += [pl.Series(column) for column in decisions.T]
-    probabilities = classifier.structure.probabilities(logits).cpu().numpy()
+    probabilities = classifier.family.probabilities(logits).cpu().numpy()
     return columns + [pl.Series(column) for column in probabilities.T]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from torchlogit.data import labels
 from torchlogit.data.coded import Coded
 from torchlogit.errors import DataError
-from torchlogit.model.likelihood import NO_LABEL
+from torchlogit.model.families import NO_LABEL
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import key
 

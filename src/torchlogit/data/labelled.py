@@ -28,7 +28,7 @@ class LabelledData:
 
     source: "Array | Table"
     classes: list[Label]
-    targets: np.ndarray  # in one of the forms that `model/likelihood.py` lists
+    targets: np.ndarray  # in one of the forms that `model/families/base.py` lists
     multilabel: bool = False
     order_declared: bool = False  # whether the user said which class is the positive one
     target: list[str] = field(default_factory=list)  # the label columns of a table

@@ -9,7 +9,7 @@ import numpy as np
 from torchlogit import limits
 from torchlogit.data.coded import Coded
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
-from torchlogit.model.likelihood import NO_LABEL
+from torchlogit.model.families import NO_LABEL
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import commonest, is_missing_mark, key, places_of, whole_number
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.matrix.dense import share_memory
-from torchlogit.model.likelihood import NO_LABEL
+from torchlogit.model.families import NO_LABEL
 from torchlogit.objective.batch import is_shared, of_fits
 from torchlogit.options import checks
 from torchlogit.options.checks import checked

@@ -64,7 +64,7 @@ def find_classes(columns: Columns, active: np.ndarray | None, options: DataOptio
 def encode(
     columns: Columns, classes: list[Label], active: np.ndarray | None, *, soft: bool
 ) -> np.ndarray:
-    """Targets as `model/likelihood.py` describes them. Those of inactive rows mean nothing."""
+    """Targets as `model/families/base.py` describes them. Those of inactive rows mean nothing."""
     if len(columns.labels) > 1:
         if columns.rows.numbers("trials") is not None:
             raise ConfigError("trials is for one column of successes, not several.")

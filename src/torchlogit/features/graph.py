@@ -23,6 +23,9 @@ class Graph(Protocol):
     def node(self, operator: str, *operands: ArrayLike, **attributes: object) -> str:
         """Apply an ONNX operator. An operand is the name of an earlier value, or a constant."""
 
+    def log_sigmoid(self, z: str) -> str:
+        """The log of the sigmoid of an earlier value, with all of float64's digits."""
+
 
 def not_exportable(columns: Sequence[str]) -> ConfigError:
     """ONNX has no operators that would read text and dates as we do."""

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torchlogit.errors import ConvergenceError, DataError, SeparationError, listing
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.logits import scored_logits
-from torchlogit.model.likelihood import Likelihood, likelihood_of
+from torchlogit.model.families import Family
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Vector
-from torchlogit.runtime.devices import CPU, own_modes
+from torchlogit.runtime.devices import own_modes
 
 _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
@@ -75,7 +75,9 @@ def calibrate(
         scale, shift = _Scaling.of(scored, kind).solve()
     if kind != "vector" and scale <= 0:
         raise DataError("These logits are no better than chance. Do the labels match their order?")
-    if scored.kind == "binary" and np.shape(logits)[1:][-1:] == (2,):  # fitted as their difference
+    if scored.family.has_positive and np.shape(logits)[1:][-1:] == (
+        2,
+    ):  # fitted as their difference
         shift = torch.stack([-shift, shift]) / 2
     return Calibrator(scale, shift)
 
@@ -100,16 +102,15 @@ def _masks(scored: Scored) -> Tensor | None:
     logits = scored.logits
     if logits.abs().max() <= _MASK / 2:  # so that no two are far enough apart
         return None
-    if scored.kind == "softmax":
+    if scored.family.relative:
         logits = _below_largest(logits)
     sizes = logits.abs()
-    ordinary = (sizes.kthvalue(2).values if scored.kind == "softmax" else sizes).median()
+    ordinary = (sizes.kthvalue(2).values if scored.family.relative else sizes).median()
     fixed = logits.sign() * _CERTAIN * (sizes > _MASK * ordinary.clamp(1, _CERTAIN))
-    if scored.kind == "softmax":  # a row's last class is certain, however large its logit
+    if scored.family.relative:  # a row's last class is certain, however large its logit
         left = fixed == 0
         fixed.masked_fill_(left & (left.sum(1, keepdim=True) == 1), _CERTAIN)
-    likelihood = likelihood_of(scored.rule.structure, CPU)
-    if (wrong := likelihood.loss(fixed, scored.targets) > _CERTAIN / 2).any():
+    if (wrong := scored.family.loss(fixed, scored.targets) > _CERTAIN / 2).any():
         raise DataError(
             f"The logits of labelled row {int(wrong.nonzero()[0])} (from 0) rule out its label."
         )
@@ -135,7 +136,7 @@ class _Point(NamedTuple):
 class _Scaling:
     """The log loss of z * scale + shift, with the parameters as one vector."""
 
-    likelihood: Likelihood
+    family: Family
     pieces: list[_Piece]
     centre: Tensor
     spread: Tensor
@@ -147,7 +148,7 @@ class _Scaling:
         weights = logits.new_ones(rows) if scored.weights is None else scored.weights
         fixed = _masks(scored)
         if fixed is not None:
-            if scored.kind == "softmax" and kind != "vector":  # under one scale, only gaps count
+            if scored.family.relative and kind != "vector":  # under one scale, only gaps count
                 logits = _below_largest(logits)
             logits = logits.masked_fill(fixed != 0, torch.nan)
         shifted = kind != "temperature"
@@ -165,7 +166,7 @@ class _Scaling:
             for at in (slice(start, start + step) for start in range(0, rows, step))
         ]
         sizes = (outputs if kind == "vector" else 1, outputs if shifted else 0)
-        return cls(likelihood_of(scored.rule.structure, CPU), pieces, centre, spread, sizes)
+        return cls(scored.family, pieces, centre, spread, sizes)
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """The scale and shift of the logits themselves, by Steihaug's trust-region method."""
@@ -206,7 +207,7 @@ class _Scaling:
             logits = self._logits(piece, point)
             if piece.fixed is not None:
                 logits += piece.fixed
-            losses, residual, curvature = self.likelihood.derivatives(logits, piece.targets)
+            losses, residual, curvature = self.family.derivatives(logits, piece.targets)
             loss += float(losses @ piece.shares)
             gradient += self._gradient(piece, residual)
             curvatures.append(curvature)
@@ -215,7 +216,7 @@ class _Scaling:
     def _hessian_product(self, point: _Point, direction: np.ndarray) -> np.ndarray:
         product = _RIDGE * direction
         for piece, curvature in zip(self.pieces, point.curvatures, strict=True):
-            bent = self.likelihood.bend(curvature, self._logits(piece, direction))
+            bent = self.family.hessian_product(curvature, self._logits(piece, direction))
             product += self._gradient(piece, bent)
         return product
 

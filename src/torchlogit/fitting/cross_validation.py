@@ -81,7 +81,9 @@ class CrossValidation:
         for fold, (model, part) in enumerate(zip(self.classifiers, self.parts, strict=True)):
             line = {"fold": fold + 1, "rows": len(part.logits), **part.numbers()}
             line |= {"weight_decay": model.weight_decay, "l1": model.l1}
-            lines.append(line | ({"threshold": model.threshold} if part.kind == "binary" else {}))
+            lines.append(
+                line | ({"threshold": model.threshold} if part.family.has_positive else {})
+            )
         return lines
 
     @property
@@ -101,7 +103,7 @@ class CrossValidation:
     def probabilities(self) -> Tensor:
         """(rows, classes), in the order of the rows. NaN for a row that was in no fold."""
         rule = self.parts[0].rule
-        found = rule.structure.probabilities(self.pooled(rule).logits)
+        found = rule.family.probabilities(self.pooled(rule).logits)
         every = found.new_full((len(self.fold_of), found.shape[1]), torch.nan)
         every[torch.from_numpy(self.fold_of >= 0)] = found
         return every

@@ -10,8 +10,7 @@ from torchlogit.data.many import ManyData, per_row
 from torchlogit.errors import DataError, TorchlogitError
 from torchlogit.fitting.implicit import Labels, pull_back
 from torchlogit.fitting.many import fit_all
-from torchlogit.fitting.preparation import prepare, structure_of
-from torchlogit.model.likelihood import likelihood_of
+from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -67,13 +66,13 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     options = Options(sample_weight=weights, standardize=False)
     data = load_training(x, y, options)
     device = resolve_device(str(x.device))
-    problem = prepare(data, structure_of(data, options), options, device).problem
+    problem = prepare(data, chosen_family(data, options), options, device).problem
     objective = problem.objective(Strengths(decay)).in_float64()
     weight, bias = problem.coefficients(Newton(objective, problem.start(), EXACT).run())
     counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
     present = torch.ones_like(bias, dtype=torch.bool)[None, :, None]
-    return _Solved(weight, bias, Labels(problem.likelihood, targets[None], counted[None], present))
+    return _Solved(weight, bias, Labels(problem.family, targets[None], counted[None], present))
 
 
 def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int | None) -> _Solved:
@@ -91,7 +90,7 @@ def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int 
     targets = given.where(labelled, 0).long()
     present = data.class_totals[..., None] > 0
     present = present.all(1, keepdim=True) if data.classes == 2 else present
-    labels = Labels(likelihood_of(models.structure, x.device), targets, labelled, present)
+    labels = Labels(models.family, targets, labelled, present)
     return _Solved(weight, bias, labels)
 
 

@@ -13,8 +13,7 @@ from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import muted
 from torchlogit.fitting.preparation import prepare
 from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.rule import EVEN
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import EVEN, Family
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
 from torchlogit.training.entry import train
@@ -30,7 +29,7 @@ class Fold:
     @classmethod
     def of(cls, prepared: Prepared, held: LabelledData) -> "Fold":
         rows = rows_of(held, prepared.encoder, prepared.problem.rows.device, scoring=True)
-        validation = Validation(rows.settled(), prepared.encoder, prepared.problem.likelihood)
+        validation = Validation(rows.settled(), prepared.encoder, prepared.problem.family)
         return cls(prepared, held, validation)
 
     def accuracy(self, theta: Tensor) -> float:
@@ -39,17 +38,17 @@ class Fold:
             scores = score(
                 self.prepared.encoder, *self.prepared.problem.coefficients(theta), self.held
             )
-        rule = fixed_rule(self.prepared.structure, EVEN)
+        rule = fixed_rule(self.prepared.family, EVEN)
         return Scored(rule, self.held.classes, *scores).metric("accuracy")
 
 
 def make_folds(
-    data: LabelledData, structure: Structure, options: Options, device: torch.device
+    data: LabelledData, family: Family, options: Options, device: torch.device
 ) -> list[Fold]:
     """Folds do not copy a matrix: each gives its held-out rows a weight of zero."""
     with muted():  # the full fit says what there is to say
         pairs = splits.folds(data, options.fold_count, options.seed)
-        return [Fold.of(prepare(rest, structure, options, device), held) for rest, held in pairs]
+        return [Fold.of(prepare(rest, family, options, device), held) for rest, held in pairs]
 
 
 def out_of_fold(folds: list[Fold], strengths: Strengths, options: Options) -> Scores:

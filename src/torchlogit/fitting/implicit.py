@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchlogit.model.likelihood import Likelihood
+from torchlogit.model.families import Family
 from torchlogit.objective.batch import Batch, centred
 from torchlogit.objective.batch_coordinates import Frame
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
@@ -21,10 +21,8 @@ _ADJOINT_SHARE, _ADJOINT_PRODUCTS = 1e-22, 2000  # of its squared residual; and 
 class Labels:
     """What the labels came to, shaped as a `Batch` has it. torch.func must not look inside."""
 
-    def __init__(
-        self, likelihood: Likelihood, targets: Tensor, counted: Tensor, present: Tensor
-    ) -> None:
-        self.likelihood, self.targets = likelihood, targets
+    def __init__(self, family: Family, targets: Tensor, counted: Tensor, present: Tensor) -> None:
+        self.family, self.targets = family, targets
         self.counted = counted  # (fits, rows): false for a row that has no label
         self.present = present
 
@@ -51,7 +49,7 @@ def pull_back(
         labels.targets,
         counted / total,
         l2,
-        labels.likelihood,
+        labels.family,
         labels.present,
         True,
     )
@@ -59,10 +57,10 @@ def pull_back(
     adjoint = _adjoint(batch, logits, pull)
 
     # The derivatives of adjoint . g, where g = sum(share * residual * row) + decay * weight.
-    _, residual, curvature = labels.likelihood.derivatives(logits, labels.targets)
+    _, residual, curvature = labels.family.derivatives(logits, labels.targets)
     change = adjoint @ batch.x.mT
     by_share = (residual * change).sum(1, keepdim=True)
-    bent = labels.likelihood.bend(curvature, change)
+    bent = labels.family.hessian_product(curvature, change)
     by_x = (residual * batch.weights).mT @ adjoint + (bent * batch.weights).mT @ theta
     by_weights = (by_share - by_share @ batch.weights.mT) / total * labels.counted[:, None]
     by_decay = feature_part(adjoint * theta).sum((1, 2))
@@ -78,7 +76,7 @@ def _adjoint(batch: Batch, logits: Tensor, pull: Tensor) -> Tensor:
     frame = Frame.of(feature_part(batch.x), batch.weights, standardize=False, intercept=True)
     framed = replace(batch, x=frame.x, l2=frame.penalty * batch.l2)
     # A softmax's weights and biases always sum to zero, so a pull on their sum does nothing.
-    pull = centred(pull, batch.present) if batch.likelihood.coupled else pull * batch.present
+    pull = centred(pull, batch.present) if batch.family.relative else pull * batch.present
     by_weight = feature_part(pull) - bias_part(pull)[..., None] * frame.origin
     target = with_bias(frame.gathered(by_weight), bias_part(pull))
     points = framed.evaluate(torch.zeros_like(target), logits)

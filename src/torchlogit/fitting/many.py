@@ -18,7 +18,7 @@ from torchlogit.data.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.together import ABSENT_BIAS, solve_together, with_absent_classes
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import family_of
 from torchlogit.objective.batch import is_shared
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -101,15 +101,13 @@ def fit_all(
 
 
 def _blank(data: ManyData, options: Options) -> Classifiers:
-    structure = Structure.of(data.classes, options.multiclass)  # type: ignore[arg-type]
-    fits, outputs, width = len(data), structure.outputs, data.x.shape[-1]
+    family = family_of(data.classes, options.multiclass)  # type: ignore[arg-type]
+    fits, outputs, width = len(data), family.outputs, data.x.shape[-1]
     shapes = [(outputs, width), (outputs,), (), (width,), (width,)]
     tensors = (torch.zeros(fits, *shape, dtype=torch.float64, device="cpu") for shape in shapes)
     weight, bias, decay, means, deviations = tensors
     float32 = data.x.dtype != torch.float64
-    return Classifiers(
-        structure, weight, bias, decay, means, deviations, float32, options.intercept
-    )
+    return Classifiers(family, weight, bias, decay, means, deviations, float32, options.intercept)
 
 
 def _strengths(data: ManyData, decays: list[float | str | None]) -> Tensor:
@@ -127,7 +125,7 @@ def _is_batched(data: ManyData, options: Options, device: torch.device) -> bool:
 
 
 def _is_small(data: ManyData, device: torch.device) -> bool:
-    (rows, width), outputs = data.x.shape[-2:], Structure.of(data.classes).outputs
+    (rows, width), outputs = data.x.shape[-2:], family_of(data.classes).outputs
     work = rows * width * outputs
     if device.type != "cpu":
         return work <= _MOST_GPU_WORK
@@ -151,12 +149,12 @@ def _fit_alone(
 def _place(models: Classifiers, index: int, model: Classifier) -> None:
     """Put a model that was fitted alone among the others."""
     weight, bias = model.weight, model.bias
-    if len(model.classes) == models.structure.classes:
+    if len(model.classes) == models.family.classes:
         models.alone[index] = model
-    elif models.structure.kind != "softmax":
+    elif not models.family.relative:
         raise DataError("It has no row of some class, and only a softmax can do without.")
     else:
-        if model.structure.kind == "binary":
+        if model.family.has_positive:
             weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
         present = torch.zeros_like(models.bias[index], dtype=torch.bool)
         present[[int(label) for label in model.classes]] = True
@@ -173,4 +171,4 @@ def _place_certainty(models: Classifiers, index: int, present: Tensor) -> None:
     """The model of rows that are all of one class."""
     logits = ABSENT_BIAS * ~present
     models.weight[index] = 0
-    models.bias[index] = logits.diff() if models.structure.kind == "binary" else logits
+    models.bias[index] = logits.diff() if models.family.has_positive else logits

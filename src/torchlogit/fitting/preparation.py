@@ -1,5 +1,7 @@
 """From labelled data to a problem that a solver can take."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,7 @@ from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.features.protocol import Encoder
 from torchlogit.fitting.uncertainty import wants_errors
 from torchlogit.matrix.rows import Rows
-from torchlogit.model.likelihood import likelihood_of
-from torchlogit.model.structure import Structure, Tree, leaves
+from torchlogit.model.families import Family, Tree, family_of, leaves
 from torchlogit.objective.moments import measure
 from torchlogit.objective.occupied import Occupied
 from torchlogit.objective.precision import Aim, Precision, is_small
@@ -25,43 +26,41 @@ from torchlogit.sources.cells import find
 from torchlogit.training.job import Prepared
 
 
-def structure_of(data: LabelledData, options: ModelOptions) -> Structure:
+def chosen_family(data: LabelledData, options: ModelOptions) -> Family:
     size, multiclass = len(data.classes), options.multiclass
     if data.multilabel or data.soft:
         splits.require_every_class(data, "in the data")
     if isinstance(multiclass, str):
-        structure = Structure.of(size, "multilabel" if data.multilabel else multiclass)
+        family = family_of(size, "multilabel" if data.multilabel else multiclass)
     elif data.multilabel:
         raise ConfigError("A nesting in multiclass needs one label for each row, not several.")
     else:
         nesting = [_indexed(branch, data.classes) for branch in multiclass]
         if sorted(leaves(nesting)) != list(range(size)):
             raise ConfigError(f"multiclass must name each label once: {listing(data.classes, 40)}.")
-        structure = Structure.of(size, nesting)
-    if options.firth and structure.kind != "binary":
+        family = family_of(size, nesting)
+    if options.firth and not family.has_positive:
         raise ConfigError("firth=True is for two classes. Use a weight_decay instead.")
     if data.offsets is not None:
-        require_binary_offset(structure.kind == "binary")
-    return structure
+        require_binary_offset(family.takes_offset)
+    return family
 
 
-def prepare(
-    data: LabelledData, structure: Structure, options: Options, device: torch.device
-) -> Prepared:
+def prepare(data: LabelledData, family: Family, options: Options, device: torch.device) -> Prepared:
     """Learn the encoding from these rows, encode them, and measure the columns."""
     encoder = data.learn_encoder(options)
-    _check_size(encoder.width, structure.outputs, options)
+    _check_size(encoder.width, family.outputs, options)
     rows = rows_of(data, encoder, device)
     # Minibatches and standard errors speak of every column.
     every_column = options.minibatch or options.unpenalised or options.unpenalized
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
     rows = occupied.rows(rows)
 
-    precision = Precision.planned(rows, structure.outputs, _aim(rows, structure, options))
+    precision = Precision.planned(rows, family.outputs, _aim(rows, family, options))
     if options.asks_for_float64 or options.firth:
         precision = precision.widened()
     rows = precision.for_measuring(rows)
-    if is_small(rows, structure.outputs):
+    if is_small(rows, family.outputs):
         rows = rows.settled()
     moments = measure(rows)
     if not (moments.mean + moments.deviation).isfinite().all():
@@ -71,7 +70,7 @@ def prepare(
     problem = Problem.of(
         rows,
         moments,
-        likelihood_of(structure, device, options.label_smoothing),
+        replace(family, smoothing=options.label_smoothing),
         precision,
         occupied=occupied,
         class_totals=torch.from_numpy(data.class_totals()).to(device, non_blocking=True),
@@ -81,13 +80,13 @@ def prepare(
     )
     if options.unpenalized:
         problem = problem.exempting(torch.from_numpy(encoder.exempt(options)).to(device))
-    return Prepared(structure, encoder, problem.standardised() if options.l1 else problem)
+    return Prepared(encoder, problem.standardised() if options.l1 else problem)
 
 
-def _aim(rows: Rows, structure: Structure, options: Options) -> Aim:
+def _aim(rows: Rows, family: Family, options: Options) -> Aim:
     if not options.unpenalised_optimum:
         return "promise"
-    return "digits" if wants_errors(rows, structure.outputs, options) else "existence"
+    return "digits" if wants_errors(rows, family.outputs, options) else "existence"
 
 
 def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:

@@ -30,18 +30,18 @@ class FoldBatch:
     @classmethod
     def of(cls, data: LabelledData, folds: list[Fold], options: ModelOptions) -> "FoldBatch | None":
         """None unless several folds share a small matrix and a plain likelihood."""
-        source, structure = data.source, folds[0].prepared.structure
+        source, family = data.source, folds[0].prepared.family
         if not (isinstance(source, Array) and isinstance(source.x, Dense)):
             return None
-        logits = source.rows * structure.outputs
+        logits = source.rows * family.outputs
         small = logits <= _MOST_LOGITS and logits * source.x.shape[1] <= _MOST_WORK
-        plain = structure.kind in ("binary", "softmax") and not data.soft and data.offsets is None
+        plain = family.blocks == 1 and not data.soft and data.offsets is None
         plain = plain and not options.unpenalized
         if not (small and plain and len(folds) > 1 and source.ranks.size == 1):
             return None
         weights = torch.from_numpy(np.stack([_weights(data, fold.held) for fold in folds]))
         targets = torch.from_numpy(data.targets).long() * (weights > 0)
-        return cls(folds, ManyData(source.x.values, targets, weights, structure.classes), options)
+        return cls(folds, ManyData(source.x.values, targets, weights, family.classes), options)
 
     def solve(self, decays: list[float]) -> dict[float, list[Tensor]]:
         """Each fold's theta, for those of the decays that were solved in every fold."""

@@ -29,7 +29,7 @@ from torchlogit.errors import (
     warn,
 )
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
-from torchlogit.fitting.preparation import prepare, structure_of
+from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.fitting.search import Choice, choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
@@ -100,23 +100,21 @@ def _fit_on(
     train: Callable[[Job, TrainingOptions], Trained],
     held_out: bool,
 ) -> Classifier:
-    structure = structure_of(data, options)
+    family = chosen_family(data, options)
     data_spec = DataSpec.of(data, options)
-    base_class = base_class_of(options.base_class, data.classes, structure)
+    base_class = base_class_of(options.base_class, data.classes, family)
 
     searches = is_searched(options.weight_decay) or is_searched(options.l1)
     may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
     if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
         data = resident_on(data, device)
     data, held = split_validation(data, data_spec, options)
-    rule = thresholds.planned_rule(structure, data, options)
-    prepared, unpenalised = _with_estimable_columns(
-        prepare(data, structure, options, device), options
-    )
+    rule = thresholds.planned_rule(family, data, options)
+    prepared, unpenalised = _with_estimable_columns(prepare(data, family, options, device), options)
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
     own = Fold.of(prepared, held) if held else None
-    folds = cache(partial(make_folds, data, structure, options, device))
+    folds = cache(partial(make_folds, data, family, options, device))
     choice = choose_penalty(data, prepared, own, folds, options)
 
     start = _start(prepared, choice, init, options)
@@ -135,7 +133,7 @@ def _fit_on(
             scores = score(prepared.encoder, trained.weight, trained.bias, held)
         else:
             scores = out_of_fold(folds(), choice.strengths, options)
-        rule = thresholds.chosen_rule(structure, options.threshold, data.classes, *scores)
+        rule = thresholds.chosen_rule(family, options.threshold, data.classes, *scores)
 
     was_split = held_out or (held is not None and held.source is data.source)
     _report_idle_options(options, folded=folds.cache_info().currsize > 0, was_split=was_split)

@@ -1,14 +1,14 @@
 """Solving small L2 problems side by side, in groups that bound the memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlogit.data.many import ManyData
-from torchlogit.model.likelihood import likelihood_of
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import family_of
 from torchlogit.objective.batch import Batch, Points, centred, dot, is_shared
 from torchlogit.objective.batch_coordinates import Frame
 from torchlogit.objective.coordinates import bias_part
@@ -52,17 +52,16 @@ def solve_together(
         # The ridge acts as a tiny feature for each row, which must not have mattered.
         solved &= frame.ridge * dot(residual, residual) / own_decay <= _RIDGE_GAP * value
         weight, bias = frame.coefficients(theta)
-        if batch.likelihood.coupled:
+        if batch.family.relative:
             weight, bias = with_absent_classes(weight, bias, batch.present[..., 0])
         yield Group(fits, weight, bias, frame.mean[:, 0], frame.deviation[:, 0], solved)
 
 
 def _batch_of(data: ManyData, frame: Frame, decay: Tensor, options: ModelOptions) -> Batch:
-    structure = Structure.of(data.classes)
-    likelihood = likelihood_of(structure, decay.device, options.label_smoothing)
-    present = (data.class_totals > 0)[:, -structure.outputs :, None]
+    family = replace(family_of(data.classes), smoothing=options.label_smoothing)
+    present = (data.class_totals > 0)[:, -family.outputs :, None]
     l2 = frame.penalty * decay[:, None, None]
-    return Batch(frame.x, data.targets, data.shares, l2, likelihood, present, options.intercept)
+    return Batch(frame.x, data.targets, data.shares, l2, family, present, options.intercept)
 
 
 def _framed(
@@ -89,7 +88,7 @@ def _framed(
 def _groups(data: ManyData, device: torch.device) -> Iterator[slice]:
     """Of about equal sizes."""
     rows, width = data.x.shape[-2:]
-    size = _BYTES_PER_LOGIT * Structure.of(data.classes).outputs * (rows + min(rows, width))
+    size = _BYTES_PER_LOGIT * family_of(data.classes).outputs * (rows + min(rows, width))
     size += _BYTES_PER_ENTRY * width * (data.classes if is_shared(data.x) else rows)
     room = _CPU_GROUP if device.type == "cpu" else min(_GPU_GROUP, _GPU_SHARE * free_bytes(device))
     fits = len(data)
@@ -114,10 +113,10 @@ def _pilot(data: ManyData, frame: Frame, decay: Tensor, options: ModelOptions) -
 
 def _start(batch: Batch, data: ManyData, pilot: Tensor | None) -> Points:
     """The best models without features, or a pilot's theta if that is better for them all."""
-    theta = batch.l2.new_zeros(len(batch), batch.likelihood.outputs, batch.x.shape[-1])
+    theta = batch.l2.new_zeros(len(batch), batch.family.outputs, batch.x.shape[-1])
     if batch.intercept:
         logits = data.class_totals.log().nan_to_num_(neginf=0)
-        bias_part(theta).copy_(logits if batch.likelihood.coupled else logits.diff())
+        bias_part(theta).copy_(logits if batch.family.relative else logits.diff())
     cold = batch.evaluate(theta)
     if pilot is None:
         return cold

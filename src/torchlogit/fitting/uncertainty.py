@@ -57,7 +57,7 @@ def uncertainty_of(
 
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:
-    if prepared.structure.kind not in ("binary", "softmax"):
+    if not prepared.family.has_tests:
         return "they are computed for binary and softmax models only."
     if options.label_smoothing:
         return "label_smoothing biases the estimates on purpose, so they are not valid."
@@ -66,7 +66,7 @@ def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str 
             "they are not valid for a penalised or early-stopped fit. To get them, fit with "
             "weight_decay=0 (or firth=True), solver auto and no early stopping."
         )
-    if not wants_errors(prepared.problem.rows, prepared.structure.outputs, options):
+    if not wants_errors(prepared.problem.rows, prepared.family.outputs, options):
         return "this fit skipped them to save time. Fit with inference=True."
     return None
 

@@ -50,7 +50,7 @@ class Unpenalised:
 def with_exempt_checked(problem: Problem, names: list[str]) -> Problem:
     """Only the columns that the penalty spares can be collinear or separate, so fit those alone."""
     columns = (problem.penalty_scale == 0).nonzero()[:, 0]
-    if (len(columns) + 1) * problem.likelihood.outputs > limits.UNPENALISED_COEFFICIENTS:
+    if (len(columns) + 1) * problem.family.outputs > limits.UNPENALISED_COEFFICIENTS:
         raise DataError(
             f"unpenalized covers over {limits.UNPENALISED_COEFFICIENTS:,} coefficients, the limit."
         )

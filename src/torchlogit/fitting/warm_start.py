@@ -21,23 +21,20 @@ def start_from(init: Classifier | str, prepared: Prepared, classes: list[Label])
 
 def _by_class(model: Classifier, prepared: Prepared, classes: list[Label]) -> tuple[Tensor, Tensor]:
     """The model's weight and bias, with its outputs in the order of `classes`."""
-    structure, places = prepared.structure, places_of(classes, model.classes)
-    if model.structure.kind != structure.kind:
-        raise ConfigError(f"init is a {model.structure.kind} model, but this is {structure.kind}.")
+    family, places = prepared.family, places_of(classes, model.classes)
+    if model.family.name != family.name:
+        raise ConfigError(f"init is a {model.family.name} model, but this is {family.name}.")
     if not len(places) == len(classes) == len(model.classes):
         raise ConfigError(
             f"init has the classes {listing(model.classes)}, but the data has {listing(classes)}."
         )
     order = [places[label] for label in classes]
-    if structure.kind == "binary":
-        sign = 1 if order == [0, 1] else -1
-        return sign * model.weight, sign * model.bias
-    if structure.kind != "nested":
-        return model.weight[order], model.bias[order]
-    splits = [tuple([order[at] for at in side] for side in pair) for pair in structure.splits()]
-    if splits != model.structure.splits():
+    weight, bias = (
+        family.adopted(model.family, order, each) for each in (model.weight, model.bias)
+    )
+    if weight is None or bias is None:
         raise ConfigError("init has another nesting of the classes than multiclass gives.")
-    return model.weight, model.bias
+    return weight, bias
 
 
 def _by_feature(

@@ -30,8 +30,8 @@ class Sampling:
 
 def estimated(objective: Objective) -> Tensor:
     """Which entries of theta are parameters. Softmax is measured against its first class."""
-    free = objective.coordinates.free.repeat(objective.likelihood.outputs, 1)
-    if objective.likelihood.coupled:
+    free = objective.coordinates.free.repeat(objective.family.outputs, 1)
+    if objective.family.relative:
         free[0] = False
     return free
 
@@ -108,7 +108,7 @@ def _scores(
 ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
     """Some rows at a time: their ids, their weights, and the gradient of each one's loss."""
     for chunk, logits in objective.logits(theta):
-        residual = objective.likelihood.derivatives(logits, chunk.targets).residual
+        residual = objective.family.derivatives(logits, chunk.targets).residual
         span = chunk.ids
         ids = np.arange(span.start, span.stop) if isinstance(span, range) else span.cpu().numpy()
         weights = chunk.row_weights()

@@ -70,7 +70,7 @@ def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:
     """With a curvature of 1 for whatever is held."""
     blocks = objective.hessian(theta)
     floor = objective.penalty.l2.expand(theta.shape).clone()
-    if objective.likelihood.coupled:  # only differences matter, so hold the first class
+    if objective.family.relative:  # only differences matter, so hold the first class
         floor[0] = 1
     blocks.diagonal(dim1=1, dim2=2).add_(floor.view(len(blocks), -1))
     return blocks
@@ -87,7 +87,7 @@ def _flat_directions(objective: Objective, theta: Tensor, factor: Tensor) -> tup
     """A basis of them, (directions, *theta.shape), and theta's coordinates in it."""
     outputs, width = theta.shape
     fitted = _floored_hessian(objective, theta)
-    if objective.likelihood.coupled:
+    if objective.family.relative:
         theta = theta - theta[0]
     whitened = torch.linalg.solve_triangular(factor, fitted, upper=False)
     whitened = torch.linalg.solve_triangular(factor, whitened.mT, upper=False)
@@ -104,7 +104,7 @@ def _margins(objective: Objective, direction: Tensor) -> Tensor:
     """This rank's margins, with zeros for rows of no weight."""
     margins = [
         (
-            objective.likelihood.margins(logits, chunk.targets) * (chunk.row_weights() > 0)[:, None]
+            objective.family.margins(logits, chunk.targets) * (chunk.row_weights() > 0)[:, None]
         ).flatten()
         for chunk, logits in objective.changes(direction)
     ]

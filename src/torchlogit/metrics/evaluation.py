@@ -23,7 +23,7 @@ from torchlogit.metrics.probabilities import (
 )
 from torchlogit.metrics.ranking import class_scores
 from torchlogit.metrics.rule import Rule
-from torchlogit.model.structure import Kind, Structure
+from torchlogit.model.families import Family
 
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
 _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
@@ -48,24 +48,24 @@ class Scored:
     subgroups: Subgroups | None = None
 
     @property
-    def kind(self) -> Kind:
-        return self.rule.structure.kind
+    def family(self) -> Family:
+        return self.rule.family
 
     @cached_property
     def outcomes(self) -> Outcomes:
-        return Outcomes.of(self.rule.structure, self.targets, self.weights)
+        return Outcomes.of(self.family, self.targets, self.weights)
 
     @property
     def class_logits(self) -> Tensor:
         """Float64, in the shape of `probabilities`."""
-        logits = self.rule.structure.class_logits(self.logits.double())
+        logits = self.family.class_logits(self.logits.double())
         refuse_nan(logits, "A logit")
-        return logits[:, 0] if self.kind == "binary" else logits
+        return logits[:, 0] if self.family.has_positive else logits
 
     @cached_property
     def probabilities(self) -> Tensor:
         """(rows,) of the positive class for binary, else (rows, classes)."""
-        if self.rule.structure.thresholded:
+        if self.family.thresholded:
             return self.class_logits.sigmoid()
         p = self.class_logits.softmax(1)
         refuse_nan(p, "A probability")  # as an infinite logit gives
@@ -74,14 +74,14 @@ class Scored:
     @cached_property
     def scores(self) -> Tensor:
         """In the shape and order of `probabilities`, but telling apart those that saturate."""
-        if self.rule.structure.thresholded:
+        if self.family.thresholded:
             return self.class_logits
         return torch.cat(list(class_scores(self.class_logits))).T
 
     @cached_property
     def areas(self) -> Tensor:
         """Each class's AUROC and average precision, from one sort. (2, classes)"""
-        if self.rule.structure.thresholded:
+        if self.family.thresholded:
             columns = (column for column, _ in ranking.each_column(self.scores, self.outcomes))
         else:  # a few classes at a time, as the scores of them all would double the memory
             columns = (column for some in class_scores(self.class_logits) for column in some)
@@ -117,8 +117,8 @@ class Scored:
         names = self.names
         if name not in names:
             raise ConfigError(
-                f"A {self.kind} model of {len(self.classes)} classes has no metric {quote(name)}. "
-                f"{suggest(name, names)}"
+                f"A {self.family.name} model of {len(self.classes)} classes has no metric "
+                f"{quote(name)}. {suggest(name, names)}"
             )
         if self.rule.costs and name in _COSTS:
             return float(_COSTS[name](_cells(self), *self.rule.costs).sum())
@@ -127,7 +127,7 @@ class Scored:
     @property
     def names(self) -> list[str]:
         """Of the metrics that apply."""
-        return [*metric_names(self.rule.structure), *(_COSTS if self.rule.costs else ())]
+        return [*metric_names(self.family), *(_COSTS if self.rule.costs else ())]
 
     def numbers(self) -> dict[str, float]:
         return {name: self.metric(name) for name in self.names}
@@ -169,12 +169,12 @@ class Scored:
 
     def _trials_of_rates(self) -> dict[str, float]:
         """How many observations stand behind each metric that is a plain share of some."""
-        if self.kind == "multilabel":
+        if not self.family.exclusive:
             return {}
         counted = self if bootstrap.weights_count(self.outcomes) else replace(self, weights=None)
         matrix = counted.confusion
         trials = {"accuracy": float(matrix.counts.sum())}
-        if self.kind == "binary":
+        if self.family.has_positive:
             tp, fp, fn, tn = (float(cell[1]) for cell in matrix.cells)
             trials |= {"precision": tp + fp, "recall": tp + fn, "fpr": fp + tn}
         return trials
@@ -194,9 +194,9 @@ class Scored:
         results: dict[str, Any] = {"rows": len(self.logits), "classes": self.classes}
         if self.weights is not None:
             results["total_weight"] = float(self.weights.sum())
-        if self.kind == "binary":
+        if self.family.has_positive:
             results |= {"positive": self.classes[1], "threshold": self.rule.thresholds[0]}
-        elif self.kind == "multilabel":
+        elif not self.family.exclusive:
             results["threshold"] = self.rule.thresholds
         if self.rule.goal:
             results["goal"] = self.rule.goal
@@ -204,7 +204,7 @@ class Scored:
         matrix = self.confusion
         if matrix.counts.numel() <= _MOST_LISTED_CELLS:
             results["confusion_matrix"] = matrix.counts.tolist()
-        if self.kind == "binary":
+        if self.family.has_positive:
             results |= {"tp": matrix.tp, "fp": matrix.fp, "fn": matrix.fn, "tn": matrix.tn}
         else:
             results["per_class"] = {name: each.tolist() for name, each in self.per_class.items()}
@@ -222,7 +222,7 @@ class Scored:
     def undefined(self) -> str | None:
         """Which classes some of the means leave out."""
         gaps = torch.stack(list(self.per_class.values())).isnan().any(0)
-        if self.kind == "binary" or not gaps.any():
+        if self.family.has_positive or not gaps.any():
             return None
         names = listing(chosen(self.classes, gaps))
         return (
@@ -238,20 +238,19 @@ class Scored:
         return confusion.counts_of(self.decisions(rows), self.outcomes.take(rows))
 
 
-def metric_names(structure: Structure) -> list[str]:
-    """The names that `Scored.metric` takes for this structure, and the keys of `numbers`."""
-    multilabel = structure.kind == "multilabel"
+def metric_names(family: Family) -> list[str]:
+    """The names that `Scored.metric` takes for this family, and the keys of `numbers`."""
     applies = {
-        "exact_match": multilabel,
-        "micro_f1": multilabel,
-        "top_5_accuracy": not multilabel and structure.classes > _TOP_CLASSES,
+        "exact_match": not family.exclusive,
+        "micro_f1": not family.exclusive,
+        "top_5_accuracy": family.exclusive and family.classes > _TOP_CLASSES,
     }
     return [name for name in METRICS if applies.get(name, True)]
 
 
 def _cells(scored: Scored) -> confusion.Cells:
     cells = scored.confusion.cells
-    if scored.kind == "binary":
+    if scored.family.has_positive:
         return confusion.Cells(*(cell[1:] for cell in cells))
     return cells
 

@@ -10,9 +10,8 @@ from torchlogit.metrics import inputs
 from torchlogit.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import Values
-from torchlogit.metrics.rule import EVEN, Rule
-from torchlogit.model.likelihood import NO_LABEL
-from torchlogit.model.structure import Structure
+from torchlogit.metrics.rule import Rule
+from torchlogit.model.families import EVEN, NO_LABEL, family_of
 from torchlogit.runtime.devices import own_modes
 
 
@@ -63,8 +62,8 @@ def scored_logits(
     if outcomes.classes == 2:  # a softmax of two logits is the sigmoid of their difference
         scores, outcomes = scores.diff(), outcomes.column(1)
     multilabel = outcomes.actual.ndim == 2 and outcomes.classes is None
-    structure = Structure.of(max(2, scores.shape[1]), "multilabel" if multilabel else "softmax")
-    if not structure.thresholded and threshold != EVEN:
+    family = family_of(max(2, scores.shape[1]), "multilabel" if multilabel else "softmax")
+    if not family.thresholded and threshold != EVEN:
         raise ConfigError("threshold is for two classes or multi-label.")
-    rule = Rule(structure, [threshold] * structure.outputs if structure.thresholded else [])
-    return Scored(rule, list(range(structure.classes)), scores, outcomes.actual, outcomes.weights)
+    rule = Rule(family, [threshold] * family.outputs if family.thresholded else [])
+    return Scored(rule, list(range(family.classes)), scores, outcomes.actual, outcomes.weights)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import Family
 
 _SLICE_CELLS = 2**17  # temporaries of this many float64 values stay in cache
 _ROUNDING = 1e-14  # successes / trials * trials misses successes by a few ulps of trials
@@ -51,12 +51,12 @@ class Outcomes:
     classes: int | None = None  # set where a row's classes exclude one another
 
     @classmethod
-    def of(cls, structure: Structure, targets: Tensor, weights: Tensor | None) -> "Outcomes":
-        """The targets of a model with this structure."""
+    def of(cls, family: Family, targets: Tensor, weights: Tensor | None) -> "Outcomes":
+        """The targets of a model with this family."""
         return cls(
             targets.double() if targets.is_floating_point() else targets,
             None if weights is None else weights.double(),
-            None if structure.thresholded else structure.classes,
+            None if family.thresholded else family.classes,
         )
 
     def __len__(self) -> int:

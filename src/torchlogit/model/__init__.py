@@ -1,1 +1,1 @@
-"""The model: one `nn.Linear`, its class structures and their likelihoods."""
+"""The model: one `nn.Linear`, and the families that give its outputs a meaning."""

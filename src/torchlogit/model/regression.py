@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchlogit.errors import ConfigError
-from torchlogit.model.structure import Nesting, Structure, leaves
+from torchlogit.model.families import NAMED, Nesting, family_of, leaves
 
 
 class LogisticRegression(nn.Module):
@@ -27,8 +27,8 @@ class LogisticRegression(nn.Module):
     ) -> None:
         super().__init__()
         check_shape(in_features, num_classes, multiclass)
-        self.structure = Structure.of(num_classes, multiclass)
-        outputs = self.structure.outputs
+        self.family = family_of(num_classes, multiclass)
+        outputs = self.family.outputs
         self.linear = nn.Linear(in_features, outputs, bias, "meta")  # draws no random numbers
         weight = torch.zeros(outputs, in_features, device=device, dtype=dtype)
         self.linear.weight = nn.Parameter(weight)
@@ -46,7 +46,7 @@ class LogisticRegression(nn.Module):
 
     def predict_proba(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         """(rows, features) -> (rows, classes)"""
-        return self.structure.probabilities(self(x, offset))
+        return self.family.probabilities(self(x, offset))
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """Copies of the weight and bias in float64. The bias of a model without one is zero."""
@@ -89,7 +89,7 @@ def check_shape(in_features: int, num_classes: int, multiclass: "str | Nesting")
             f"A model needs a feature and two classes, not {in_features} and {num_classes}."
         )
     if isinstance(multiclass, str):
-        known = multiclass in ("softmax", "ovr", "multilabel")
+        known = multiclass in NAMED
     else:
         known = sorted(leaves(multiclass)) == list(range(num_classes))
     if not known:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.model.likelihood import Likelihood
+from torchlogit.model.families import Family
 
 _RULED_OUT = -1e4  # a logit whose probability is zero
 _MATRIX_DIMENSIONS = 2
@@ -36,7 +36,7 @@ class Batch:
     targets: Tensor  # (fits, rows), or (fits, outputs, rows)
     weights: Tensor  # (fits, 1, rows); each fit's sum to 1
     l2: Tensor  # (fits, 1, features + 1)
-    likelihood: Likelihood
+    family: Family
     present: Tensor  # (fits, outputs, 1); false for a softmax's class that a fit has no row of
     intercept: bool
 
@@ -46,7 +46,7 @@ class Batch:
     def evaluate(self, theta: Tensor, logits: Tensor | None = None) -> Points:
         if logits is None:
             logits = (theta @ self.x.mT).masked_fill_(~self.present, _RULED_OUT)
-        losses, residual, curvature = self.likelihood.derivatives(logits, self.targets)
+        losses, residual, curvature = self.family.derivatives(logits, self.targets)
         value = torch.linalg.vecdot(losses, self.weights[:, 0]) + dot(self.l2 * theta, theta) / 2
         return Points(theta, value, logits, residual.mul_(self.weights), curvature)
 
@@ -60,7 +60,7 @@ class Batch:
         weights, l2 = self.weights.to(dtype), self.l2.to(dtype)
 
         def times(direction: Tensor) -> Tensor:
-            bent = self.likelihood.bend(curvature, direction @ x.mT).mul_(weights)
+            bent = self.family.hessian_product(curvature, direction @ x.mT).mul_(weights)
             return (bent @ x).addcmul_(l2, direction)
 
         return times

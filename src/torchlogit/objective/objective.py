@@ -11,9 +11,8 @@ from torch import Tensor
 from torchlogit.matrix.chunk import Chunk, join, logits_of
 from torchlogit.matrix.rows import Rows
 from torchlogit.matrix.selection import picked
-from torchlogit.model.likelihood import Likelihood
+from torchlogit.model.families import Family
 from torchlogit.objective.coordinates import Coordinates
-from torchlogit.objective.hessian import hessian_blocks
 from torchlogit.objective.penalty import Penalty
 
 _KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
@@ -42,7 +41,7 @@ class Point(NamedTuple):
 @dataclass(frozen=True)
 class Objective:
     rows: Rows
-    likelihood: Likelihood
+    family: Family
     penalty: Penalty
     coordinates: Coordinates
     sums_over_rows: ClassVar[bool] = True  # whether the value is the losses and the penalty alone
@@ -50,21 +49,21 @@ class Objective:
     @property
     def shape(self) -> tuple[int, int]:
         """Of theta."""
-        return self.likelihood.outputs, self.rows.width + 1
+        return self.family.outputs, self.rows.width + 1
 
     @property
     def keeps_logits(self) -> bool:
         """Whether a few numbers for each row and output may stay in memory between passes."""
         most: float = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
         most = min(most, self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize))
-        return self.rows.count * self.likelihood.outputs <= most * self.rows.ranks.size
+        return self.rows.count * self.family.outputs <= most * self.rows.ranks.size
 
     def evaluate(self, theta: Tensor) -> Point:
         """One pass. Each chunk gives its logits and its gradient while it is still in cache."""
         loss, gradient = self.rows.zeros(), _Gradient(self, exact=True)
         kept: list[Local] | None = [] if self.keeps_logits else None
         for chunk, logits in self.logits(theta):
-            losses, residual, curvature = self.likelihood.derivatives(logits, chunk.targets)
+            losses, residual, curvature = self.family.derivatives(logits, chunk.targets)
             loss += chunk.weighted(losses).sum(dtype=torch.float64)
             gradient.add(chunk, residual)
             if kept is not None:
@@ -93,7 +92,7 @@ class Objective:
             yield from zip(self.rows, point.kept, strict=True)
             return
         for chunk, logits in self.logits(point.theta):
-            yield chunk, Local(logits, self.likelihood.derivatives(logits, chunk.targets).curvature)
+            yield chunk, Local(logits, self.family.derivatives(logits, chunk.targets).curvature)
 
     def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
         """H v, in one pass. It is quicker, and less exact, for a `direction` in float32."""
@@ -101,7 +100,7 @@ class Objective:
         gradient = _Gradient(self, exact=direction.dtype != self.rows.dtype)
         for chunk, local in self.at(point):
             change = logits_of(chunk.x, weight, bias)
-            gradient.add(chunk, self.likelihood.bend(local.curvature, change))
+            gradient.add(chunk, self.family.hessian_product(local.curvature, change))
         (summed,) = self.rows.ranks.sum(gradient.total())
         return summed.div_(self.rows.total).addcmul_(self.penalty.l2_like(direction), direction)
 
@@ -113,13 +112,13 @@ class Objective:
         classes, and the few rows near the boundary of a nearly separable problem.
         """
         outputs, width = self.shape
-        blocks = 1 if self.likelihood.coupled else outputs
+        blocks = self.family.blocks
         size = outputs * width // blocks
         total = self.rows.zeros(blocks, size, size)
         for chunk, curvature in self._important(theta, rate):
             weights = chunk.row_weights()
             for rows, x in self.standardised_blocks(chunk, size):
-                total += hessian_blocks(self.likelihood, x, curvature[rows], weights[rows])
+                total += self.family.hessian(x, curvature[rows], weights[rows])
         return self.rows.ranks.sum(total)[0].div_(self.rows.total)
 
     def _important(self, theta: Tensor, rate: float) -> Iterator[tuple[Chunk, Tensor]]:
@@ -127,13 +126,13 @@ class Objective:
 
         def masks() -> Iterator[tuple[Chunk, tuple[Tensor, Tensor], Tensor]]:
             for chunk, logits in self.logits(theta):
-                losses, _, curvature = self.likelihood.derivatives(logits, chunk.targets)
+                losses, _, curvature = self.family.derivatives(logits, chunk.targets)
                 chances = chunk.weighted(losses) * rate
                 yield chunk, (curvature, chances), (chunk.draws() < chances)[None]
 
         if rate == torch.inf:
             for chunk, logits in self.logits(theta):
-                yield chunk, self.likelihood.derivatives(logits, chunk.targets).curvature
+                yield chunk, self.family.derivatives(logits, chunk.targets).curvature
             return
         for chunk, (curvature, chances), _, kept, _, entries in picked(masks, self.rows.device):
             yield chunk.reweighted(kept, chances, entries), curvature[kept]
@@ -156,7 +155,7 @@ class Objective:
         rows = self.rows.unsettled or self.rows
         logits = bias.to(self.rows.dtype)
         losses = [
-            chunk.weighted(self.likelihood.loss(logits.expand(len(chunk), -1), chunk.targets))
+            chunk.weighted(self.family.loss(logits.expand(len(chunk), -1), chunk.targets))
             for chunk in rows.on_device()
         ]
         (total,) = rows.ranks.sum(sum((each.sum() for each in losses), rows.zeros()))

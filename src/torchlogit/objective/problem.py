@@ -1,4 +1,4 @@
-"""Measured rows with a likelihood, coordinates and a precision: an objective for any penalty."""
+"""Measured rows with a family, coordinates and a precision: an objective for any penalty."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix.rows import Rows
-from torchlogit.model.likelihood import Likelihood
+from torchlogit.model.families import Family
 from torchlogit.objective.coordinates import Coordinates, with_bias
 from torchlogit.objective.firth import FirthObjective
 from torchlogit.objective.moments import Moments, outliers
@@ -22,7 +22,7 @@ _LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more
 class Problem:
     stored: Rows  # in the user's units
     rows: Rows  # as they are multiplied: in the precision's dtype, less the coordinates' shift
-    likelihood: Likelihood
+    family: Family
     coordinates: Coordinates
     precision: Precision
     moments: Moments
@@ -36,7 +36,7 @@ class Problem:
         cls,
         stored: Rows,
         moments: Moments,
-        likelihood: Likelihood,
+        family: Family,
         precision: Precision,
         *,
         occupied: Occupied,
@@ -59,16 +59,16 @@ class Problem:
             shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
             rows = replace(rows, shift=shift, unsettled=None)
         varying = (moments.gain if intercept else moments.uncentred_gain) > 0
-        no_bias = stored.zeros(likelihood.outputs)
+        no_bias = stored.zeros(family.outputs)
         return cls(
             stored=stored,
             rows=rows.settled(),
-            likelihood=likelihood,
+            family=family,
             coordinates=Coordinates.stored(shift, varying, intercept=intercept),
             precision=precision,
             moments=moments,
             penalty_scale=moments.deviation.where(standardised & (moments.deviation > 0), 1),
-            base_bias=_best_bias(stored, likelihood, class_totals) if intercept else no_bias,
+            base_bias=_best_bias(stored, family, class_totals) if intercept else no_bias,
             occupied=occupied,
             firth=firth,
         )
@@ -120,7 +120,7 @@ class Problem:
         held = ~self.coordinates.free
         l2, l1 = l2.masked_fill_(held, 1), l1.masked_fill_(held, strengths.l1)
         kind = FirthObjective if self.firth else Objective
-        return kind(self.rows, self.likelihood, Penalty(l2, l1, strengths.l1 > 0), self.coordinates)
+        return kind(self.rows, self.family, Penalty(l2, l1, strengths.l1 > 0), self.coordinates)
 
     def holding(self, columns: Tensor) -> "Problem":
         """The same problem with these columns' coefficients held at zero."""
@@ -151,23 +151,21 @@ class Problem:
 
     def start(self) -> Tensor:
         """The theta of the best model without features."""
-        return with_bias(self.rows.zeros(self.likelihood.outputs, self.rows.width), self.base_bias)
+        return with_bias(self.rows.zeros(self.family.outputs, self.rows.width), self.base_bias)
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""
         weight, bias = self.coordinates.coefficients(theta)
-        if self.likelihood.coupled:
-            bias = bias - bias.mean()
-        return self.occupied.spread(weight).contiguous(), bias
+        return self.occupied.spread(weight).contiguous(), self.family.centred(bias, dim=0)
 
     def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
         """The inverse of `coefficients`."""
         return self.coordinates.theta(self.occupied.select(weight), bias)
 
 
-def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tensor:
+def _best_bias(rows: Rows, family: Family, class_totals: Tensor) -> Tensor:
     """With offsets it has no closed form, but is where the residuals sum to zero."""
-    bias = likelihood.base_logits(class_totals)
+    bias = family.base_logits(class_totals)
     shifted = [(chunk, chunk.offset[:, None]) for chunk in rows.chunks if chunk.offset is not None]
     mine = [float(offset.abs().max()) for _, offset in shifted]
     reach = max(rows.ranks.gather(max(mine, default=0.0)))
@@ -177,7 +175,7 @@ def _best_bias(rows: Rows, likelihood: Likelihood, class_totals: Tensor) -> Tens
     def slope(value: float) -> float:
         total = 0.0
         for chunk, offset in shifted:
-            residual = likelihood.derivatives(offset + value, chunk.targets).residual
+            residual = family.derivatives(offset + value, chunk.targets).residual
             total += float(chunk.weighted(residual).sum())
         return sum(rows.ranks.gather(total))
 

@@ -60,7 +60,7 @@ def decision_boundary(
 
 def has_boundary(classifier: Classifier) -> bool:
     in_a_plane = classifier.encoder.width == 2 and not classifier.data_spec.has_offset
-    return in_a_plane and classifier.structure.kind != "multilabel"
+    return in_a_plane and classifier.family.exclusive
 
 
 def at_threshold(classifier: Classifier, threshold: Threshold | None) -> Classifier:
@@ -82,7 +82,7 @@ def _sample(classifier: Classifier, data: LabelledData) -> tuple[np.ndarray, Out
         points.append(features[some].numpy())
         rows.append(torch.as_tensor(ids).cpu().numpy()[some])
     targets = torch.from_numpy(data.targets[np.concatenate(rows)])
-    return np.concatenate(points), Outcomes.of(classifier.structure, targets, None)
+    return np.concatenate(points), Outcomes.of(classifier.family, targets, None)
 
 
 def _shade_decisions(ax: Axes, classifier: Classifier, colours: list[ColorType]) -> None:

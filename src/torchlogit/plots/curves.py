@@ -90,7 +90,7 @@ def cost(
     """At each threshold, for a binary model whose own was chosen by cost."""
     scored = classifier.scored(data, y, **how)
     costs, threshold = scored.rule.costs, scored.rule.thresholds[:1]
-    if costs is None or scored.kind != "binary":
+    if costs is None or not scored.family.has_positive:
         raise ConfigError("There is no cost to draw: choose a threshold with cost_fp and cost_fn.")
     ax = new_axes(ax, "threshold", "cost for each row")
     levels, fp, tp = sweep(scored.probabilities, scored.outcomes, POINTS)
@@ -109,7 +109,7 @@ def calibration(
 ) -> Axes:
     """Each dot is a tenth of the rows, with a bar of two standard errors each way."""
     scored = classifier.scored(data, y, **how)
-    if scored.rule.structure.thresholded:
+    if scored.family.thresholded:
         ax = new_axes(ax, "predicted probability", "observed rate")
     else:
         ax = new_axes(ax, "probability of the likeliest class", "observed rate")
@@ -128,7 +128,7 @@ def score_distributions(
     classifier: Classifier, data: Any, y: Any = None, ax: Axes | None = None, **how: Any
 ) -> Axes:
     scored = classifier.scored(data, y, **how)
-    if scored.kind == "binary":
+    if scored.family.has_positive:
         positive = printable(scored.classes[1], NAME_WIDTH)
         ax = new_axes(ax, f"probability of {positive}", "share of the class")
         names = [f"actually {printable(label, LEGEND_WIDTH)}" for label in scored.classes]
@@ -171,7 +171,7 @@ def _curves(scored: Scored, area: str) -> Iterator[_Curve]:
 def _mark(ax: Axes, scored: Scored, curve: _Curve, across: str, up: str) -> None:
     """The point of a curve at which the model decides."""
     point = [float(scored.class_values(name)[curve.place]) for name in (across, up)]
-    if scored.kind == "binary":
+    if scored.family.has_positive:
         _mark_threshold(ax, scored, point, across, up)
     else:
         ax.plot(*point, "o", color=curve.colour, markersize=4)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DistributedSampler
 
 from torchlogit.errors import ConfigError, DataError, quote
-from torchlogit.model.likelihood import NO_LABEL
+from torchlogit.model.families import NO_LABEL
 from torchlogit.probing import network
 from torchlogit.probing.network import Layers
 from torchlogit.probing.pooling import Pool, main_tensor, pooled, read_pools

@@ -163,7 +163,7 @@ class Recipe:
         device = resolve_device(options.device, train.x.device)
         strengths = Strengths(classifier.weight_decay, classifier.l1)
         with exact_products(device):
-            folds = make_folds(data, classifier.structure, options, device)
+            folds = make_folds(data, classifier.family, options, device)
             scores = out_of_fold(folds, strengths, options)
         return Scored(classifier.rule, classifier.classes, *scores).results()
 

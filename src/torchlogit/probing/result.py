@@ -110,7 +110,7 @@ class LayerProbes:
 
         pools, lines = self._pool_names(), []
         for (layer, pool), probe in self.probes.items():
-            names = ["accuracy", *metric_names(probe.structure), "control_accuracy", "scored_on"]
+            names = ["accuracy", *metric_names(probe.family), "control_accuracy", "scored_on"]
             line = {"layer": layer, "pool": pools[pool]}
             line |= {name: probe.metrics[name] for name in names if name in probe.metrics}
             line |= {f"val_{n}": probe.validation_metrics[n] for n in ("accuracy", "log_loss")}

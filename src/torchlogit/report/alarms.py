@@ -11,7 +11,7 @@ from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import chosen
 from torchlogit.metrics.outcomes import totals_of
 from torchlogit.metrics.probabilities import calibration_of
-from torchlogit.metrics.rule import EVEN
+from torchlogit.model.families import EVEN
 
 _CHANCE_ERRORS = 3  # standard errors that chance rarely exceeds; more classes add to it
 _SMALL_BIAS = 0.02  # a smaller bias hardly matters, however certain it is,
@@ -85,7 +85,7 @@ def _weakness(
 
 
 def _overconfidence(scored: Scored, results: dict[str, Any]) -> Iterator[str]:
-    if scored.rule.structure.thresholded or scored.rule.class_weights or not scored.outcomes.hard:
+    if scored.family.thresholded or scored.rule.class_weights or not scored.outcomes.hard:
         return
     curve = calibration_of(scored.probabilities, scored.outcomes, bins=1)
     sure, right = float(curve.predicted), float(curve.observed)
@@ -112,7 +112,7 @@ def _scarcity(scored: Scored, observations: Tensor) -> Iterator[str]:
 
 def _labels(scored: Scored) -> list[object]:
     """Those that `per_class` covers."""
-    return scored.classes[1:] if scored.kind == "binary" else scored.classes
+    return scored.classes[1:] if scored.family.has_positive else scored.classes
 
 
 def _named(scored: Scored, mask: Tensor) -> str:

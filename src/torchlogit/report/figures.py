@@ -41,13 +41,13 @@ class Drawn(NamedTuple):
 def decision_figures(classifier: Classifier, data: LabelledData, scored: Scored) -> list[Drawn]:
     which = f", the {MOST_CURVES} hardest classes" if len(scored.classes) > MOST_CURVES else ""
     wanted: dict[str, Callable[..., Axes]] = {}
-    if scored.kind != "binary":  # the slider has its own
+    if not scored.family.has_positive:  # the slider has its own
         wanted["Confusion matrix"] = plots.confusion
     wanted |= {
         f"ROC curve{which}": plots.roc,
         f"Precision and recall{which}": plots.precision_recall,
     }
-    if scored.rule.costs and scored.kind == "binary":
+    if scored.rule.costs and scored.family.has_positive:
         wanted = {"Cost by threshold": plots.cost} | wanted
     wanted |= {"Calibration": plots.calibration, "Scores by class": plots.score_distributions}
     figures = [_drawn(title, partial(plot, classifier, scored)) for title, plot in wanted.items()]

@@ -18,13 +18,11 @@ _STATISTICS = {
     "lr_df": "  degrees of freedom",
     "lr_p": "  p",
 }
-_KINDS = {"ovr": "One-vs-rest", "multilabel": "Multi-label"}
 
 
 def describe(classifier: Classifier) -> str:
-    kind = classifier.structure.kind
     features = count(classifier.encoder.width, "feature")
-    text = f"{_KINDS.get(kind, kind.capitalize())} logistic regression on {features}"
+    text = f"{classifier.family.title} logistic regression on {features}"
     # Nothing is known of the penalties of a model that was trained elsewhere.
     if classifier.history or classifier.weight_decay or classifier.l1:
         text += f", with weight decay {classifier.weight_decay:.3g}"
@@ -62,9 +60,9 @@ def coefficient_table(
 
 
 def coefficient_notes(classifier: Classifier, errors: str | None, level: float) -> list[str]:
-    notes, kind = [], classifier.structure.kind
-    if kind in ("binary", "softmax"):
-        subject = quote(classifier.positive) if kind == "binary" else "each class"
+    notes, family = [], classifier.family
+    if family.has_positive or family.relative:
+        subject = quote(classifier.positive) if family.has_positive else "each class"
         base = classifier.classes[0] if classifier.base_class is None else classifier.base_class
         notes.append(f"Log-odds of {subject} against {quote(base)}.")
     if classifier.standard_errors:

@@ -58,8 +58,8 @@ def render(
 ) -> str:
     if "scored_on" not in results and classifier.trained_on(data):
         results = {"scored_on": "source"} | results
-    binary = scored.kind == "binary"
-    unnumbered = len(scored.classes) > MOST_NUMBERED and scored.kind != "multilabel"
+    binary = scored.family.has_positive
+    unnumbered = len(scored.classes) > MOST_NUMBERED and scored.family.exclusive
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
     other_notes = [str(note) for note in notes if not isinstance(note, LeakWarning)]
     main = wording.main_metrics(results)
@@ -113,7 +113,7 @@ def _odds_ratios(classifier: Classifier) -> tuple[list[str], list[list[str]], in
 def _resampled_rows(scored: Scored) -> int:
     support = scored.confusion.cells.support()
     rarest = float(support[support > 0].min() / support.sum()) if support.any() else 1.0
-    wanted = _RESAMPLED_OF_RAREST / rarest if scored.kind == "binary" else 0
+    wanted = _RESAMPLED_OF_RAREST / rarest if scored.family.has_positive else 0
     return int(min(_MOST_RESAMPLED, max(_RESAMPLED_ROWS, wanted)))
 
 

@@ -72,7 +72,7 @@ def minimise(batch: Batch, points: Points, gap: float) -> Solutions:
             _forcing(points, gradient, preconditioner).maximum(_OVERSHOOT * gap / distance),
         )
         steps = steps.double()
-        if batch.likelihood.coupled:  # float32 leaves a sum that no later step would take away
+        if batch.family.relative:  # float32 leaves a sum that no later step would take away
             steps -= steps.mean(1, keepdim=True)
         changes, slope = steps @ batch.x.mT, dot(gradient, steps)
         points = _line_search(batch, points, steps, changes, slope, _HALVINGS)

@@ -58,7 +58,7 @@ class Axes:
         return Preconditioner(
             with_bias(mean, 0.0),
             inverse.mul_(batch.present),
-            coupled=batch.likelihood.coupled,
+            coupled=batch.family.relative,
             basis=self.basis,
         )
 
@@ -71,10 +71,10 @@ def turn_cost(batch: Batch) -> float:
     copies = 1 if is_shared(batch.x) else len(batch)
     square, cube = _EIGENVECTORS
     turn = copies * (width**2 * (4 * rows + square + cube * width) + 4 * _READ * rows * width)
-    logits = len(batch) * batch.likelihood.outputs * rows
+    logits = len(batch) * batch.family.outputs * rows
     product = logits * (4 * width + _PER_LOGIT) + copies * _READ * rows * width
     return (turn + _PER_PRODUCT) / (product + _PER_PRODUCT)
 
 
 def _variances(batch: Batch, points: Points) -> Tensor:
-    return batch.likelihood.variances(points.curvature) * batch.weights
+    return batch.family.variances(points.curvature) * batch.weights

@@ -75,9 +75,7 @@ class _Line:
     def _value(self, length: float) -> Scalar:
         rows, total = self.objective.rows, self.objective.rows.zeros()
         for targets, weights, logits, change in self.parts:
-            losses = self.objective.likelihood.loss(
-                torch.add(logits, change, alpha=length), targets
-            )
+            losses = self.objective.family.loss(torch.add(logits, change, alpha=length), targets)
             total += (losses if weights is None else losses * weights).sum()
         constant, linear, square = self.penalty
         penalty = constant + length * (linear + length * square)

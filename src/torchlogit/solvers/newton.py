@@ -117,7 +117,7 @@ class Newton(Solver):
     # Starting
 
     def _begin(self) -> Point:
-        if self.objective.likelihood.coupled:
+        if self.objective.family.relative:
             self.theta = self.theta - self.theta.mean(0)
         cold = not feature_part(self.theta).any()
         if cold and self.shortcuts and self.objective.sums_over_rows:

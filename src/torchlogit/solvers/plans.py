@@ -68,7 +68,7 @@ def ladder(objective: Objective) -> list[Plan]:
         shared = _sized(objective, "shared", 1, width)[0]
         return [*plans, shared, _rotated(objective, shared)]
     blocks = _sized(objective, "blocks", outputs, width)
-    if not objective.likelihood.coupled:
+    if not objective.family.relative:
         return plans + blocks
     # Blocks leave out how the classes pull on each other, which more rows would not mend.
     plans += [plan._replace(faithful=False) for plan in blocks[:2]]

@@ -78,7 +78,7 @@ class Survey(NamedTuple):
 
 def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = False) -> Survey:
     """One pass. With `shared`, of the outputs' mean curvature."""
-    rows, outputs = objective.rows, 1 if shared else objective.likelihood.outputs
+    rows, outputs = objective.rows, 1 if shared else objective.family.outputs
     total = rows.zeros(outputs)
     sums = squares = rows.zeros(1, 1).expand(outputs, rows.width)
     for chunk, curvature in _curvatures(objective, point, shared):
@@ -115,7 +115,7 @@ def build(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
     inverse = diagonal.clamp_(min=torch.finfo(rows.dtype).tiny).reciprocal_().mul_(free)
     centre = with_bias(mean, torch.zeros_like(found.total))
     made = Preconditioner(
-        centre.to(rows.dtype), inverse.to(rows.dtype), coupled=objective.likelihood.coupled
+        centre.to(rows.dtype), inverse.to(rows.dtype), coupled=objective.family.relative
     )
     if plan.kind == "diagonal":
         return made
@@ -151,7 +151,7 @@ def _rotated(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
     return Preconditioner(
         centre.to(rows.dtype),
         inverse.to(rows.dtype),
-        coupled=objective.likelihood.coupled,
+        coupled=objective.family.relative,
         basis=basis.to(rows.dtype),
     )
 
@@ -159,7 +159,7 @@ def _rotated(objective: Objective, point: Point, plan: Plan) -> Preconditioner:
 def _curvatures(objective: Objective, point: Point, shared: bool) -> Iterator[tuple[Chunk, Tensor]]:
     """Each chunk with its rows' weighted curvature for each output."""
     for chunk, local in objective.at(point):
-        variances = objective.likelihood.variances(local.curvature)
+        variances = objective.family.variances(local.curvature)
         yield chunk, chunk.weighted(variances.mean(1, keepdim=True) if shared else variances)
 
 

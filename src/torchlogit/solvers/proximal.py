@@ -99,7 +99,7 @@ class ProximalNewton(Solver):
 
     def _model(self, objective: Objective, theta: Tensor) -> Model:
         rows, (outputs, width) = objective.rows, objective.shape
-        size = outputs * width if objective.likelihood.coupled else width
+        size = outputs * width if objective.family.relative else width
         cost = outputs * width // size * gram_cost(objective, rows.count, size)
         least = _DAMPING[rows.dtype]
         entries = outputs * width * size * torch.float64.itemsize // rows.dtype.itemsize

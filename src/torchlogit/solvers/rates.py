@@ -66,9 +66,7 @@ def _smoothness(objective: Objective, scale: Tensor) -> float:
     objective = replace(objective, rows=objective.rows.with_chunks(chunks))
     zero = objective.rows.zeros(*objective.shape)
     point = objective.evaluate(zero)
-    # At zero each of k softmax classes has curvature 1 / k, but it can rise far above that.
-    headroom = max(1, len(zero) * _LARGEST_VARIANCE) if objective.likelihood.coupled else 1
     largest = largest_eigenvalue(
         lambda v: scale * objective.hessian_product(point, scale * v), zero
     )
-    return headroom * float(largest)
+    return objective.family.curvature_headroom * float(largest)

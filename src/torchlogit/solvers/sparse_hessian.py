@@ -18,7 +18,7 @@ def pays(objective: Objective) -> bool:
     """Whether `penalised_hessian` serves this objective, and is faster than the dense product."""
     rows = objective.rows
     thin = not rows.dense and rows.entries <= _DENSEST * rows.count * rows.width
-    return thin and rows.device.type == "cpu" and not objective.likelihood.coupled
+    return thin and rows.device.type == "cpu" and not objective.family.relative
 
 
 def penalised_hessian(objective: Objective, theta: Tensor) -> Tensor:
@@ -27,8 +27,8 @@ def penalised_hessian(objective: Objective, theta: Tensor) -> Tensor:
     blocks = rows.zeros(outputs, size, size)
     for chunk, logits in objective.logits(theta):
         assert isinstance(chunk.x, Sparse)
-        curvature = objective.likelihood.derivatives(logits, chunk.targets).curvature
-        variances = chunk.weighted(objective.likelihood.variances(curvature)).double()
+        curvature = objective.family.derivatives(logits, chunk.targets).curvature
+        variances = chunk.weighted(objective.family.variances(curvature)).double()
         x = chunk.x.cast(torch.float64)
         borders = with_bias(x.transposed_times(variances), variances.sum(0))
         for block, weights, border in zip(blocks, variances.T, borders, strict=True):

@@ -71,5 +71,5 @@ class Span:
         few = rows.with_chunks([chunk.with_x(Dense(factor.contiguous()))])
         few = replace(few, width=len(x), columns=None, shift=None)
         return cls(
-            Objective(few, objective.likelihood, Penalty(l2, 0 * l2, False), coordinates), expand
+            Objective(few, objective.family, Penalty(l2, 0 * l2, False), coordinates), expand
         )

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.rows import Rows
-from torchlogit.model.likelihood import Likelihood
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import Family
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.problem import Problem
@@ -20,9 +19,12 @@ from torchlogit.training.loggers import Loggers
 class Prepared:
     """Training rows, encoded and measured, ready for any penalty."""
 
-    structure: Structure
     encoder: Encoder
     problem: Problem
+
+    @property
+    def family(self) -> Family:
+        return self.problem.family
 
     def has_features_of(self, other: "Prepared") -> bool:
         alike = self.encoder == other.encoder or self.encoder.names == other.encoder.names
@@ -35,7 +37,7 @@ class Validation:
 
     rows: Rows
     encoder: Encoder
-    likelihood: Likelihood
+    family: Family
 
     def loss(self, weight: Tensor, bias: Tensor) -> float:
         return self._mean(weight, bias, lambda losses: losses)
@@ -48,7 +50,7 @@ class Validation:
     def _mean(self, weight: Tensor, bias: Tensor, of: Callable[[Tensor], Tensor]) -> float:
         weight, total = self.encoder.extend(weight), self.rows.zeros()
         for chunk in self.rows:
-            losses = self.likelihood.loss(chunk.logits(weight, bias), chunk.targets)
+            losses = self.family.loss(chunk.logits(weight, bias), chunk.targets)
             total += chunk.weighted(of(losses)).sum()
         return self.rows.ranks.sum(total)[0].item() / self.rows.total
 

@@ -13,12 +13,10 @@ from torch.optim import SGD, Adam, Optimizer
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import ConfigError, DataError
-from torchlogit.model.likelihood import likelihood_of
 from torchlogit.model.regression import LogisticRegression, shifted
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
-from torchlogit.runtime.devices import CPU
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.training import settings
 from torchlogit.training.batch import Batch, checked_batch, unpack
@@ -78,20 +76,20 @@ class LogisticModule(LightningModule):
         self._compiled = () if model is self.model else (model,)
         self.backbone = settings.frozen(backbone)
 
-        structure = self.model.structure
+        family = self.model.family
         self.weight_decay = checked("weight_decay", checks.number(0), weight_decay)
         self.l1 = checked("l1", checks.number(0), l1)
         self.solver = checked("solver", checks.choice("sgd", "adam", "auto"), solver)
         self.lr = settings.learning_rate(lr, self.solver)
-        self.metrics = metrics = settings.metrics(metrics, structure)
+        self.metrics = metrics = settings.metrics(metrics, family)
         label_smoothing = checked("label_smoothing", checks.number(0, 1), label_smoothing)
-        pos_weight = settings.pos_weight(pos_weight, structure)
+        pos_weight = settings.pos_weight(pos_weight, family)
         positives = None if pos_weight is None else torch.tensor(pos_weight, dtype=torch.float64)
-        self.likelihood = likelihood_of(structure, CPU, label_smoothing, positives)
+        self.family = replace(family, smoothing=label_smoothing, pos_weight=positives)
 
         # Lightning reads the arguments from this frame, so they must describe the model as it is.
-        in_features, num_classes = self.model.linear.in_features, structure.classes
-        multiclass, bias = settings.plain(structure.multiclass), self.model.linear.bias is not None
+        in_features, num_classes = self.model.linear.in_features, family.classes
+        multiclass, bias = settings.plain(family.multiclass), self.model.linear.bias is not None
         weight_decay, l1, lr = self.weight_decay, self.l1, self.lr
         self.save_hyperparameters(ignore=["model", "backbone"])
         self._fixed_by_subclass = settings.fixed_by_subclass(self)
@@ -114,7 +112,7 @@ class LogisticModule(LightningModule):
 
     def to_classifier(self, classes: Sequence[Label] | None = None) -> Classifier:
         """A copy of the trained head. With a backbone, it takes that backbone's features."""
-        multiclass = self.model.structure.multiclass
+        multiclass = self.model.family.multiclass
         classifier = Classifier.from_linear(self.model.linear, classes, multiclass=multiclass)
         classifier.weight_decay, classifier.l1 = self.weight_decay, self.l1
         classifier.history = [dict(epoch) for epoch in self.history]
@@ -144,7 +142,7 @@ class LogisticModule(LightningModule):
         logits, (_, y, weight, offset) = self._scored(batch)
         if offset is not None and not self.has_offset:
             self.has_offset = True
-        loss = self.method.mean_loss(self.likelihood.loss(logits, y), weight)
+        loss = self.method.mean_loss(self.family.loss(logits, y), weight)
         if self.weight_decay or self.l1:
             penalised = self.method.penalised(self.model.linear.weight)
             loss = loss.add(penalised.square().sum(), alpha=self.weight_decay / 2)
@@ -162,7 +160,7 @@ class LogisticModule(LightningModule):
         """Probabilities, (rows, classes). A batch is x, or as for training."""
         parts = batch if isinstance(batch, list | tuple) else [batch]
         named = dict(zip(Batch._fields, parts, strict=False))
-        return self.model.structure.probabilities(shifted(self(named["x"]), named.get("offset")))
+        return self.model.family.probabilities(shifted(self(named["x"]), named.get("offset")))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning sets this some twenty times a step, and `nn.Module` would search each value
@@ -237,7 +235,7 @@ class LogisticModule(LightningModule):
         # Under autocast the product is in half precision, which is too coarse for a loss.
         logits = self(sound.x).to(self.model.linear.weight.dtype)
         if sound is not batch:
-            sound = checked_batch(sound, self.model.structure, len(logits))
+            sound = checked_batch(sound, self.model.family, len(logits))
         return shifted(logits, sound.offset), sound
 
     def _close_epoch(self) -> None:
@@ -255,7 +253,7 @@ class LogisticModule(LightningModule):
         if index not in self._evaluations or batch_idx == 0:
             self._evaluations[index] = Evaluation(loaders[index], self.device, self.metrics)
         logits, (_, y, weight, _) = self._scored(batch)
-        self._evaluations[index].add(logits, y, self.likelihood.loss(logits, y), weight)
+        self._evaluations[index].add(logits, y, self.family.loss(logits, y), weight)
         # Logged now, the values belong to this loader's own results.
         if batch_idx + 1 == sizes[index]:
             self._close_evaluations()
@@ -264,7 +262,7 @@ class LogisticModule(LightningModule):
         stage = "test" if self.trainer.testing else "val"
         several = len(self._loaders()[0]) > 1
         for index in list(self._evaluations):
-            values = self._evaluations.pop(index).close(self._ranks, stage, self.model.structure)
+            values = self._evaluations.pop(index).close(self._ranks, stage, self.model.family)
             suffix = f"/dataloader_idx_{index}" if several else ""  # as Lightning names them
             for name, value in values.items():
                 self._log(f"{stage}_{name}{suffix}", value)

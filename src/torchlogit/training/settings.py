@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torchlogit.errors import ConfigError, DataError, quote, suggest
 from torchlogit.metrics.evaluation import metric_names
+from torchlogit.model.families import Family
 from torchlogit.model.regression import LogisticRegression
-from torchlogit.model.structure import Structure
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 
@@ -53,8 +53,8 @@ def learning_rate(lr: float | None, solver: str) -> float:
     return checked("lr", _POSITIVE, _RATES[solver] if lr is None else lr)
 
 
-def metrics(names: Sequence[str], structure: Structure) -> list[str]:
-    known = metric_names(structure)
+def metrics(names: Sequence[str], family: Family) -> list[str]:
+    known = metric_names(family)
     names = [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in known:
@@ -62,19 +62,19 @@ def metrics(names: Sequence[str], structure: Structure) -> list[str]:
     return names
 
 
-def pos_weight(given: object, structure: Structure) -> list[float] | None:
+def pos_weight(given: object, family: Family) -> list[float] | None:
     """One for all outputs, or one for each."""
     if given is None:
         return None
-    if not structure.thresholded:
+    if not family.thresholded:
         raise ConfigError(
             "pos_weight is for two classes or multi-label. With more classes, give each row of "
             "a batch its class's weight."
         )
     found = checked("pos_weight", checks.either(checks.several(_POSITIVE), _POSITIVE), given)
     weights = found if isinstance(found, list) else [found]
-    if len(weights) not in (1, structure.outputs):
-        raise ConfigError(f"pos_weight has {len(weights)} values; {structure.outputs} are needed.")
+    if len(weights) not in (1, family.outputs):
+        raise ConfigError(f"pos_weight has {len(weights)} values; {family.outputs} are needed.")
     return weights
 
 

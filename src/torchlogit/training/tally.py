@@ -9,8 +9,7 @@ from torch.utils.data import DistributedSampler
 from torchlogit.classifier.thresholds import fixed_rule
 from torchlogit.errors import ConvergenceError
 from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.rule import EVEN
-from torchlogit.model.structure import Structure
+from torchlogit.model.families import EVEN, Family
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.batches import unpadded_rows
 
@@ -62,25 +61,25 @@ class Evaluation:
             weights = torch.ones_like(losses) if weights is None else weights
             self.kept.append((logits[rows].cpu(), targets[rows].cpu(), weights[rows].cpu()))
 
-    def close(self, ranks: Ranks, stage: str, structure: Structure) -> dict[str, float]:
+    def close(self, ranks: Ranks, stage: str, family: Family) -> dict[str, float]:
         """The loss and each metric, of all ranks' rows together."""
         values = {"loss": self.loss.close(ranks, stage)}
         if self.metrics:
-            scored = _scored([part for rank in ranks.gather(self.kept) for part in rank], structure)
+            scored = _scored([part for rank in ranks.gather(self.kept) for part in rank], family)
             values |= {name: scored.metric(name) for name in self.metrics}
         return values
 
 
-def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], structure: Structure) -> Scored:
+def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], family: Family) -> Scored:
     logits, targets, weights = (torch.cat(parts) for parts in zip(*batches, strict=True))
     counted = weights > 0
     logits, targets, weights = logits[counted], targets[counted], weights[counted]
     if targets.is_floating_point():
-        whole = bool(((targets == 0) | (targets == 1)).all()) and structure.thresholded
+        whole = bool(((targets == 0) | (targets == 1)).all()) and family.thresholded
         targets = targets.long() if whole else targets.double()
     return Scored(
-        fixed_rule(structure, EVEN),
-        list(range(structure.classes)),
+        fixed_rule(family, EVEN),
+        list(range(family.classes)),
         logits.double(),
         targets,
         None if (weights == 1).all() else weights.double(),

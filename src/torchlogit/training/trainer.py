@@ -64,8 +64,8 @@ def under_trainer(
         and weight.equal(job.problem.coefficients(solver.theta)[0].cpu())
     ):
         optimum = solver.theta
-    if job.problem.likelihood.coupled and not solver:
-        bias -= bias.mean()
+    if not solver:
+        bias = job.problem.family.centred(bias, dim=0)
     best_epoch = stopper.best_epoch if stopper else None
     return Trained(weight, bias, module.history, optimum, best_epoch, chosen, loggers)
 
@@ -73,14 +73,14 @@ def under_trainer(
 def module_for(
     job: Job, options: TrainingOptions
 ) -> tuple[LogisticModule, Minibatches | FullBatch]:
-    problem, structure = job.problem, job.prepared.structure
+    problem, family = job.problem, job.prepared.family
     # Minibatches are not centred, so columns that needed a shift need float64 instead.
     in_range = problem.moments.in_float32_range() and not problem.coordinates.shift.any()
     narrow = options.minibatch and in_range
     model = LogisticRegression(
         job.prepared.encoder.width,
-        structure.classes,
-        multiclass=structure.multiclass,
+        family.classes,
+        multiclass=family.multiclass,
         bias=problem.coordinates.intercept,
         device=problem.rows.device,
         dtype=problem.rows.dtype if narrow else torch.float64,
@@ -91,7 +91,7 @@ def module_for(
         model,
         weight_decay=job.strengths.weight_decay,
         l1=job.strengths.l1,
-        label_smoothing=problem.likelihood.smoothing,
+        label_smoothing=problem.family.smoothing,
         solver=options.solver,
         lr=method.optimiser.param_groups[0]["lr"],
     )

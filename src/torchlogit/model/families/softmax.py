@@ -1,0 +1,93 @@
+"""One class out of several."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlogit.matrix import kernels
+from torchlogit.model.families.base import (
+    NEGLIGIBLE_LOGIT,
+    Chances,
+    Derivatives,
+    Family,
+    without_negligible,
+)
+
+_LIKELY = 0.5  # at most one class of a row has more, and only there does 1 - p lose digits
+_DENORMAL_MARGIN = 1e4  # room for small weights and features to multiply a product further
+
+
+@dataclass(frozen=True)
+class Softmax(Family):
+    """Its curvature is kept as the probabilities, from which the second derivative follows."""
+
+    name = "softmax"
+    title = "Softmax"
+    relative = True
+    has_tests = True
+
+    def centred(self, values: Tensor, dim: int = -2) -> Tensor:
+        return values - values.mean(dim, keepdim=True)
+
+    @property
+    def blocks(self) -> int:
+        return 1
+
+    @property
+    def curvature_headroom(self) -> float:
+        # At zero each class has a curvature of about 1 / classes, and it can rise to a quarter.
+        return max(1, self.classes / 4)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.to(logits.dtype if targets.is_floating_point() else torch.int64)
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
+
+    def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
+        log_p = logits.log_softmax(1)
+        if self.smoothing or targets.is_floating_point():
+            shares = self._shares(logits, targets)
+            losses = -(shares * log_p).sum(1)
+            p = log_p.clamp_(min=NEGLIGIBLE_LOGIT[logits.dtype]).exp_()
+            return Derivatives(losses, p - shares, p)
+        true = targets.long()[:, None]
+        losses = log_p.gather(1, true).neg_()
+        p = log_p.clamp_(min=NEGLIGIBLE_LOGIT[logits.dtype]).exp_()
+        residual = p.scatter(1, true, 0)
+        wrong = residual.sum(1, keepdim=True)  # 1 - p of the true class, with its digits kept
+        losses = torch.where(wrong < _LIKELY, -(-wrong).log1p(), losses)
+        return Derivatives(losses[:, 0], residual.scatter_(1, true, -wrong), p)
+
+    def hessian_product(self, curvature: Tensor, change: Tensor) -> Tensor:
+        # p * (change - sum(p * change)), which is also softmax's own backward pass, in one kernel.
+        return torch._softmax_backward_data(change, curvature, 1, change.dtype)  # noqa: SLF001
+
+    def variances(self, curvature: Tensor) -> Tensor:
+        # Where p rounds to 1 this is too small, but it only ever serves as a guide.
+        return torch.addcmul(curvature, curvature, curvature, value=-1)
+
+    def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
+        classes, width = self.classes, x.shape[1]
+        # The floor keeps products of probabilities from being denormal, and so slow.
+        floor = _DENORMAL_MARGIN * torch.finfo(x.dtype).tiny ** 0.5
+        p = curvature.clamp(min=floor) * weights.sqrt()[:, None]
+        spread = (p[:, :, None] * x[:, None, :]).flatten(1)
+        blocks = kernels.gram(spread).neg_().reshape(classes, width, classes, width)
+        # Each block row sums to zero, which gives the diagonal blocks without cancellation.
+        diagonal = blocks.diagonal(dim1=0, dim2=2).zero_()
+        diagonal.copy_(-blocks.sum(2).permute(1, 2, 0))
+        return blocks.view(1, classes * width, classes * width)
+
+    def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:
+        mean = torch.linalg.vecdot(curvature, change, dim=1)[:, None]
+        return Chances(without_negligible(curvature, curvature), change - mean)
+
+    def margins(self, change: Tensor, targets: Tensor) -> Tensor:
+        # No class may rise above the mean of those that the row is in, so these all rise alike.
+        members = self._shares(change, targets) > 0
+        mean = (change * members).sum(1, keepdim=True) / members.sum(1, keepdim=True)
+        return mean - change
+
+    def base_logits(self, totals: Tensor) -> Tensor:
+        return self.centred(self._smoothed(totals).log(), dim=0)
