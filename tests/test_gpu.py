@@ -20,10 +20,10 @@ import torchlogit
 from torchlogit.data.loading import load_training
 from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.penalty import Strengths
+from torchlogit.objective.precision import Accuracy
 from torchlogit.options.groups import Options
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.solvers.base import PROMISED
-from torchlogit.solvers.newton import Newton
+from torchlogit.solvers.solver import Solver
 
 MIB = 2**20
 WORKSPACE = 128 * MIB  # as docs/scale.md states it
@@ -318,10 +318,12 @@ def test_a_solver_resumes_with_less_memory_than_it_had():
     data = load_training(x, y, options)
     made = prepare(data, chosen_family(data, options), options, torch.device("cpu")).problem
     roomy = made.objective(Strengths(1 / 3000))
-    first = Newton(roomy, made.start(), PROMISED)
+    first = Solver(roomy, made.start(), Accuracy.of("promise"))
     first.step()
-    assert first.preconditioning.record.level > 0
-    second = Newton(replace(roomy, rows=replace(roomy.rows, room=1000)), made.start(), PROMISED)
+    assert first.direction.plan.kind != "diagonal"
+    second = Solver(
+        replace(roomy, rows=replace(roomy.rows, room=1000)), made.start(), Accuracy.of("promise")
+    )
     second.load_state_dict(first.state_dict())
     torch.testing.assert_close(second.run(), first.run(), atol=1e-2, rtol=0)
 

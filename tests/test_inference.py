@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from pytest import approx
 from scipy import optimize, sparse
@@ -114,6 +114,9 @@ def separated(x, y):
 @given(
     st.integers(0, 10**6), st.integers(8, 60), st.sampled_from([2, 3]), st.sampled_from([1, 5, 20])
 )
+@example(
+    seed=39, rows=39, classes=3, signal=5
+)  # a strong predictor is flat beside a separating one
 def test_separation_is_reported_exactly_when_a_linear_program_finds_it(seed, rows, classes, signal):
     x, y = problem(rows, 3, classes, seed, signal)
     x[:, 0] = x[:, 0] > 1

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,10 @@ from sklearn.preprocessing import scale
 from support import newton_gap, plain_fit, problem
 
 import torchlogit
+from torchlogit.data.loading import load_training
+from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.objective import Objective
+from torchlogit.options.groups import Options
 from torchlogit.solvers import plans, preconditioners
 
 DIFFERENTIAL = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "differential.py"))
@@ -42,10 +46,10 @@ def passes(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(33))
 def test_awkward_problems_agree_with_a_float64_newton(seed):
     case = DIFFERENTIAL["make_case"](seed, QUICK_SHAPES)
-    assert DIFFERENTIAL["gap"](case, case.fit()) <= 1e-6
+    assert DIFFERENTIAL["verdict"](case, case.fit())[1] == ""
 
 
 def test_the_differential_run_notices_a_fit_that_is_short():
@@ -101,6 +105,35 @@ def test_passes_are_few_and_end_where_the_gradient_vanishes(make, most, passes):
     assert (gradient**2).sum() / 2 < 1e-5 * (
         loss + (weight**2).sum() / 2
     )  # a loose bound on the gap
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "options", "most"),
+    [
+        ("rare_pixels", 10, {}, 60),
+        ("huge_rows", 30, {}, 200),
+        ("huge_rows", 30, {"standardize": False}, 400),
+        ("correlated", 10, {"weight_decay": 1e-8}, 550),
+        ("correlated", 200, {}, 70),
+    ],
+)
+def test_hard_kinds_of_data_take_few_products(kind, classes, options, most, passes):
+    random = np.random.default_rng(0)
+    x = DIFFERENTIAL[kind](random, 8000, 100 if classes < 100 else 40).astype("f4")
+    logits = DIFFERENTIAL["true_features"](x, None) @ random.normal(size=(x.shape[1], classes))
+    y = (logits / 2 + random.gumbel(size=logits.shape)).argmax(1)
+    torchlogit.fit(x, y, **options)
+    assert passes.count("hessian_product") <= most
+
+
+def test_blocks_take_only_memory_that_is_free(monkeypatch):
+    x, y = problem(4000, 300, 200)
+    options = Options(standardize=False)
+    data = load_training(x.astype("f4"), y, options)
+    made = prepare(data, chosen_family(data, options), options, torch.device("cpu")).problem
+    for free, best in ((10**9, "blocks"), (10**8, "rotated")):  # the blocks take 72 MB
+        monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda _, free=free: free)
+        assert plans.ladder(made.objective())[-1].kind == best
 
 
 def test_sparse_rows_sorted_by_label_reach_the_optimum():
@@ -213,12 +246,10 @@ def test_classes_with_no_room_for_a_block_each_share_eigenvectors(monkeypatch, o
     ]
     expected = torchlogit.fit(x, y, **options)
 
-    kinds = []
-    build = preconditioners.build
-    monkeypatch.setattr(plans, "_LARGEST_FACTORS", 0)
-    monkeypatch.setattr(preconditioners, "build", lambda *a: kinds.append(a[2].kind) or build(*a))
-    fitted = torchlogit.fit(x, y, max_epochs=20, **options)
-    assert "rotated" in kinds
+    monkeypatch.setattr(plans, "hessian_fits", lambda rows, entries: entries <= 10 * 32**2)
+    with mock.patch.object(preconditioners, "rotated", wraps=preconditioners.rotated) as rotated:
+        fitted = torchlogit.fit(x, y, max_epochs=20, **options)
+    assert rotated.called
     torch.testing.assert_close(
         fitted.predict_proba(x), expected.predict_proba(x), atol=5e-3, rtol=0
     )

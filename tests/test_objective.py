@@ -15,11 +15,11 @@ from torchlogit.data.loading import load_training
 from torchlogit.fitting.preparation import prepare
 from torchlogit.matrix import kernels
 from torchlogit.model.families import family_of
+from torchlogit.objective import sparse_hessian
 from torchlogit.objective.moments import outliers
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
-from torchlogit.solvers import preconditioners, sparse_hessian
-from torchlogit.solvers.plans import Plan
+from torchlogit.solvers import blocks, preconditioners
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job
 from torchlogit.training.trainer import module_for
@@ -185,7 +185,8 @@ def test_the_objective_does_not_depend_on_chunking(store):
     chunked = replace(objective, rows=replace(objective.rows, chunks=chunks))
     theta = torch.linspace(-1, 1, 20).double().view(4, 5)
     torch.testing.assert_close(chunked.evaluate(theta).gradient, objective.evaluate(theta).gradient)
-    torch.testing.assert_close(chunked.hessian(theta, rate=0.3), objective.hessian(theta, rate=0.3))
+    samples = (each.sample(theta[:, -1], 30) for each in (chunked, objective))
+    torch.testing.assert_close(*(sample.hessian(theta) for sample in samples))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -201,6 +202,9 @@ def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
     torch.testing.assert_close(kernels.backward(x, residual), residual.T @ x, **tolerance)
     torch.testing.assert_close(kernels.exact_backward(x, residual), residual.T @ x, **tolerance)
     torch.testing.assert_close(kernels.gram(x), x.T @ x, **tolerance)
+    total = x.new_ones(width, width)
+    kernels.add_upper_gram(total, x, residual[:, 0])
+    torch.testing.assert_close(total.triu(), (1 + x.T @ (x * residual[:, :1])).triu(), **tolerance)
 
 
 @each_family
@@ -230,17 +234,30 @@ def test_solvers_make_every_tensor_on_the_data_device(family, store, solver, l1)
     assert torch.equal(theta, solve())
 
 
+def preconditioner(kind, objective, point, rows):
+    ridge = objective.penalty.l2
+    if kind == "diagonal":
+        return preconditioners.diagonal(objective, point, ridge)
+    if kind == "rotated":
+        shared = blocks.shared(objective, point, ridge, rows)
+        return preconditioners.rotated(objective, point, ridge, shared)
+    if kind == "whole":
+        return preconditioners.whole(objective, point, ridge, rows)
+    made = blocks.Blocks.empty(objective, point, len(point.theta))
+    made.mend(objective, point, ridge, rows)
+    return made.factored(objective, ridge)
+
+
 @each_family
 @each_storage
-@pytest.mark.parametrize("kind", ["diagonal", "shared", "blocks"])
+@pytest.mark.parametrize("kind", ["diagonal", "rotated", "blocks", "whole"])
 @pytest.mark.parametrize("rows", [200, 400])
 def test_every_preconditioner_shortens_the_way_on_the_data_device(family, store, kind, rows):
     made = build(family, store, rows=400)[0]
     objective = made.objective(Strengths(1e-3))
     point = objective.evaluate(made.start())
-    plan = Plan(kind, 0 if kind == "diagonal" else rows, 1)
     with torch.device("meta"):
-        step = preconditioners.build(objective, point, plan).solve(point.gradient)
+        step = preconditioner(kind, objective, point, rows).solve(family, point.gradient)
     length = (step * point.gradient).sum() / (step * objective.hessian_product(point, step)).sum()
     assert (
         objective.evaluate(point.theta - length * step).gradient.norm()
@@ -249,13 +266,35 @@ def test_every_preconditioner_shortens_the_way_on_the_data_device(family, store,
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda s: s.name)
-def test_a_faithful_preconditioner_inverts_the_hessian(family):
+def test_the_whole_preconditioner_inverts_the_hessian(family):
     objective = build(family, np.asarray)[0].objective(Strengths(1e-3))
     theta = torch.linspace(-0.3, 0.3, np.prod(objective.shape)).double().view(objective.shape)
-    point = objective.evaluate(theta - theta.mean(0) * objective.family.relative)
-    plan = Plan("whole" if objective.family.relative else "blocks", 60, 1)
-    step = preconditioners.build(objective, point, plan).solve(point.gradient)
+    point = objective.evaluate(family.centred(theta))
+    step = preconditioner("whole", objective, point, 60).solve(family, point.gradient)
     torch.testing.assert_close(objective.hessian_product(point, step), point.gradient)
+
+
+@each_family
+@each_storage
+def test_mended_blocks_stay_within_a_factor_of_two_of_the_hessians_own(family, store):
+    made = build(family, store, rows=400)[0]
+    objective = made.objective(Strengths(1e-3))
+    ridge, generator = objective.penalty.l2, torch.Generator().manual_seed(0)
+    mended = blocks.Blocks.empty(objective, objective.evaluate(made.start()), family.outputs)
+    for size in (0, 0.1, 0.3):
+        theta = size * torch.randn(objective.shape, generator=generator).double()
+        mended.mend(objective, objective.evaluate(theta), ridge, 10**6)
+        factors = mended.factored(objective, ridge).factors.tril()
+        uncentred = (
+            torch.eye(5)
+            .double()
+            .index_copy(1, torch.tensor([4]), F.pad(mended.centre, (0, 1), value=1)[:, None])
+        )
+        exact = torch.block_diag(*objective.penalised_hessian(theta))
+        for at, factor in enumerate(uncentred @ factors):
+            block = exact[5 * at : 5 * at + 5, 5 * at : 5 * at + 5]
+            ratios = torch.linalg.eigvals(torch.linalg.solve(block, factor @ factor.T)).real
+            assert 0.5 <= ratios.min() <= ratios.max() <= 2
 
 
 def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():

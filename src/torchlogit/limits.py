@@ -10,6 +10,7 @@ CELL_CHARACTERS = 1_000_000
 NESTING_DEPTH = 100
 LINE_CHARACTERS = 2**26
 EPOCHS = 5_000  # of a full-batch fit, unless max_epochs is given
+TOLERANCE = 1e-6  # its distance from the optimal objective, relatively, unless tolerance is given
 EXPANSION = 200  # times its size, that a large compressed file may hold; real tables stay under 30
 ALWAYS_EXPANDED_TEXT = 2**25  # bytes that any compressed text may hold; parsed, it takes far more
 ALWAYS_EXPANDED_BINARY = 2**29  # and any .npz or workbook

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchlogit.cli import display
 from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime.progress import end_line
 from torchlogit.training.entry import train as train_plainly
 from torchlogit.training.job import Job, Trained
 from torchlogit.training.loggers import Loggers
@@ -23,17 +24,19 @@ class InView:
 
     def __call__(self, job: Job, options: TrainingOptions) -> Trained:
         if job.problem.rows.ranks.rank == 0:
+            end_line()
             display.columns(job.prepared.encoder)
         work = job.problem.rows.entries * job.problem.family.outputs
         if not (options.needs_trainer or work > _QUICK_WORK or self.checkpoint.exists()):
             trained = train_plainly(job, options)
             losses = "  ".join(f"{k} {v:.5f}" for k, v in list(trained.history[-1].items())[1:])
-            print(f"epoch {len(trained.history)}  {losses}\n", file=sys.stderr)
+            if not options.progress:  # whose own bar has said how the fit went
+                print(f"epoch {len(trained.history)}  {losses}\n", file=sys.stderr)
             return trained
         from torchlogit.cli.progress import Progress
         from torchlogit.training.trainer import under_trainer
 
-        progress = Progress(options.epochs if options.minibatch else None)
-        trained = under_trainer(job, options, [progress], self.checkpoint)
+        bars = [] if options.progress else [Progress(options.epochs if options.minibatch else None)]
+        trained = under_trainer(job, options, bars, self.checkpoint)
         self.chosen, self.loggers = trained.chosen, trained.loggers
         return trained

@@ -216,8 +216,8 @@ class _Scaling:
     def _hessian_product(self, point: _Point, direction: np.ndarray) -> np.ndarray:
         product = _RIDGE * direction
         for piece, curvature in zip(self.pieces, point.curvatures, strict=True):
-            bent = self.family.hessian_product(curvature, self._logits(piece, direction))
-            product += self._gradient(piece, bent)
+            curved = self.family.hessian_product(curvature, self._logits(piece, direction))
+            product += self._gradient(piece, curved)
         return product
 
     def _logits(self, piece: _Piece, point: np.ndarray) -> Tensor:

@@ -13,10 +13,11 @@ from torchlogit.classifier.scoring import subgroups_of
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, blaming, muted
-from torchlogit.fitting.single import fit_labelled, read_arguments
+from torchlogit.fitting.single import fit_labelled, read_arguments, shows_progress
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.rule import Rule
 from torchlogit.options.groups import Options
+from torchlogit.runtime import progress
 from torchlogit.runtime.devices import own_modes
 
 if TYPE_CHECKING:
@@ -63,8 +64,9 @@ class CrossValidation:
         )
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
         for fold, (rest, held) in enumerate(splits.folds(data, folds, options.seed)):
+            name, show = f"Fold {fold + 1} of {folds}", shows_progress(data, options)
             # Muted, as a level that one fold lacks is no news.
-            with blaming(f"Fold {fold + 1} of {folds}"), muted():
+            with blaming(name), muted(), progress.stage(name, show=show):
                 classifiers.append(fit_labelled(rest, options, held_out=True))
                 parts.append(classifiers[-1].scored(held))
             fold_of[held.active] = fold

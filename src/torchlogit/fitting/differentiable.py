@@ -12,12 +12,12 @@ from torchlogit.fitting.implicit import Labels, pull_back
 from torchlogit.fitting.many import fit_all
 from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.penalty import Strengths
+from torchlogit.objective.precision import Accuracy
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
-from torchlogit.solvers.base import EXACT
-from torchlogit.solvers.newton import Newton
+from torchlogit.solvers.starts import solver_for
 
 _GAP = 1e-20  # of a batch's objectives, so that finite differences of the result mean something
 _DECAYS = checks.several(checks.number(0, strict=True))
@@ -67,8 +67,8 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     data = load_training(x, y, options)
     device = resolve_device(str(x.device))
     problem = prepare(data, chosen_family(data, options), options, device).problem
-    objective = problem.objective(Strengths(decay)).in_float64()
-    weight, bias = problem.coefficients(Newton(objective, problem.start(), EXACT).run())
+    solver = solver_for(problem, Strengths(decay), problem.start(), Accuracy.of("digits"))
+    weight, bias = problem.coefficients(solver.run())
     counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
     present = torch.ones_like(bias, dtype=torch.bool)[None, :, None]

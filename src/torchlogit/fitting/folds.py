@@ -16,6 +16,7 @@ from torchlogit.metrics.evaluation import Scored
 from torchlogit.model.families import EVEN, Family
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
+from torchlogit.runtime import progress
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job, Prepared, Validation
 
@@ -56,8 +57,9 @@ def out_of_fold(folds: list[Fold], strengths: Strengths, options: Options) -> Sc
     # The user's loggers and callbacks are for the fit that they get back.
     plain = replace(options, max_epochs=options.epochs, early_stopping=0, trainer=None)
     parts = []
-    for fold in folds:
-        trained = train(Job(fold.prepared, strengths, fold.prepared.problem.start()), plain)
+    for at, fold in enumerate(folds):
+        with progress.stage(f"scoring fold {at + 1} of {len(folds)}"):
+            trained = train(Job(fold.prepared, strengths, fold.prepared.problem.start()), plain)
         with muted():  # a level that one fold lacks is no news
             parts.append(score(fold.prepared.encoder, trained.weight, trained.bias, fold.held))
     weights = [part.weights for part in parts if part.weights is not None]

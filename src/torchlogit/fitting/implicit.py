@@ -13,7 +13,7 @@ from torchlogit.model.families import Family
 from torchlogit.objective.batch import Batch, centred
 from torchlogit.objective.batch_coordinates import Frame
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
-from torchlogit.solvers.batch_newton import solve_hessian
+from torchlogit.solvers.batched import solve_hessian
 
 _ADJOINT_SHARE, _ADJOINT_PRODUCTS = 1e-22, 2000  # of its squared residual; and the most to spend
 
@@ -60,8 +60,8 @@ def pull_back(
     _, residual, curvature = labels.family.derivatives(logits, labels.targets)
     change = adjoint @ batch.x.mT
     by_share = (residual * change).sum(1, keepdim=True)
-    bent = labels.family.hessian_product(curvature, change)
-    by_x = (residual * batch.weights).mT @ adjoint + (bent * batch.weights).mT @ theta
+    curved = labels.family.hessian_product(curvature, change)
+    by_x = (residual * batch.weights).mT @ adjoint + (curved * batch.weights).mT @ theta
     by_weights = (by_share - by_share @ batch.weights.mT) / total * labels.counted[:, None]
     by_decay = feature_part(adjoint * theta).sum((1, 2))
     return (

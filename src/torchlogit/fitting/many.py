@@ -26,8 +26,8 @@ from torchlogit.options.groups import Options
 from torchlogit.options.keywords import ManyKeywords, Strength, Vector
 from torchlogit.runtime.devices import own_modes, resolve_device
 
-_GAP = 1e-8  # proved, and well within the promise, since `fit` too goes further on small problems
-_BATCHED = {"standardize", "intercept", "device", "seed", "label_smoothing"}
+_MARGIN = 100  # times as near as the tolerance asks, since `fit` too goes further on small problems
+_BATCHED = {"standardize", "intercept", "device", "seed", "label_smoothing", "tolerance"}
 # For one fit on a CPU, the sizes past which `fit` was measured to be the faster:
 _MOST_OWN_ENTRIES, _MOST_OWN_WORK = 2e5, 2e6  # rows x features, and that x outputs
 _MOST_SHARED_LOGITS, _MOST_SHARED_WORK = 2e4, 1e7  # rows x outputs, and that x features
@@ -66,7 +66,7 @@ def fit_all(
     data: ManyData,
     decays: Sequence[float | str | None],
     options: Options,
-    gap: float = _GAP,
+    gap: float | None = None,
     *,
     every_class: bool = False,
 ) -> Classifiers:
@@ -84,7 +84,9 @@ def fit_all(
     done = torch.zeros_like(suited)
     if suited.any() and _is_batched(data, options, device):
         strengths = decay.where(suited, 1) * (1 if every_class else 1 + pairs)
-        for group in solve_together(data, strengths, options, device, gap):
+        for group in solve_together(
+            data, strengths, options, device, gap or options.tolerance / _MARGIN
+        ):
             models.weight[group.fits], models.bias[group.fits] = group.weight, group.bias
             models.feature_means[group.fits] = group.mean
             models.feature_deviations[group.fits] = group.deviation

@@ -8,9 +8,16 @@ from torchlogit.fitting.folds import Fold
 from torchlogit.fitting.search_batch import TINY_FOLD, FoldBatch
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.penalty import Strengths
-from torchlogit.solvers import Solver, accuracy_of, make_solver
-from torchlogit.solvers.base import SEARCH
+from torchlogit.objective.precision import Accuracy
+from torchlogit.runtime import progress
+from torchlogit.solvers.solver import Solver
+from torchlogit.solvers.starts import solver_for
 from torchlogit.training.job import Prepared
+
+# A candidate is only compared with others, so it needs no proof. But under a weak penalty an
+# estimate alone can miss a flat direction, along which the held-out loss is not flat.
+_ROUGH = Accuracy(gap=1e-2, estimate=2e-5, proved=False)
+_EXACT = Accuracy.of("digits")._replace(proved=False)
 
 
 class Path:
@@ -25,7 +32,7 @@ class Path:
         self.batch = batch
         self.ahead: dict[float, list[Tensor]] = {}  # solutions from the batch, perhaps never needed
         self.scores: dict[float, dict[str, float]] = {}
-        self.solutions: dict[float, list[Tensor]] = {}  # a theta for each fold
+        self.solutions: dict[float, list[Tensor]] = {}  # each fold's theta, in its own coordinates
         # Folds whose features are the first one's can borrow its work.
         self.alike = [fold.prepared.has_features_of(folds[0].prepared) for fold in folds]
 
@@ -47,7 +54,11 @@ class Path:
     def start_for(self, prepared: Prepared, value: float) -> Tensor | None:
         """For the final fit: the folds' mean solution, if their features are its own."""
         pairs = zip(self.folds, self.solutions[value], strict=True)
-        known = [theta for fold, theta in pairs if fold.prepared.has_features_of(prepared)]
+        known = [
+            prepared.problem.theta_from(fold.prepared.problem, theta)
+            for fold, theta in pairs
+            if fold.prepared.has_features_of(prepared)
+        ]
         if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
             return None
         return torch.stack(known).mean(0)
@@ -89,19 +100,20 @@ class Path:
     def _solve(self, value: float) -> list[Tensor]:
         nearest = min(self.solutions, key=lambda tried: abs(np.log(tried / value)), default=None)
         earlier = None if nearest is None else self.solutions[nearest]
-        solvers: list[Solver] = []
+        first = self.folds[0].prepared.problem
+        thetas: list[Tensor] = []
+        leader: Solver | None = None
         for at, fold in enumerate(self.folds):
             problem = fold.prepared.problem
-            start = problem.start() if earlier is None else earlier[at]
-            leader = solvers[0] if solvers and self.alike[at] else None
-            if leader and earlier is None:
-                start = leader.theta
-            elif leader and earlier and self.name == "weight_decay":
-                start = start + leader.theta - earlier[0]  # the folds' paths run parallel
-            accuracy = accuracy_of(problem) if problem.rows.entries < TINY_FOLD else SEARCH
-            solver = make_solver(problem.objective(self.strengths(value)), start, accuracy)
-            if leader:
-                solver.learn_from(leader)
-            solver.run()
-            solvers.append(solver)
-        return [solver.theta for solver in solvers]
+            guess = problem.start() if earlier is None else earlier[at]
+            neighbour = leader if self.alike[at] else None
+            if neighbour and earlier is None:
+                guess = problem.theta_from(first, neighbour.theta)
+            elif neighbour and earlier and self.name == "weight_decay":  # the paths run parallel
+                guess = guess + problem.theta_from(first, neighbour.theta - earlier[0])
+            accuracy = _EXACT if problem.rows.entries < TINY_FOLD else _ROUGH
+            with progress.stage(f"{self.name} {value:.2g}, fold {at + 1} of {len(self.folds)}"):
+                solver = solver_for(problem, self.strengths(value), guess, accuracy, neighbour)
+                thetas.append(solver.run())
+            leader = leader or solver
+        return thetas

@@ -56,7 +56,9 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
     rows = occupied.rows(rows)
 
-    precision = Precision.planned(rows, family.outputs, _aim(rows, family, options))
+    precision = Precision.planned(
+        rows, family.outputs, _aim(rows, family, options), options.tolerance
+    )
     if options.asks_for_float64 or options.firth:
         precision = precision.widened()
     rows = precision.for_measuring(rows)

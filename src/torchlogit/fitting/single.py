@@ -37,6 +37,7 @@ from torchlogit.fitting.validation import split_validation
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions, is_searched
 from torchlogit.options.keywords import FitKeywords
+from torchlogit.runtime import progress
 from torchlogit.runtime.devices import exact_products, own_modes
 from torchlogit.training import placement
 from torchlogit.training.entry import join_ranks, train
@@ -78,7 +79,7 @@ def fit_labelled(
     """`held_out` says that the caller has already split some rows off."""
     device = placement.device_for(options, data.source.ranks, data.source.device)
     attempt = partial(_fit_on, device, options=options, train=train, held_out=held_out)
-    with exact_products(device):
+    with exact_products(device), progress.stage("Fit", show=shows_progress(data, options)):
         # What is free was only a forecast: other programs take memory, and what is left has gaps.
         with suppress(torch.OutOfMemoryError):
             return attempt(data)
@@ -90,6 +91,11 @@ def fit_labelled(
                 f"{device} has too little free memory for this fit, even with its rows streamed. "
                 'Free some, or set device to "cpu".'
             ) from error
+
+
+def shows_progress(data: LabelledData, options: Options) -> bool:
+    """Say whether this process draws a bar. Of several, only the first does."""
+    return options.progress and data.source.ranks.rank == 0
 
 
 def _fit_on(

@@ -14,7 +14,7 @@ from torchlogit.objective.batch_coordinates import Frame
 from torchlogit.objective.coordinates import bias_part
 from torchlogit.options.groups import ModelOptions
 from torchlogit.runtime.devices import free_bytes
-from torchlogit.solvers.batch_newton import minimise
+from torchlogit.solvers.batched import minimise
 
 ABSENT_BIAS = -30.0  # of a class with no rows: its probability is under 1e-13, and its loss finite
 

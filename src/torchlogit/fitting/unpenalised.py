@@ -8,12 +8,13 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.inference import collinearity, separation
+from torchlogit.matrix.selection import FEWEST_SAMPLE_ROWS
 from torchlogit.objective.objective import Objective
+from torchlogit.objective.precision import Accuracy
 from torchlogit.objective.problem import Problem
-from torchlogit.solvers import make_solver
-from torchlogit.solvers.base import FINE
+from torchlogit.solvers.solver import Solver
 
-_FEWEST_SAMPLE_ROWS = 5000
+_FINE = Accuracy.of("coefficients")
 _SAMPLE_ROWS_PER_PARAMETER = 10
 _SAMPLE_SHARE = 2  # a sample of more than half the rows saves nothing
 
@@ -42,7 +43,7 @@ class Unpenalised:
         if self.sample and separation.is_curved(self.sample, theta):
             return
         if problem.precision.aim == "existence":  # a few rows' separation shows only further on
-            optimum = make_solver(problem.objective().in_float64(), optimum, FINE).run()
+            optimum = Solver(problem.objective().in_float64(), optimum, _FINE).run()
             theta = standardised.theta_from(problem, optimum)
         separation.check_separation(standardised.objective(), theta, self.names)
 
@@ -58,14 +59,14 @@ def with_exempt_checked(problem: Problem, names: list[str]) -> Problem:
         return problem
     own = Unpenalised(problem.restricted(columns), [names[at] for at in columns.tolist()])
     held = own.hold_redundant_columns()
-    own.check_separation(make_solver(own.problem.objective(), own.problem.start(), FINE).run())
+    own.check_separation(Solver(own.problem.objective(), own.problem.start(), _FINE).run())
     return problem.holding(columns[held])
 
 
 def _sample(problem: Problem) -> Objective | None:
     objective = problem.objective()
     outputs, width = objective.shape
-    size = max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
+    size = max(FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
     if problem.rows.count <= _SAMPLE_SHARE * size:
         return None
     return objective.sample(problem.base_bias, size)

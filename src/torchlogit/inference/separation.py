@@ -54,16 +54,19 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
 def _separating_direction(objective: Objective, theta: Tensor) -> Tensor | None:
     if _separates(objective, theta):
         return theta
-    factor = _factor_at_zero(objective)
+    factor, bases = _factor_at_zero(objective), []
     for _ in range(_ROUNDS):
         basis, shares = _flat_directions(objective, theta, factor)
         if not len(basis):
-            return None
+            break
         direction = torch.tensordot(shares, basis, 1)
         if _separates(objective, direction):
             return direction
         theta = theta + direction
-    return _by_linear_program(objective, basis)
+        bases.append(basis)
+    # Going further can also blur the basis, where a strong predictor is among the flat directions.
+    found = (_by_linear_program(objective, basis) for basis in reversed(bases))
+    return next((direction for direction in found if direction is not None), None)
 
 
 def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:

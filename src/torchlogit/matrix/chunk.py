@@ -1,7 +1,7 @@
 """Some encoded rows with their targets: as many as stay in cache, or fill a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -72,11 +72,6 @@ class Chunk:
         Multiples of an irrational number fall in step with no periodic pattern in the data.
         """
         return self.row_ids().double().add_(0.5).mul_((_GOLDEN + salt) ** 0.5).frac_()
-
-    def reweighted(self, kept: Tensor, chances: Tensor, entries: int | None) -> "Chunk":
-        """The rows that were drawn with these chances, weighted so that sums stay unbiased."""
-        chunk = self.take(kept, entries)
-        return replace(chunk, weights=chunk.weighted(1 / chances[kept].clamp(max=1)))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Chunk":
         weights = None if self.weights is None else move(self.weights)

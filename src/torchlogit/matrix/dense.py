@@ -35,6 +35,9 @@ class Dense:
     def square_sums(self, weights: Tensor) -> Tensor:
         return kernels.exact_backward(self.values * self.values, weights)
 
+    def squared(self, centre: Tensor) -> "Dense":
+        return Dense((self.values - centre).square_())
+
     def occupied(self) -> Tensor:
         return self.values.new_ones(self.shape[1], dtype=torch.bool)
 

@@ -73,6 +73,15 @@ def gram(x: Tensor) -> Tensor:
     return result
 
 
+def add_upper_gram(total: Tensor, x: Tensor, weights: Tensor) -> None:
+    """Add x.T @ diag(weights) @ x to the upper half of `total`. Its lower half is spoilt."""
+    width, weighted = x.shape[1], x * weights[:, None]
+    panels = max(1, min(_PANELS, width // _NARROWEST_PANEL)) if x.is_cpu else 1
+    for panel in range(panels):
+        start, stop = (width * edge // panels for edge in (panel, panel + 1))
+        total[start:stop, start:].addmm_(weighted[:, start:stop].T, x[:, start:])
+
+
 def float32_is_exact(device: torch.device) -> bool:
     """False where a process-wide setting (TF32, bfloat16) takes digits from float32 products."""
     x = torch.full((128, 128), 1 + 2**-16, dtype=torch.float32, device=device)

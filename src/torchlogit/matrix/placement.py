@@ -3,6 +3,7 @@
 Beside its rows a fit needs a few *rooms* of working memory: one for a chunk's temporaries, one for
 the logits that it keeps between passes, one for copies and samples, and about two for Hessians. A
 room grows with the data, so that large data gets large chunks, and shrinks if little is free.
+Larger Hessians, on any device, may take half of what is free when they are planned.
 """
 
 import math
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk, join
+from torchlogit.matrix.rows import Rows
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.runtime.devices import free_bytes
 
@@ -24,6 +26,7 @@ _BYTES_PER_ENTRY = 16  # of a chunk's temporaries: a float64 copy, and its squar
 _BYTES_PER_LOGIT = 64  # eight arrays in float64
 _BYTES_PER_PARAMETER = 160  # a solver holds about twenty vectors like theta
 _SPARSE_COPIES = 2.6  # sparse rows also need their transpose, and the squares of that
+_LARGEST_HESSIANS = 2**32  # bytes; larger ones would take longer to factor than they save
 _MOST_PINNED = 2**32  # bytes of the host's memory; it is a second copy, which cannot be swapped out
 
 
@@ -57,6 +60,16 @@ def placed(
     if mapped or size > _MOST_PINNED:
         return Placed([each.moved(Tensor.cpu) for each in cut], room)
     return Placed([each.moved(lambda t: t.cpu().pin_memory()) for each in cut], room)
+
+
+def hessian_fits(rows: Rows, entries: int) -> bool:
+    """Say whether there is memory for so many entries of Hessians. All ranks decide alike."""
+    size = entries * rows.dtype.itemsize
+    if size <= 2 * min(rows.room, _USUAL_ROOM):
+        return True
+    if size > _LARGEST_HESSIANS or rows.room <= _SMALLEST_ROOM:
+        return False
+    return 2 * size <= min(rows.ranks.gather(free_bytes(rows.device)))
 
 
 def _bytes(chunk: Chunk) -> float:

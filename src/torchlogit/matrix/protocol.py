@@ -33,6 +33,9 @@ class Matrix(Protocol):
     def square_sums(self, weights: Tensor) -> Tensor:
         """As `transposed_times`, for the squares of the entries."""
 
+    def squared(self, centre: Tensor) -> Self:
+        """The squares of the entries: about `centre` if they are dense, and else about zero."""
+
     def occupied(self) -> Tensor:
         """Which columns have stored entries. (features,)"""
 

@@ -4,7 +4,7 @@ Everything a solver needs is a sum over chunks, then over ranks, divided once at
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -29,11 +29,13 @@ class Rows:
     ranks: Ranks = ONE_PROCESS
     dtype: torch.dtype = torch.float64
     columns: Tensor | None = None  # of the stored chunks, when only some are in use
+    stored_width: int | None = None  # if there are such `columns`
     shift: Tensor | None = None  # subtracted from every row
     streamed: bool = False  # whether the data is too large to keep much for each row
     room: float = math.inf  # bytes for each kind of working memory; see placement.py
     shared: bool = False  # whether other folds have the same chunks, so that none may copy them
     unsettled: "Rows | None" = None  # the rows that these were converted from, with all digits
+    divisor: float | None = None  # if these are some of the rows, the weight of them all
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self.chunks) if self._ready else self._converted()
@@ -64,6 +66,11 @@ class Rows:
         """How many numbers a step may gather and work on, where it would like `most`."""
         return int(min(most, self.room / _BYTES_PER_GATHERED))
 
+    def mean_of(self, values: Iterable[Tensor]) -> float:
+        """Return the mean over all ranks of each chunk's values, which are already weighted."""
+        total = sum((each.sum(dtype=torch.float64) for each in values), self.zeros())
+        return self.ranks.sum(total)[0].item() / self.total
+
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self.device)
 
@@ -73,6 +80,7 @@ class Rows:
         unweighted = sum(len(chunk) for chunk in self.chunks if chunk.weights is None)
         total = unweighted + (sum(torch.stack(sums).tolist()) if sums else 0.0)
         sizes = [sum(map(len, self.chunks)), sum(c.x.values.numel() for c in self.chunks), total]
+        sizes.append(len(self.chunks))
         return [sum(each) for each in zip(*self.ranks.gather(sizes), strict=True)]
 
     @property
@@ -87,18 +95,26 @@ class Rows:
 
     @property
     def total(self) -> float:
-        """Row weight, over all ranks."""
-        return self._sizes[2]
+        """The row weight, over all ranks, that a sum is divided by."""
+        return self.divisor or self._sizes[2]
+
+    @property
+    def chunk_count(self) -> int:
+        """Chunks, over all ranks."""
+        return int(self._sizes[3])
 
     @property
     def dense(self) -> bool:
         return self.entries > 0.5 * self.count * self.width
 
-    def settled(self, share: float = 1.0) -> "Rows":
+    def settled(self) -> "Rows":
         """The same rows, converted once rather than on every pass, where that is little memory.
 
-        `share` of the stored columns are in use. All ranks decide alike.
+        All ranks decide alike.
         """
+        share = (
+            self.width / self.stored_width if self.columns is not None and self.stored_width else 1
+        )
         most = min(_SETTLED_ENTRIES, self.room / _BYTES_PER_SETTLED)
         too_large = self.entries * share > most * self.ranks.size
         if too_large or self._ready or (self.shared and share == 1):
@@ -120,4 +136,12 @@ class Rows:
         stored = columns if self.columns is None else self.columns[columns]
         shift = None if self.shift is None else self.shift[columns]
         unsettled = self.unsettled and self.unsettled.with_columns(columns)
-        return replace(self, columns=stored, width=len(columns), shift=shift, unsettled=unsettled)
+        stored_width = self.width if self.columns is None else self.stored_width
+        return replace(
+            self,
+            columns=stored,
+            width=len(columns),
+            stored_width=stored_width,
+            shift=shift,
+            unsettled=unsettled,
+        )

@@ -75,6 +75,10 @@ class Sparse:
     def square_sums(self, weights: Tensor) -> Tensor:
         return self._columns.squared.sums(weights)
 
+    def squared(self, centre: Tensor) -> "Sparse":
+        flipped = replace(self.transpose, values=self.transpose.values.square())
+        return Sparse(self.starts, self.indices, self.values.square(), self.width, flipped)
+
     def gram(self, weights: Tensor) -> Tensor:
         """x.T @ diag(weights) @ x, on the CPU. (rows,) -> (features, features)"""
         flipped = self.transpose
@@ -120,6 +124,8 @@ class Sparse:
     def columns(self, index: Tensor) -> "Sparse":
         if len(index) == self.width:
             return self
+        if not len(index):
+            return Sparse(torch.zeros_like(self.starts), self.indices[:0], self.values[:0], 0)
         flipped = self._transpose_if_made()
         if flipped is None and self.values.is_cpu:
             return self._from_scipy(self.scipy()[:, index.cpu().numpy()])

@@ -60,8 +60,8 @@ class Batch:
         weights, l2 = self.weights.to(dtype), self.l2.to(dtype)
 
         def times(direction: Tensor) -> Tensor:
-            bent = self.family.hessian_product(curvature, direction @ x.mT).mul_(weights)
-            return (bent @ x).addcmul_(l2, direction)
+            curved = self.family.hessian_product(curvature, direction @ x.mT).mul_(weights)
+            return (curved @ x).addcmul_(l2, direction)
 
         return times
 

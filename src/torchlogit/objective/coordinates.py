@@ -93,10 +93,18 @@ class Coordinates:
         features.mul_(self.gain)
         return with_bias(features, by_bias if self.intercept else 0.0)
 
-    def standardised(self, x: Tensor) -> Tensor:
-        """Shifted dense rows as theta multiplies them. (rows, features) -> (rows, features + 1)"""
-        features = (x - self.centre.to(x.dtype)).mul_(self.gain.to(x.dtype))
-        return with_bias(features, float(self.intercept))
+    def standardised(self, x: Tensor, centre: Tensor | None = None) -> Tensor:
+        """Return shifted dense rows as theta multiplies them, or as it would about another centre.
+
+        (rows, features) -> (rows, features + 1)
+        """
+        rows = x.new_empty(len(x), x.shape[1] + 1)
+        centre = self.centre if centre is None else centre
+        torch.sub(x, centre.to(x.dtype), out=feature_part(rows))
+        if not (self.as_stored and self.all_free):
+            feature_part(rows).mul_(self.gain.to(x.dtype))
+        bias_part(rows).fill_(self.intercept)
+        return rows
 
     def jacobian(self) -> Tensor:
         """The derivative of one output's coefficients, bias included, by its theta."""

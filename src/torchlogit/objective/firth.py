@@ -1,6 +1,7 @@
 """Firth's bias-reduced objective for two classes (Firth, Biometrika, 1993)."""
 
 import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
@@ -14,8 +15,8 @@ class FirthObjective(Objective):
 
     sums_over_rows: ClassVar[bool] = False
 
-    def evaluate(self, theta: Tensor) -> Point:
-        point, total = super().evaluate(theta), self.rows.total
+    def evaluate(self, theta: Tensor, known: Iterable[Tensor] | None = None) -> Point:
+        point, total = super().evaluate(theta, known), self.rows.total
         # The L2 term is nonzero only for held parameters, whose rows of the Hessian are empty.
         factor, failed = torch.linalg.cholesky_ex(self.penalised_hessian(theta)[0])
         if failed:

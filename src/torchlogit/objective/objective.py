@@ -1,25 +1,26 @@
 """Mean log loss plus the penalty, as a function of a solver's parameters."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from torchlogit.matrix.chunk import Chunk, join, logits_of
+from torchlogit.matrix.chunk import Chunk, logits_of
 from torchlogit.matrix.rows import Rows
-from torchlogit.matrix.selection import picked
+from torchlogit.matrix.selection import drawn
 from torchlogit.model.families import Family
+from torchlogit.model.regression import shifted
 from torchlogit.objective.coordinates import Coordinates
 from torchlogit.objective.penalty import Penalty
 
+_SEPARATED = 1e-13  # a mean loss that leaves no row in any doubt
 _KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
 _KEPT_WHEN_STREAMED = 2**21
 _KEPT_ARRAYS = 5  # logits and curvature at two points, and their change along a step
-_SALTS = 97
-_BLOCK_ENTRIES = 2**22  # of rows that are made dense at once: 32 MB in float64
+_BLOCK_ENTRIES = 2**19  # of rows that are made dense at once, few enough to stay in cache
 _FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
 
 
@@ -37,6 +38,16 @@ class Point(NamedTuple):
     gradient: Tensor  # of all but the L1 term
     kept: list[Local] | None = None  # for each chunk, unless that would be too much memory
 
+    @property
+    def scale(self) -> float:
+        """What distances are relative to. Firth's objective can be below the loss, or negative."""
+        return max(self.value, self.loss, sys.float_info.min)
+
+    @property
+    def is_separated(self) -> bool:
+        """Whether there is no penalty, and a loss so low that it would fall for ever."""
+        return self.value == self.loss <= _SEPARATED
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -44,6 +55,8 @@ class Objective:
     family: Family
     penalty: Penalty
     coordinates: Coordinates
+    means: Tensor  # of the columns as theta multiplies them, with 0 for the bias
+    variances: Tensor  # likewise, with 1 for the bias
     sums_over_rows: ClassVar[bool] = True  # whether the value is the losses and the penalty alone
 
     @property
@@ -58,11 +71,15 @@ class Objective:
         most = min(most, self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize))
         return self.rows.count * self.family.outputs <= most * self.rows.ranks.size
 
-    def evaluate(self, theta: Tensor) -> Point:
-        """One pass. Each chunk gives its logits and its gradient while it is still in cache."""
+    def evaluate(self, theta: Tensor, known: Iterable[Tensor] | None = None) -> Point:
+        """Make one pass, in which each chunk gives its logits and gradient while it is in cache.
+
+        The chunks' logits may be `known` already.
+        """
+        parts = self.logits(theta) if known is None else zip(self.rows, known, strict=True)
         loss, gradient = self.rows.zeros(), _Gradient(self, exact=True)
         kept: list[Local] | None = [] if self.keeps_logits else None
-        for chunk, logits in self.logits(theta):
+        for chunk, logits in parts:
             losses, residual, curvature = self.family.derivatives(logits, chunk.targets)
             loss += chunk.weighted(losses).sum(dtype=torch.float64)
             gradient.add(chunk, residual)
@@ -89,9 +106,12 @@ class Objective:
     def at(self, point: Point) -> Iterator[tuple[Chunk, Local]]:
         """Each chunk at this point: as it was kept, or else worked out again."""
         if point.kept is not None:
-            yield from zip(self.rows, point.kept, strict=True)
-            return
-        for chunk, logits in self.logits(point.theta):
+            return zip(self.rows, point.kept, strict=True)
+        return self.at_theta(point.theta)
+
+    def at_theta(self, theta: Tensor) -> Iterator[tuple[Chunk, Local]]:
+        """Yield each chunk with its logits and curvature, in one pass."""
+        for chunk, logits in self.logits(theta):
             yield chunk, Local(logits, self.family.derivatives(logits, chunk.targets).curvature)
 
     def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
@@ -104,82 +124,74 @@ class Objective:
         (summed,) = self.rows.ranks.sum(gradient.total())
         return summed.div_(self.rows.total).addcmul_(self.penalty.l2_like(direction), direction)
 
-    def hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
-        """Second derivative of the mean loss, as blocks: one, or one for each independent output.
+    def hessian(self, theta: Tensor) -> Tensor:
+        """Return the second derivative of the mean loss, as the family's blocks."""
+        return self.hessian_of(self.at_theta(theta))
 
-        A finite `rate` estimates it from a sample, in which each row has the chance
-        rate x weight x loss. A row's curvature is at most about its loss, so this keeps rare
-        classes, and the few rows near the boundary of a nearly separable problem.
-        """
+    def hessian_of(
+        self, parts: Iterable[tuple[Chunk, Local]], centre: Tensor | None = None
+    ) -> Tensor:
+        """Return the same from each chunk and its curvature, perhaps about another `centre`."""
         outputs, width = self.shape
-        blocks = self.family.blocks
-        size = outputs * width // blocks
-        total = self.rows.zeros(blocks, size, size)
-        for chunk, curvature in self._important(theta, rate):
+        size = outputs * width // self.family.blocks
+        total = self.rows.zeros(self.family.blocks, size, size)
+        for chunk, local in parts:
             weights = chunk.row_weights()
-            for rows, x in self.standardised_blocks(chunk, size):
-                total += self.family.hessian(x, curvature[rows], weights[rows])
+            for rows, x in self.standardised_blocks(chunk, size, centre):
+                total += self.family.hessian(x, local.curvature[rows], weights[rows])
         return self.rows.ranks.sum(total)[0].div_(self.rows.total)
 
-    def _important(self, theta: Tensor, rate: float) -> Iterator[tuple[Chunk, Tensor]]:
-        """Each chunk's sample, with its rows' curvature."""
-
-        def masks() -> Iterator[tuple[Chunk, tuple[Tensor, Tensor], Tensor]]:
-            for chunk, logits in self.logits(theta):
-                losses, _, curvature = self.family.derivatives(logits, chunk.targets)
-                chances = chunk.weighted(losses) * rate
-                yield chunk, (curvature, chances), (chunk.draws() < chances)[None]
-
-        if rate == torch.inf:
-            for chunk, logits in self.logits(theta):
-                yield chunk, self.family.derivatives(logits, chunk.targets).curvature
-            return
-        for chunk, (curvature, chances), _, kept, _, entries in picked(masks, self.rows.device):
-            yield chunk.reweighted(kept, chances, entries), curvature[kept]
-
-    def penalised_hessian(self, theta: Tensor, rate: float = torch.inf) -> Tensor:
-        blocks = self.hessian(theta, rate)
-        l2 = self.penalty.l2.expand(self.shape)
-        blocks.diagonal(dim1=1, dim2=2).add_(l2.reshape(len(blocks), -1))
+    def penalised_hessian(self, theta: Tensor) -> Tensor:
+        blocks = self.hessian(theta)
+        blocks.diagonal(dim1=1, dim2=2).view(self.shape).add_(self.penalty.l2)
         return blocks
 
-    def standardised_blocks(self, chunk: Chunk, size: int) -> Iterator[tuple[slice, Tensor]]:
+    def standardised_blocks(
+        self, chunk: Chunk, size: int, centre: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
         """A chunk's rows as theta multiplies them, few enough at a time to spread `size` wide."""
-        step = max(_FEWEST_BLOCK_ROWS, self.rows.entries_at_once(_BLOCK_ENTRIES) // size)
+        step = max(_FEWEST_BLOCK_ROWS, size, self.rows.entries_at_once(_BLOCK_ENTRIES) // size)
         for start in range(0, len(chunk), step):
             rows = slice(start, start + step)
-            yield rows, self.coordinates.standardised(chunk.x.dense(rows))
+            yield rows, self.coordinates.standardised(chunk.x.dense(rows), centre)
+
+    def base_losses(self, bias: Tensor) -> Iterator[Tensor]:
+        """Yield each chunk's weighted losses under a model with no features. It reads no rows."""
+        for chunk in self.rows.on_device():
+            logits = shifted(bias.to(self.rows.dtype).expand(len(chunk), -1), chunk.offset)
+            yield chunk.weighted(self.family.loss(logits, chunk.targets))
 
     def sample(self, bias: Tensor, size: int) -> Self:
-        """The objective on about `size` rows, favouring classes that `bias` makes unlikely."""
-        rows = self.rows.unsettled or self.rows
-        logits = bias.to(self.rows.dtype)
-        losses = [
-            chunk.weighted(self.family.loss(logits.expand(len(chunk), -1), chunk.targets))
-            for chunk in rows.on_device()
-        ]
-        (total,) = rows.ranks.sum(sum((each.sum() for each in losses), rows.zeros()))
-        salt = 1 + rows.count % _SALTS  # a sample of a sample must not repeat the draws
-        chances = [each.mul_(size / total) for each in losses]
+        """Return the objective on about `size` rows, favouring those that `bias` fits badly."""
+        return replace(self, rows=drawn(self.rows, list(self.base_losses(bias)), size))
 
-        def masks() -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-            for chunk, own in zip(rows.on_device(), chances, strict=True):
-                yield chunk, own, (chunk.draws(salt) < own)[None]
+    def sample_at(self, point: Point, importances: list[Tensor], size: int) -> tuple[Self, Point]:
+        """Return the objective on rows that are `drawn`, with the point as they see it."""
+        few = replace(self, rows=drawn(self.rows, importances, size))
+        return few, point._replace(kept=[local for _, local in few.at_theta(point.theta)])
 
-        drawn = picked(masks, rows.device)
-        parts = (each.chunk.reweighted(each.rows, each.item, each.entries) for each in drawn)
-        groups = iter(lambda: list(islice(parts, max(1, rows.count // size))), [])
-        sample = rows.with_chunks([join(group) for group in groups])
-        return replace(self, rows=replace(sample, dtype=self.rows.dtype, streamed=False).settled())
+    def thinned(self, point: Point, stride: int) -> tuple[Self, Point]:
+        """Return the part of the objective that every so many chunks make up, with the point."""
+        if stride == 1:
+            return self, point
+        rows = replace(self.rows.with_chunks(self.rows.chunks[::stride]), divisor=self.rows.total)
+        return replace(self, rows=rows), point._replace(kept=point.kept and point.kept[::stride])
 
     def restricted(self, columns: Tensor) -> Self:
         """The objective of some columns and the bias, with the others held at zero."""
+        places = self.coordinates.places(columns)
         return replace(
             self,
-            rows=self.rows.with_columns(columns).settled(len(columns) / self.rows.width),
-            penalty=self.penalty.at(self.coordinates.places(columns)),
+            rows=self.rows.with_columns(columns),
+            penalty=self.penalty.at(places),
             coordinates=self.coordinates.of_columns(columns),
+            means=self.means[places],
+            variances=self.variances[places],
         )
+
+    def settled(self) -> Self:
+        """Return the same objective, with its rows converted once where that is little memory."""
+        return replace(self, rows=self.rows.settled())
 
     def in_float64(self) -> Self:
         return replace(self, rows=self.rows.in_float64())

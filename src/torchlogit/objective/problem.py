@@ -1,6 +1,7 @@
 """Measured rows with a family, coordinates and a precision: an objective for any penalty."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,10 +13,8 @@ from torchlogit.objective.firth import FirthObjective
 from torchlogit.objective.moments import Moments, outliers
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.occupied import Occupied
-from torchlogit.objective.penalty import Penalty, Strengths
+from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.precision import Precision, off_centre
-
-_LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more would overflow
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Problem:
         )
 
     def theta_from(self, other: "Problem", theta: Tensor) -> Tensor:
-        """A theta of the same problem in other coordinates, in these."""
+        """Return, in these coordinates, a theta of another problem of the same columns."""
         return self.coordinates.theta(*other.coordinates.coefficients(theta))
 
     @property
@@ -114,13 +113,17 @@ class Problem:
         )
 
     def objective(self, strengths: Strengths = Strengths()) -> Objective:  # noqa: B008
-        l2 = with_bias((strengths.weight_decay * self.stretch**2).clamp(max=_LARGEST_L2), 0.0)
-        l1 = with_bias(strengths.l1 * self.stretch, 0.0)
-        # Any curvature will do for a held parameter: its gradient is always zero.
-        held = ~self.coordinates.free
-        l2, l1 = l2.masked_fill_(held, 1), l1.masked_fill_(held, strengths.l1)
-        kind = FirthObjective if self.firth else Objective
-        return kind(self.rows, self.family, Penalty(l2, l1, strengths.l1 > 0), self.coordinates)
+        coordinates, kind = self.coordinates, FirthObjective if self.firth else Objective
+        penalty = strengths.penalty(self.stretch, coordinates.free)
+        return kind(self.rows, self.family, penalty, coordinates, *self._means_and_variances)
+
+    @cached_property
+    def _means_and_variances(self) -> tuple[Tensor, Tensor]:
+        moments, coordinates = self.moments, self.coordinates
+        means = (moments.mean - coordinates.origin) * coordinates.gain
+        return with_bias(means, 0.0), with_bias(
+            (moments.deviation * coordinates.gain).square(), 1.0
+        )
 
     def holding(self, columns: Tensor) -> "Problem":
         """The same problem with these columns' coefficients held at zero."""
@@ -152,6 +155,11 @@ class Problem:
     def start(self) -> Tensor:
         """The theta of the best model without features."""
         return with_bias(self.rows.zeros(self.family.outputs, self.rows.width), self.base_bias)
+
+    @cached_property
+    def base_loss(self) -> float:
+        """The mean loss of the best model without features."""
+        return self.rows.mean_of(self.objective().base_losses(self.base_bias))
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""

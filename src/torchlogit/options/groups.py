@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 HOLDOUT = 0.2  # of the rows
 _FOLDS = 5
+_TIGHTEST_TOLERANCE = 1e-12  # float64 rounds the objective itself at about a thousandth of this
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
 
@@ -199,6 +200,11 @@ class TrainingOptions(Settings):
         None, c.model_or_path, "a model to start from", verbatim=True
     )
     solver: str = option("auto", c.choice("auto", "sgd", "adam"), "auto (full batch), sgd or adam")
+    tolerance: float = option(
+        limits.TOLERANCE,
+        c.number(_TIGHTEST_TOLERANCE, 1),
+        "the relative distance from the optimal objective that solver auto promises",
+    )
     batch_size: int | None = option(None, c.integer(1), "rows in a minibatch")
     lr: float | None = option(None, c.number(0, strict=True), "first learning rate of sgd or adam")
     max_epochs: int | None = option(None, c.integer(1), "default: 100, or 5,000 for solver auto")
@@ -207,6 +213,9 @@ class TrainingOptions(Settings):
     )
     device: str = option("auto", c.device, "auto, cpu, cuda, cuda:N or mps")
     seed: int = option(0, c.integer(0), "for splits and shuffling")
+    progress: bool = option(
+        False, c.boolean, "show a bar with the distance left, on standard error"
+    )
     trainer: dict[str, Any] | None = option(
         None, c.mapping(lambda value: value), "lightning.Trainer arguments; also --trainer.KEY"
     )
@@ -258,6 +267,8 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
             raise ConfigError("Only one of weight_decay and l1 can be chosen; fix the other.")
         if not self.minibatch and (self.lr or self.batch_size):
             raise ConfigError('lr and batch_size are for solver "sgd" or "adam"; pick one.')
+        if self.minibatch and self.tolerance != limits.TOLERANCE:
+            raise ConfigError('tolerance is for solver "auto". sgd and adam make no promise.')
         if (self.inference or self.cluster is not None) and not self.maximum_likelihood:
             raise ConfigError(
                 "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "

@@ -98,12 +98,14 @@ class FitKeywords(LabelKeywords, total=False):
     select: Literal["log_loss", "accuracy"]
     init: "Classifier | str | PathLike[str] | None"
     solver: Literal["auto", "sgd", "adam"]
+    tolerance: float
     batch_size: int | None
     lr: float | None
     max_epochs: int | None
     early_stopping: int | None
     device: str
     seed: int
+    progress: bool
     trainer: Mapping[str, object] | None
 
 
@@ -118,6 +120,7 @@ class ManyKeywords(TypedDict, total=False):
     multiclass: Literal["softmax", "ovr"]
     inference: bool | None
     folds: int | None
+    tolerance: float
     max_epochs: int | None
     device: str
     seed: int

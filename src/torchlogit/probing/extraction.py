@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, product
+from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchlogit.model.families import NO_LABEL
 from torchlogit.probing import network
 from torchlogit.probing.network import Layers
 from torchlogit.probing.pooling import Pool, main_tensor, pooled, read_pools
+from torchlogit.runtime import progress
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import as_batches, pair, random_state_kept, unpadded_rows
@@ -93,6 +95,7 @@ class Extractor:
                 for key, rows in one.run().items():
                     stores[key].add(rows)
                 sizes.append(one.sizes)
+                progress.report_count("batch", len(sizes), length_hint(batches))
                 if one.labels is not None:
                     labels.append(one.labels)
         features = {key: store.joined() for key, store in stores.items()}

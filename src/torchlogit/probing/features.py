@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from torchlogit.options.groups import Options, is_searched
 from torchlogit.probing.extraction import Extractor, Key, Pools, Unpack
 from torchlogit.probing.network import Layers
 from torchlogit.probing.result import LayerProbes, Probe
+from torchlogit.runtime import progress
 from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
@@ -76,14 +78,17 @@ def probe_layers(
         if getattr(recipe.options, role) is not None:
             require_order(train, role)
     extractor = Extractor.of(model, layers, pool, normalize, unpack, owner)
-    training = labelled_features(extractor, train)
-    held = [
-        {} if each is None else labelled_features(extractor, each) for each in (val, test_loader)
-    ]
+    stage = partial(progress.stage, show=recipe.options.progress)
+    with stage("Features"):
+        training = labelled_features(extractor, train)
+        held = [
+            {} if each is None else labelled_features(extractor, each)
+            for each in (val, test_loader)
+        ]
     probes = {}
-    for key in extractor.keys:
+    for at, key in enumerate(extractor.keys):
         validation, test = (each.pop(key, None) for each in held)
-        with own_modes():
+        with own_modes(), stage(f"Probe {at + 1} of {len(extractor.keys)}"):
             classifier = recipe.run(training.pop(key), validation, test)
         probes[key] = Probe.of(classifier, extractor.only(key))
     return LayerProbes(probes, recipe.options.select)

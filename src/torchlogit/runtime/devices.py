@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchlogit.errors import ConfigError, OptionWarning, warn
 from torchlogit.runtime.process import is_forked, shared
 
 CPU = torch.device("cpu")
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")  # which psutil does not read
 _HOLD: ContextVar[ExitStack | None] = ContextVar("hold", default=None)  # this thread's, on TF32
 
 
@@ -39,9 +41,21 @@ def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Of a GPU. The blocks that torch's allocator holds idle are free to us too."""
+    """Return what can still be allocated. On a GPU that includes torch's own idle blocks."""
+    if device.type == "cpu":
+        return _free_host_bytes()
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def _free_host_bytes() -> int:
+    """Return the least of what the machine has free and what a container's limit leaves."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # with no container the file is absent, or says "max"
+        free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 @contextmanager

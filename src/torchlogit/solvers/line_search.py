@@ -1,104 +1,180 @@
-"""How far to go along a Newton step."""
+"""How far to go along a step."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.base import NOISE, SUFFICIENT
-from torchlogit.solvers.scalars import Scalar, inner, read, scalar
+from torchlogit.objective.objective import Local, Objective, Point
+from torchlogit.objective.precision import NOISE
+from torchlogit.solvers.linear_algebra import Scalar, inner, read, scalar
 
-_STRETCH = 1.5
-_LENGTHS_AT_ONCE = 4
-_BETTER_THAN_PROMISED = 1.1  # which shows that the curvature is falling along the step
-_ENOUGH = 0.7  # of the promised gain, for each unit of length
-_SHORTEST, _LONGEST = 1e-4, 30  # times the Newton step
-_FLATTER = 0.9  # of the first slope: Wolfe's constant
+ScalarT = TypeVar("ScalarT", float, Tensor)
 
-
-def search(
-    objective: Objective, point: Point, step: Tensor, gain: float, tries: int, *, stretch: bool
-) -> Point | None:
-    """A better point along a `step` that promises `gain`. With `stretch`, longer ones are tried."""
-    step = step.double()
-    slope = -2 * gain  # as at the lowest point of any quadratic
-    if not slope < 0:
-        return None
-    noise = NOISE[objective.rows.dtype] * point.loss
-    length = 1.0
-    if stretch and point.kept is not None and objective.sums_over_rows:
-        length = _best_length(_Line(objective, point, step), point.value, gain)
-    for _ in range(tries):
-        trial = objective.evaluate(point.theta.add(step, alpha=length))
-        change = trial.value - point.value
-        if change <= SUFFICIENT * length * slope and change < -noise:
-            return trial
-        # Rounding hides so small a change, but not that the slope has levelled out.
-        if change <= noise:
-            (slope_there,) = read(inner(trial.gradient, step))
-            still_downhill = change <= 0 and slope_there <= 0  # so a gain, by convexity
-            if abs(slope_there) <= -_FLATTER * slope or still_downhill:
-                return trial
-        length *= _shrinkage(change, length * slope)
-    return None
+TRIES = 30  # of shorter and shorter steps, before a direction is given up
+_SUFFICIENT = 1e-4  # Armijo's constant: the share of its first slope that a step must keep up
+_FAR = 3e-3  # of one output's share of the objective: a gain that is worth trying other lengths for
+_POOR, _GOOD = 0.7, 1.1  # of its promised gain: a step that is worth shortening, or stretching
+_STRETCH = 1.5  # between one length and the next
+_FLUNG = 0.1  # a chance that a step raises to this, from far less, costs more than was foreseen
 
 
+class Step(NamedTuple):
+    change: Tensor  # of theta
+    gain: float  # how much the quadratic model says that it lowers the objective
+
+
+def allowed_rise(promised: ScalarT, noise: ScalarT) -> ScalarT:
+    """Return the most that the objective may rise, for a step whose slope `promised` a fall."""
+    return _SUFFICIENT * promised + noise
+
+
+def search(objective: Objective, point: Point, step: Step, long_steps: bool) -> tuple[Point, float]:
+    """Return a better point along a step, and its length. That is zero if there is none."""
+    change, length, line = step.change.double(), 1.0, None
+    slope = -2 * step.gain  # as at the lowest point of any quadratic
+    noise = NOISE[objective.rows.dtype] * point.scale
+    linear = point.kept is not None and objective.sums_over_rows and objective.penalty.smooth
+    if long_steps and linear and step.gain > _FAR * point.scale / len(change):
+        line = _Line.of(objective, point, change)
+        if len(change) > 1 and not line.value(1) < point.value - _POOR * step.gain:
+            line = min(line.with_outputs_shortened(), line, key=lambda each: each.value(1))
+        change, length = line.change, line.best_length(step.gain)
+    for _ in range(TRIES if slope < 0 else 0):
+        theta = point.theta.add(change, alpha=length)
+        trial = objective.evaluate(theta, line.logits(length) if line else None)
+        rise = trial.value - point.value
+        if rise <= allowed_rise(length * slope, -noise):
+            return trial, length
+        if math.isfinite(rise):
+            # Rounding can hide a small change, but not the slope there. A convex objective has
+            # fallen if it is still going down, and probably has if the slope has levelled out.
+            violation = objective.penalty.violation(theta, trial.gradient)
+            (slope_there,) = read(inner(violation, change))
+            downhill = slope_there <= 0 and objective.sums_over_rows
+            if downhill or (rise <= allowed_rise(length * slope, noise) and slope_there < -slope):
+                return trial, length
+        if step.gain <= noise and rise <= noise and length < 1:
+            break
+        length *= _shrinkage(rise, length * slope)
+    return point, 0.0
+
+
+class _Part(NamedTuple):
+    """A chunk without its rows, which may be a converted copy."""
+
+    targets: Tensor
+    weights: Tensor | None
+    local: Local
+    change: Tensor  # of its logits, along the whole step
+
+
+@dataclass(frozen=True)
 class _Line:
     """The objective along a step. Logits are linear in theta, so trying a length reads no data."""
 
-    def __init__(self, objective: Objective, point: Point, step: Tensor) -> None:
-        assert point.kept is not None
-        self.objective = objective
-        # Not the chunks themselves, which may hold converted copies of their rows.
-        self.parts = [
-            (chunk.targets, chunk.weights, local.logits, change)
-            for (chunk, change), local in zip(objective.changes(step), point.kept, strict=True)
-        ]
-        pulled = objective.penalty.l2 * step
-        self.penalty = (
-            point.value - point.loss,
-            inner(pulled, point.theta),
-            inner(pulled, step) / 2,
-        )
-        self.known: dict[float, float] = {}
+    objective: Objective
+    point: Point
+    change: Tensor
+    parts: list[_Part]
+    known: dict[float, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, objective: Objective, point: Point, change: Tensor) -> "_Line":
+        pairs = zip(objective.changes(change), point.kept or (), strict=True)
+        parts = [_Part(c.targets, c.weights, local, moved) for (c, moved), local in pairs]
+        return cls(objective, point, change, parts)
+
+    def logits(self, length: float) -> Iterator[Tensor]:
+        return (torch.add(part.local.logits, part.change, alpha=length) for part in self.parts)
 
     def value(self, length: float) -> float:
         if length not in self.known:
-            # A GPU also works out the longer steps that may be asked for next, to wait only once.
+            # A GPU also works out the lengths that may be asked for next, to wait only once.
             lengths = [length]
-            while self.objective.rows.device.type != "cpu" and len(lengths) < _LENGTHS_AT_ONCE:
-                lengths.append(_STRETCH * lengths[-1])
-            self.known |= zip(lengths, read(*map(self._value, lengths)), strict=True)
+            if not self.change.is_cpu:
+                lengths += [_STRETCH * length, _STRETCH * (_STRETCH * length), length / _STRETCH]
+            values = read(*map(self._evaluate, lengths))
+            self.known.update(
+                zip(lengths, (math.inf if math.isnan(v) else v for v in values), strict=True)
+            )
         return self.known[length]
 
-    def _value(self, length: float) -> Scalar:
+    def best_length(self, gain: float) -> float:
+        """Far from the optimum the loss flattens as rows are fitted, so longer steps often pay.
+
+        A step that gains far less than it promised has flung some rows into the flat tails.
+        """
+        start, length = self.point.value, 1.0
+        if _POOR * gain < start - self.value(1) < _GOOD * gain:
+            return length
+        for _ in range(TRIES):
+            if self.value(length) < start:
+                break
+            length *= _shrinkage(self.value(length) - start, -2 * length * gain)
+        if length < 1 or start - self.value(1) > gain:
+            while length < TRIES and self.value(_STRETCH * length) < self.value(length):
+                length *= _STRETCH
+        if start - self.value(length) < _POOR * length * gain:
+            while self.value(length / _STRETCH) < self.value(length):
+                length /= _STRETCH
+        return length
+
+    def with_outputs_shortened(self) -> "_Line":
+        """Shorten the step of only those outputs that fling rows, each to its own best length.
+
+        With hundreds of classes some class does so at every step, and would hold back the others.
+        """
+        lengths = _STRETCH ** -torch.arange(TRIES // 2).to(self.change)
+        gains = torch.linalg.vecdot(self.point.gradient, self.change).abs_()[:, None] / 2
+        foreseen = (gains + gains.mean() / 10) * lengths * (lengths - 2)
+        least = min(_FLUNG, gains.mean().item() * self.objective.rows.total / 100)
+        shares = lengths[(foreseen + self._unforeseen(lengths, least)).argmin(1)]
+        change = self.objective.family.centred(self.change * shares[:, None])
+        parts = [part._replace(change=part.change * shares.to(part.change)) for part in self.parts]
+        return replace(self, change=change, parts=parts, known={})
+
+    def _unforeseen(self, lengths: Tensor, least: float) -> Tensor:
+        """Return the loss beyond the quadratic model's, if one output moved. (outputs, lengths)
+
+        It is summed over only the chances that the step multiplies, and raises above `least`.
+        """
+        family, rows = self.objective.family, self.objective.rows
+        total = rows.zeros(len(self.change), len(lengths))
+        for part in self.parts:
+            chance, change = family.against_rest(*part.local, part.change)
+            flung = (change > _STRETCH) & (change.exp().mul_(chance) > least)
+            at, outputs = flung.nonzero(as_tuple=True)
+            p, tried = chance[at, outputs, None].double(), change[at, outputs, None] * lengths
+            real = torch.logaddexp(p.log() + tried, (-p).log1p())
+            excess = real - p * tried * (1 + (1 - p) * tried / 2)
+            total.index_add_(
+                0, outputs, excess if part.weights is None else excess * part.weights[at, None]
+            )
+        return rows.ranks.sum(total)[0] / rows.total
+
+    def _evaluate(self, length: float) -> Scalar:
         rows, total = self.objective.rows, self.objective.rows.zeros()
-        for targets, weights, logits, change in self.parts:
-            losses = self.objective.family.loss(torch.add(logits, change, alpha=length), targets)
-            total += (losses if weights is None else losses * weights).sum()
-        constant, linear, square = self.penalty
-        penalty = constant + length * (linear + length * square)
+        for part, logits in zip(self.parts, self.logits(length), strict=True):
+            losses = self.objective.family.loss(logits, part.targets)
+            total += (losses if part.weights is None else losses * part.weights).sum()
+        linear, square = self._penalty_terms
+        penalty = self.point.value - self.point.loss + length * (linear + length * square)
         return scalar(rows.ranks.sum(total)[0]) / rows.total + penalty
 
-
-def _best_length(line: _Line, value: float, gain: float) -> float:
-    """Far from the optimum the log loss flattens as rows are fitted, so longer steps often pay."""
-    length, reached = 1.0, line.value(1)
-    if reached < value - _BETTER_THAN_PROMISED * gain:
-        while length < _LONGEST and (further := line.value(_STRETCH * length)) < reached:
-            length, reached = _STRETCH * length, further
-        return length
-    # A step that gains far less than it promised has flung some rows into the flat tails.
-    while not reached < value - _ENOUGH * length * gain and length > _SHORTEST:
-        length *= _shrinkage(reached - value, -2 * length * gain)
-        reached = line.value(length)
-    return length
+    @cached_property
+    def _penalty_terms(self) -> tuple[Scalar, Scalar]:
+        pulled = self.objective.penalty.l2 * self.change
+        return inner(pulled, self.point.theta), inner(pulled, self.change) / 2
 
 
-def _shrinkage(change: float, promised: float) -> float:
-    """To the lowest point of a parabola through what is known, kept between a tenth and a half."""
-    if not math.isfinite(change):
+def _shrinkage(rise: float, promised: float) -> float:
+    """Aim at the lowest point of a parabola through what is known, between a tenth and a half."""
+    if not math.isfinite(rise):
         return 1e-3
-    lowest = -promised / (2 * (change - promised)) if change > promised else 0.5
+    lowest = -promised / (2 * (rise - promised)) if rise > promised else 0.5
     return min(0.5, max(0.1, lowest))

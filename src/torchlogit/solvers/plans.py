@@ -1,105 +1,111 @@
 """Which preconditioners a problem could use, and what each would cost.
 
-Costs are rough seconds on two ordinary cores. Only their ratios matter, and they come from sizes
-alone, so a result never depends on a clock.
+Costs are counted in products with the Hessian. They come from sizes alone, so a result never
+depends on a clock.
 """
 
-from typing import Literal, NamedTuple
+import math
+from typing import Literal, NamedTuple, get_args
 
-import torch
-
+from torchlogit.matrix.placement import hessian_fits
+from torchlogit.matrix.selection import largest_sample
 from torchlogit.objective.objective import Objective
 
-Kind = Literal["diagonal", "shared", "rotated", "blocks", "whole"]
+Kind = Literal["diagonal", "rotated", "blocks", "whole"]  # from the roughest to the best
 
-_CALLS = 1.2e-4  # the Python around one product or one block
-_FLOP = 6e-12  # in a large float32 matrix product
-_READ = 2.5e-10  # a dense float32 entry, for both halves of a product
-_SPARSE_READ = 1.5e-9  # a sparse one
-_EIGENVECTOR_FLOPS = 20  # times the cube of the side, at a product's speed
-_SPARSE_FLOP = 5e-11
-_ELEMENTWISE = 2e-9  # a few simple operations on one number
+# Times, as so many operations of a large float32 matrix product. Only their ratios matter.
+_CALLS = 2e7  # the Python around one product or one block
+_ELEMENTWISE = 330  # a few simple operations on one number
+_ENTRY = {"dense": (40, 4), "sparse": (250, 33)}  # in a product: to read it, and for each output
 
-_LARGEST_FACTORS = 2**27  # entries of all the blocks together: 512 MB in float32
+CHEAP = 10  # the most that a preconditioner may cost before any work has shown the need
 _LARGEST_BLOCK = 6_100  # its side: an unpenalised fit's Hessian must fit
-_HESSIAN_COPIES, _HESSIAN_ROOMS = 3, 2
-_ROWS_PER_FEATURE = (3, 12, 50, 200)  # the sizes of sample to estimate a block from
-_FAITHFUL_ROWS = 50  # for each feature, beyond which a sample is nearly the Hessian itself
-_SAMPLE_OVERHEAD = 2  # a sample of more than half the rows saves nothing
+_BLOCK_ROWS = 6  # for each feature, in a block's sample; half as many if that is most of the rows
+HESSIAN_ROWS = 50  # for each parameter, beyond which a sample is nearly the Hessian itself
 
 
 class Plan(NamedTuple):
     kind: Kind
-    rows: int  # to estimate the blocks from; 0 for none
-    cost: float
-    faithful: bool = False  # whether it is close to the Hessian in every direction
+    rows: int  # in the sample that it is estimated from
+    cost: float  # to build it
+    upkeep: float  # the least that it costs to bring up to date
+
+    @property
+    def rank(self) -> int:
+        return get_args(Kind).index(self.kind)
 
 
-def product_cost(objective: Objective) -> float:
-    """Of one pass over the data."""
-    rows, (outputs, width) = objective.rows, objective.shape
-    read, flop = (_READ, _FLOP) if rows.dense else (_SPARSE_READ, _SPARSE_FLOP)
-    work = (
-        rows.entries * (read + 4 * outputs * flop) + (rows.count + width) * outputs * _ELEMENTWISE
-    )
-    return _CALLS + _slowness(objective) * work
-
-
-def gram_cost(objective: Objective, rows: int, width: int) -> float:
-    """Of gathering dense rows, multiplying them by themselves and factoring the result."""
-    flops = 1.4 * rows * width**2 + 0.7 * width**3  # a factor runs at half a product's speed
-    elements = (rows * width + 2 * width**2) * _ELEMENTWISE / 2
-    return _CALLS + _slowness(objective) * (flops * _FLOP + elements)
-
-
-def hessian_fits(objective: Objective, entries: int) -> bool:
-    """Whether a GPU's plan has memory for blocks of this many entries, while they are factored."""
-    rows = objective.rows
-    return _HESSIAN_COPIES * entries * rows.dtype.itemsize <= _HESSIAN_ROOMS * rows.room
+#: Products alone never make it due again, since it changes little until the objective does.
+DIAGONAL = Plan("diagonal", 0, 2, math.inf)
 
 
 def ladder(objective: Objective) -> list[Plan]:
-    """From the cheapest to the best."""
+    """Return the plans that fit in memory and are worth trying, from the cheapest to the best."""
     outputs, width = objective.shape
-    plans = [Plan("diagonal", 0, 2 * product_cost(objective))]
-    if width > _LARGEST_BLOCK or not hessian_fits(objective, width**2):
-        return plans
-    if outputs * width**2 > _LARGEST_FACTORS or not hessian_fits(objective, outputs * width**2):
-        shared = _sized(objective, "shared", 1, width)[0]
-        return [*plans, shared, _rotated(objective, shared)]
-    blocks = _sized(objective, "blocks", outputs, width)
-    if not objective.family.relative:
-        return plans + blocks
-    # Blocks leave out how the classes pull on each other, which more rows would not mend.
-    plans += [plan._replace(faithful=False) for plan in blocks[:2]]
-    if outputs * width <= _LARGEST_BLOCK and hessian_fits(objective, (outputs * width) ** 2):
-        whole = _sized(objective, "whole", 1, outputs * width)
-        plans = [plan for plan in plans if plan.cost < whole[0].cost] + whole
+    plans = [DIAGONAL]
+    blocks = _blocks(objective, outputs) if fits(objective, width, outputs + 3) else None
+    if outputs > 1 and fits(objective, width, 8):
+        rotated = _rotated(objective)
+        if blocks is None or rotated.cost <= min(CHEAP, blocks.cost / 2):
+            plans.append(rotated)
+    whole = _whole(objective)
+    if blocks and blocks.cost < 0.75 * whole.cost:
+        plans.append(blocks)
+    if whole.cost < math.inf:
+        plans.append(whole)
     return plans
 
 
-def _rotated(objective: Objective, shared: Plan) -> Plan:
-    """The shared block's eigenvectors, and one pass in which the rows are turned to them."""
-    rows, width = objective.rows, objective.shape[1]
-    flops = _EIGENVECTOR_FLOPS * width**3 + 2 * rows.count * width**2
-    cost = shared.cost + product_cost(objective) + _slowness(objective) * flops * _FLOP
-    return Plan("rotated", shared.rows, cost)
+def hessian_cost(objective: Objective, columns: int, rows: int) -> float:
+    """Return the cost of the Hessian by the bias and so many columns, or infinity if too large."""
+    blocks = objective.family.blocks
+    size = objective.family.outputs * (columns + 1) // blocks
+    if not fits(objective, size, 6 * blocks):  # summed, and factored, in float64
+        return math.inf
+    return blocks * gram_cost(objective, rows, size)
 
 
-def _sized(objective: Objective, kind: Kind, blocks: int, width: int) -> list[Plan]:
-    """Plans of one kind, from more and more rows."""
-    count, one_pass = objective.rows.count, product_cost(objective)
-
-    def plan(rows: int) -> Plan:
-        surveys = 2.5 if rows < count else 1  # a sample also needs the exact diagonal
-        cost = surveys * one_pass + blocks * gram_cost(objective, rows, width)
-        faithful = kind != "shared" and rows >= min(count, _FAITHFUL_ROWS * width)
-        return Plan(kind, rows, cost, faithful)
-
-    everything = plan(count)
-    samples = [plan(rows * width) for rows in _ROWS_PER_FEATURE if rows * width < count]
-    return [p for p in samples if _SAMPLE_OVERHEAD * p.cost < everything.cost] + [everything]
+def fits(objective: Objective, side: int, copies: int) -> bool:
+    """Say whether there is memory for so many square matrices, and they can be factored."""
+    return side <= _LARGEST_BLOCK and hessian_fits(objective.rows, copies * side**2)
 
 
-def _slowness(objective: Objective) -> float:
-    return 2 if objective.rows.dtype == torch.float64 else 1
+def gram_cost(objective: Objective, rows: int, width: int) -> float:
+    """Return the cost of gathering dense rows, multiplying them by themselves, and a factor."""
+    flops = 1.4 * rows * width**2 + 0.7 * width**3  # a factor runs at half a product's speed
+    elements = (rows * width + 2 * width**2) * _ELEMENTWISE / 2
+    return (_CALLS + (flops + elements) * objective.rows.dtype.itemsize / 4) / _product(objective)
+
+
+def _whole(objective: Objective) -> Plan:
+    rows, (outputs, width) = objective.rows, objective.shape
+    sample = HESSIAN_ROWS * outputs * width // objective.family.blocks
+    exact = 0.5 + hessian_cost(objective, rows.width, rows.count)
+    sampled = 4 + hessian_cost(objective, rows.width, sample)  # with the passes that choose it
+    if 2 * sampled < exact and sample <= largest_sample(rows) and objective.sums_over_rows:
+        return Plan("whole", sample, sampled, sampled)
+    return Plan("whole", rows.count, exact, 1 if exact <= CHEAP / 2 else exact)
+
+
+def _blocks(objective: Objective, blocks: int) -> Plan:
+    width, count = objective.shape[1], objective.rows.count
+    rows = min(_BLOCK_ROWS * width, max(_BLOCK_ROWS * width // 2, count // 3))
+    curved = min(rows, int(count / blocks**0.5))  # each of many classes curves in few of the rows
+    cost, upkeep = (2 + blocks * gram_cost(objective, some, width) for some in (curved, 0))
+    return Plan("blocks", rows, cost + 1, upkeep if objective.keeps_logits else cost)
+
+
+def _rotated(objective: Objective) -> Plan:
+    """Plan one block, its eigenvectors, and a pass that turns the rows to them."""
+    shared, width = _blocks(objective, 1), objective.shape[1]
+    flops = (20 * width + 2 * objective.rows.count) * width**2
+    cost = shared.cost + 2 + flops / _product(objective)
+    return Plan("rotated", shared.rows, cost, cost)
+
+
+def _product(objective: Objective) -> float:
+    rows, (outputs, width) = objective.rows, objective.shape
+    read, multiply = _ENTRY["dense" if rows.dense else "sparse"]
+    logits = (rows.count + width) * outputs
+    work = rows.entries * (read + outputs * multiply) + logits * _ELEMENTWISE
+    return _CALLS + work * rows.dtype.itemsize / 4

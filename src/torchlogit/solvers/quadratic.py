@@ -1,22 +1,28 @@
-"""Quadratic models of an objective, and their minimum with and without an L1 term."""
+"""Quadratic models of an objective, and their minimum under a penalty that has kinks."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from torchlogit.objective import sparse_hessian
 from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
-from torchlogit.solvers import sparse_hessian
-from torchlogit.solvers.linear_algebra import cholesky, largest_eigenvalue, solve
+from torchlogit.solvers.linear_algebra import (
+    Iterate,
+    cholesky,
+    conjugate_gradients,
+    inner,
+    largest_eigenvalue,
+    read,
+    scalar,
+)
 from torchlogit.solvers.preconditioners import survey
-from torchlogit.solvers.scalars import inner, scalar
 
 _TINY = 1e-30  # keeps the diagonal of an empty column positive
-_FACE_TOLERANCE, _FACE_PRODUCTS = 0.05, 60  # conjugate gradients on the nonzeros end at either
-_GAMBLES = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first zero
+_FACE_SHARE, _FACE_PRODUCTS = 0.0025, 60  # conjugate gradients on the nonzeros end at either
+_LENGTHS = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first zero
 _ROUNDS = 30  # of finding the nonzeros and solving for them
 _DESCENT_STEPS = 10  # in one round, unless the nonzeros settle sooner
 _POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
@@ -30,46 +36,48 @@ class ImplicitModel:
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
         self.objective, self.point = objective, objective.evaluate(theta)
         total, mean, spread = survey(objective, self.point, spread=True)
-        assert spread is not None
         coordinates = objective.coordinates
         squares = (spread + total[:, None] * (mean - coordinates.centre) ** 2) * coordinates.gain**2
         self.diagonal = with_bias(squares, total) + objective.penalty.l2 + _TINY
         self._damping = damping * self.diagonal
 
     def times(self, direction: Tensor) -> Tensor:
-        bent = self.objective.hessian_product(self.point, direction)
-        return bent.addcmul_(self._damping, direction)
+        product = self.objective.hessian_product(self.point, direction)
+        return product.addcmul_(self._damping, direction)
 
     def face_points(
         self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
     ) -> Iterator[Tensor]:
         """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
-        step = solve(
-            lambda v: self.times(v) * face,
-            lambda v: v / self.diagonal,
-            -slope * face,
-            _FACE_TOLERANCE,
-            _FACE_PRODUCTS,
-        )
+
+        def enough(iterate: Iterate) -> bool:
+            return iterate.products >= _FACE_PRODUCTS or read(iterate.share)[0] <= _FACE_SHARE
+
+        step = conjugate_gradients(
+            lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, enough
+        ).solution
         reach = _reach(theta, step, signs)
-        # Up to the first zero the model surely falls; further is a gamble that often pays.
+        # Up to the first zero the model surely falls; further often pays too.
         first = min(1.0, float(reach.min()))
-        for size in [*(size for size in _GAMBLES if size > first), first]:
+        for size in [*(size for size in _LENGTHS if size > first), first]:
             yield (theta + size * step).where(reach > size, 0)
 
 
 class ExplicitModel:
     """The Hessian as a matrix, so that the data is read once."""
 
-    def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
+    def __init__(self, blocks: Tensor, outputs: int) -> None:
+        self.blocks = blocks.cpu() if blocks.numel() <= _LARGEST_ON_HOST else blocks
+        self.diagonal = self.blocks.diagonal(dim1=1, dim2=2).reshape(outputs, -1)
+
+    @classmethod
+    def of(cls, objective: Objective, theta: Tensor, damping: float) -> "ExplicitModel":
         if sparse_hessian.pays(objective):
-            self.blocks = sparse_hessian.penalised_hessian(objective, theta)
+            blocks = sparse_hessian.penalised_hessian(objective, theta)
         else:
-            self.blocks = objective.penalised_hessian(theta)
-        if self.blocks.numel() <= _LARGEST_ON_HOST:
-            self.blocks = self.blocks.cpu()
-        diagonal = self.blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
-        self.diagonal = diagonal.reshape(theta.shape)
+            blocks = objective.penalised_hessian(theta)
+        blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
+        return cls(blocks, len(theta))
 
     def times(self, direction: Tensor) -> Tensor:
         return (direction.reshape(len(self.blocks), 1, -1) @ self.blocks).view_as(direction)
@@ -77,7 +85,7 @@ class ExplicitModel:
     def face_points(
         self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
     ) -> Iterator[Tensor]:
-        for method in (_drop_crossers, _follow_face):
+        for method in (_drop_crossers, _follow_active_set):
             point = theta.clone(memory_format=torch.contiguous_format)
             parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
             for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
@@ -109,7 +117,7 @@ def _drop_crossers(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor)
     return point
 
 
-def _follow_face(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
+def _follow_active_set(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
     """Take the Newton step. Where a coefficient reaches zero, pin it there and turn."""
     factor = cholesky(hessian, torch.float64)[0]
     step = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
@@ -139,15 +147,15 @@ def _reach(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
 Model = ImplicitModel | ExplicitModel
 
 
-class Lasso:
-    """Minimise gradient . d + d . H d / 2 + |start + d|_l1 over d.
+class Subproblem:
+    """Minimise gradient . d + d . H d / 2 + the penalty's kinks at start + d, over d.
 
     Proximal gradient steps find which coefficients are nonzero; Newton steps then solve for those.
     """
 
     def __init__(self, model: Model, penalty: Penalty, start: Tensor, gradient: Tensor) -> None:
         device, self.home = model.diagonal.device, start.device
-        self.model, self.penalty = model, replace(penalty, l1=penalty.l1.to(device))
+        self.model, self.penalty = model, penalty.to(device)
         self.theta, self.gradient = start.to(device), gradient.to(device)
         root = model.diagonal.rsqrt()
         self.rate = root**2 / largest_eigenvalue(
@@ -170,10 +178,10 @@ class Lasso:
     def _try(self, theta: Tensor) -> bool:
         """Move to `theta` if that lowers the model."""
         step = theta - self.theta
-        bent = self.model.times(step)
-        l1 = (self.penalty.l1 * (theta.abs() - self.theta.abs())).sum()
-        if lower := bool(inner(step, self.gradient + bent / 2) + scalar(l1) <= 0):
-            self.theta, self.gradient = theta, self.gradient + bent
+        product = self.model.times(step)
+        kinks = self.penalty.kink_rise(self.theta, theta)
+        if lower := bool(inner(step, self.gradient + product / 2) + scalar(kinks) <= 0):
+            self.theta, self.gradient = theta, self.gradient + product
         return lower
 
     def _descend(self) -> None:
@@ -184,7 +192,7 @@ class Lasso:
             ahead = self.theta + momentum * (self.theta - theta)
             slope = self.gradient + momentum * (self.gradient - gradient)
             theta, gradient = self.theta, self.gradient
-            if self._try(self.penalty.shrink(ahead - self.rate * slope, self.rate)):
+            if self._try(self.penalty.proximal(ahead - self.rate * slope, self.rate)):
                 run += 1
                 if run > 1 and torch.equal(theta.sign(), self.theta.sign()):
                     return
@@ -194,8 +202,7 @@ class Lasso:
                 self.rate = self.rate / 2
 
     def _solve_nonzeros(self) -> None:
-        signs = self.theta.sign() * (self.penalty.l1 > 0)
-        face, slope = (signs != 0) | (self.penalty.l1 == 0), self.gradient + self.penalty.l1 * signs
-        for point in self.model.face_points(self.theta, signs, face, slope):
+        free, signs, slope = self.penalty.face(self.theta)
+        for point in self.model.face_points(self.theta, signs, free, self.gradient + slope):
             if self._try(point):
                 break

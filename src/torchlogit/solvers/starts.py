@@ -1,75 +1,122 @@
-"""Smaller problems whose solutions start a fit close to its optimum."""
+"""Where a fit starts: at a guess, or at the optimum of a smaller problem."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from torchlogit.errors import ConvergenceError
 from torchlogit.matrix import kernels
 from torchlogit.matrix.chunk import join
 from torchlogit.matrix.dense import Dense
+from torchlogit.matrix.placement import hessian_fits
+from torchlogit.matrix.selection import FEWEST_SAMPLE_ROWS, drawn, largest_sample
 from torchlogit.objective.coordinates import Coordinates, bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective
-from torchlogit.objective.penalty import Penalty
+from torchlogit.objective.penalty import Penalty, Strengths
+from torchlogit.objective.precision import Accuracy
+from torchlogit.objective.problem import Problem
+from torchlogit.runtime import progress
+from torchlogit.solvers import plans, preconditioners
 from torchlogit.solvers.linear_algebra import cholesky
-from torchlogit.solvers.plans import gram_cost, hessian_fits, product_cost
+from torchlogit.solvers.newton import Newton
+from torchlogit.solvers.solver import Solver
 
 _SAMPLE_SHARE = 10  # a sample has at most one row in this many
-_SAMPLE_ENTRIES = 10**7  # and at most this many entries, as it is a copy
-_SAMPLE_GATHERS = 4  # it is one copy, so it may be this many times what a step gathers
-_FEWEST_SAMPLE_ROWS = 5000
-_SAMPLE_ROWS_PER_PARAMETER = 30  # with fewer, its optimum is not near that of all the rows
+_SAMPLE_ROWS = 30  # for each parameter; with fewer, its optimum is not near that of all the rows
+_ROUGH = Accuracy(math.inf, 1e-5, proved=False)  # so that its Hessian serves all the rows well
 _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without it takes
+_EPOCHS = 60  # a smaller problem that needs more is given up
 
 
-def sample_size(objective: Objective) -> int | None:
-    """How many rows to solve first, if there are enough for that to pay."""
-    rows, (outputs, width) = objective.rows, objective.shape
-    entries = _SAMPLE_GATHERS * rows.entries_at_once(_SAMPLE_ENTRIES // _SAMPLE_GATHERS)
-    size = min(rows.count // _SAMPLE_SHARE, entries * rows.count // max(1, rows.entries))
-    enough = max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
-    return size if size >= enough else None
+def solver_for(
+    problem: Problem,
+    strengths: Strengths,
+    guess: Tensor,
+    accuracy: Accuracy | None = None,
+    neighbour: Solver | None = None,
+) -> Solver:
+    """Return a solver that starts at the `guess`, unless that is no better than no features.
+
+    A `neighbour` has solved a similar problem of the same columns, and lends its preconditioner.
+    """
+    objective, cold = problem.objective(strengths), problem.start()
+    accuracy = accuracy or problem.precision.accuracy
+    if not objective.sums_over_rows:  # then its value cannot be had from losses, or from a sample
+        return Solver(objective, guess, accuracy)
+    if feature_part(guess).any():
+        solver = Solver(objective, guess, accuracy)
+        if neighbour and isinstance(neighbour.direction, Newton):
+            solver.direction = neighbour.direction.lent(neighbour.objective, objective)
+        if solver.point.value <= problem.base_loss:
+            return solver
+    if objective.penalty.smooth:
+        with suppress(ConvergenceError):
+            if start := _from_sample(objective, cold, accuracy) or _from_span(
+                objective, cold, accuracy
+            ):
+                return start
+    return Solver(objective, cold, accuracy)
 
 
-@dataclass(frozen=True)
-class Span:
-    """With fewer rows than features, the same problem with a feature for each row.
+def _from_sample(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver | None:
+    """With many rows for each parameter, solve some of them, and go on with their Hessian."""
+    rows = objective.rows
+    size = min(rows.count // _SAMPLE_SHARE, largest_sample(rows))
+    if size < max(FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS * cold.numel()):
+        return None
+    losses = list(objective.base_losses(bias_part(cold)))
+    base_loss = rows.mean_of(losses)
+    sample = replace(objective, rows=drawn(rows, losses, size))
+    few = _from_sample(sample, cold, _ROUGH) or Solver(sample, cold, _ROUGH)
+    with progress.stage("a sample"):
+        few.run(_EPOCHS)
+    if few.point.is_separated:
+        return None
+    if few.objective.rows.dtype == torch.float64:
+        objective = objective.in_float64()
+    solver, plan = Solver(objective, few.theta, accuracy), plans.ladder(objective)[-1]
+    if not solver.point.value <= base_loss:
+        return None
+    if plan.kind == "whole":
+        with torch.inference_mode():
+            hessian = preconditioners.of_hessian(few.objective, few.point, objective.penalty.l2)
+        solver.direction = Newton(plan, hessian)
+    return solver
+
+
+def _from_span(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver | None:
+    """With fewer rows than features, solve the same problem with a feature for each row.
 
     An L2-penalised optimum is a combination of the rows (the representer theorem). If L is the
     Cholesky factor of the rows' inner products, its rows are those rows in an orthonormal basis.
     """
+    rows, stored, l2 = objective.rows, objective.coordinates, feature_part(objective.penalty.l2)
+    wide = rows.dense and rows.count < rows.width and rows.ranks.size == 1
+    if not (wide and plans.gram_cost(objective, rows.width, rows.count) <= _SPAN_PRODUCTS):
+        return None
+    if not (hessian_fits(rows, 3 * rows.entries) and l2.min() > 0):
+        return None
+    chunk = join(list(rows))
+    x = chunk.x.dense()
+    mean = x.mean(0) * stored.intercept
+    scale = l2.rsqrt() * stored.gain
+    scaled = (x - mean).mul_(scale.to(x.dtype))
+    factor = cholesky(kernels.gram(scaled.T), x.dtype)[0].contiguous()
 
-    objective: Objective
-    expand: Callable[[Tensor], Tensor]  # from its theta to the original's
-
-    @classmethod
-    def of(cls, objective: Objective) -> "Span | None":
-        rows, l2 = objective.rows, feature_part(objective.penalty.l2)
-        cost = gram_cost(objective, rows.width, rows.count)
-        cheap = cost <= _SPAN_PRODUCTS * product_cost(objective)
-        wide = rows.dense and rows.count < rows.width and rows.ranks.size == 1
-        if not (wide and cheap and hessian_fits(objective, rows.entries) and l2.min() > 0):
-            return None
-        chunk, stored = join(list(rows)), objective.coordinates
-        x = chunk.x.dense()
-        mean = x.mean(0) * stored.intercept
-        scale = l2.rsqrt() * stored.gain
-        scaled = (x - mean).mul_(scale.to(x.dtype))
-        factor = cholesky(kernels.gram(scaled.T), x.dtype)[0]
-
-        def expand(theta: Tensor) -> Tensor:
-            shares = torch.linalg.solve_triangular(
-                factor.T.double(), feature_part(theta).T, upper=True
-            )
-            weight = (shares.T.to(x.dtype) @ scaled).double() * scale
-            return with_bias(weight, bias_part(theta) - weight @ mean.double())
-
-        zeros = rows.zeros(len(x))
-        coordinates = Coordinates.stored(zeros, zeros == 0, intercept=stored.intercept)
-        l2 = with_bias(zeros + 1, bias_part(objective.penalty.l2))
-        few = rows.with_chunks([chunk.with_x(Dense(factor.contiguous()))])
-        few = replace(few, width=len(x), columns=None, shift=None)
-        return cls(
-            Objective(few, objective.family, Penalty(l2, 0 * l2, False), coordinates), expand
-        )
+    zeros, few = rows.zeros(len(x)), rows.with_chunks([chunk.with_x(Dense(factor))])
+    spanned = Objective(
+        replace(few, width=len(x), columns=None, shift=None),
+        objective.family,
+        Penalty(with_bias(zeros + 1, bias_part(objective.penalty.l2))),
+        Coordinates.stored(zeros, zeros == 0, intercept=stored.intercept),
+        means=with_bias(zeros, 0.0),
+        variances=with_bias(factor.square().mean(0).double(), 1.0),
+    )
+    start = with_bias(feature_part(cold)[:, : len(x)], bias_part(cold))
+    theta = Solver(spanned, start, accuracy._replace(proved=False)).run(_EPOCHS)
+    shares = torch.linalg.solve_triangular(factor.T.double(), feature_part(theta).T, upper=True)
+    weight = (shares.T.to(x.dtype) @ scaled).double() * scale
+    return Solver(objective, with_bias(weight, bias_part(theta) - weight @ mean.double()), accuracy)

@@ -10,7 +10,7 @@ from torchlogit.model.regression import LogisticRegression
 from torchlogit.objective.problem import Problem
 from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.solvers import Solver
+from torchlogit.solvers.solver import Solver
 from torchlogit.training.job import Job
 from torchlogit.training.loaders import AllRows
 

@@ -11,7 +11,8 @@ from torchlogit.model.families import Family
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.problem import Problem
-from torchlogit.solvers import Solver, accuracy_of, make_solver
+from torchlogit.solvers.solver import Solver
+from torchlogit.solvers.starts import solver_for
 from torchlogit.training.loggers import Loggers
 
 
@@ -48,11 +49,11 @@ class Validation:
         return (variance / max(1, self.rows.total - 1)) ** 0.5
 
     def _mean(self, weight: Tensor, bias: Tensor, of: Callable[[Tensor], Tensor]) -> float:
-        weight, total = self.encoder.extend(weight), self.rows.zeros()
-        for chunk in self.rows:
-            losses = self.family.loss(chunk.logits(weight, bias), chunk.targets)
-            total += chunk.weighted(of(losses)).sum()
-        return self.rows.ranks.sum(total)[0].item() / self.rows.total
+        weight = self.encoder.extend(weight)
+        return self.rows.mean_of(
+            chunk.weighted(of(self.family.loss(chunk.logits(weight, bias), chunk.targets)))
+            for chunk in self.rows
+        )
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ class Job:
 
     def solver(self, *, shortcuts: bool = True) -> Solver:
         """Early stopping needs the whole way from the start, so it takes no `shortcuts`."""
-        return make_solver(self.objective(), self.start, accuracy_of(self.problem), shortcuts)
+        if shortcuts:
+            return solver_for(self.problem, self.strengths, self.start)
+        accuracy = self.problem.precision.accuracy
+        return Solver(self.objective(), self.start, accuracy, long_steps=False)
 
 
 @dataclass(frozen=True)

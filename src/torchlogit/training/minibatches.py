@@ -18,6 +18,7 @@ from torchlogit.model.regression import LogisticRegression
 from torchlogit.objective.coordinates import Coordinates, feature_part
 from torchlogit.objective.objective import Point
 from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime import progress
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.solvers.rates import ADAM_BETAS, MOMENTUM, Landscape
 from torchlogit.training.job import Job
@@ -73,13 +74,14 @@ class Minibatches:
         """Judge the epoch on all the rows, set the next one's rate, and return the loss."""
         coefficients = (each.to(self.problem.rows.device) for each in self.model.coefficients())
         point = self.objective.evaluate(self.problem.coordinates.theta(*coefficients))
-        if self.objective.penalty.has_l1:
+        if not self.objective.penalty.smooth:
             point = self._proximal_step(point)
         if not point.value <= _BLOWN_UP * self.yardstick:
             raise self._diverged(point.value)
         self.brake = min(1.0, self.brake * (_BRAKE if point.value > self.value else _RELEASE))
         self.value = point.value
         self.loader.epoch += 1
+        progress.report_count("epoch", self.loader.epoch, self.epochs)
         cosine = (1 + math.cos(math.pi * self.loader.epoch / self.epochs)) / 2
         self.optimiser.param_groups[0]["lr"] = self.lr * cosine * self.brake
         return point.loss
@@ -98,7 +100,7 @@ class Minibatches:
     def _proximal_step(self, point: Point) -> Point:
         """Subgradients leave a coefficient hovering near zero; this step lands on it."""
         rate = self.landscape.scale**2 / (2 * self.landscape.smoothness)
-        theta = self.objective.penalty.shrink(point.theta - rate * point.gradient, rate)
+        theta = self.objective.penalty.proximal(point.theta - rate * point.gradient, rate)
         self.model.assign(*self.problem.coordinates.coefficients(theta))
         return self.objective.evaluate(theta)
 

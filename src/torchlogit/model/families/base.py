@@ -149,7 +149,16 @@ class Family(ABC):
 
     @abstractmethod
     def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
-        """Write out the second derivative of dense rows' weighted loss. (blocks, size, size)"""
+        """Write out the second derivative of dense rows' weighted loss. It may overwrite `x`.
+
+        (rows, columns) -> (blocks, size, size), where a block has its outputs' columns in turn.
+        """
+
+    def fill_flat_directions(self, hessian: Tensor, ridge: Tensor) -> None:  # noqa: B027
+        """Give a Hessian curvature in the directions that `centred` takes away, and no others.
+
+        It already holds `ridge`, which is (features + 1,).
+        """
 
     @abstractmethod
     def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> "Chances":

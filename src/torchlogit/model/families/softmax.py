@@ -79,6 +79,15 @@ class Softmax(Family):
         diagonal.copy_(-blocks.sum(2).permute(1, 2, 0))
         return blocks.view(1, classes * width, classes * width)
 
+    def fill_flat_directions(self, hessian: Tensor, ridge: Tensor) -> None:
+        grid = hessian.view(self.classes, len(ridge), self.classes, -1).diagonal(dim1=1, dim2=3)
+        own = grid.diagonal().T  # (classes, features + 1)
+        # With no ridge, any outer product leaves the solution's differences alone. This one keeps
+        # the matrix well conditioned even if a class has almost no weight.
+        scaled = own * own.sum(0).clamp(min=torch.finfo(own.dtype).tiny).rsqrt()
+        vector = scaled.where(ridge == 0, own.amin(0).sqrt())
+        grid += vector[:, None] * vector
+
     def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:
         mean = torch.linalg.vecdot(curvature, change, dim=1)[:, None]
         return Chances(without_negligible(curvature, curvature), change - mean)

@@ -63,6 +63,8 @@ class YesNo(Family):
 
     def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
         roots = (curvature * weights[:, None]).sqrt_()
+        if self.outputs == 1:
+            return kernels.gram(x.mul_(roots))[None]
         return torch.stack([kernels.gram(x * root[:, None]) for root in roots.T])
 
     def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:

@@ -53,12 +53,11 @@ class Axes:
         along, l2 = mean, feature_part(batch.l2)
         if self.basis is not None:
             along, l2 = mean @ self.basis, l2 @ self.basis.square()
-        spread = spread_about_mean(squares, total[..., None] * along.square())
+        spread = spread_about_mean(squares, total[..., None] * along.square(), sums.dtype)
         inverse = with_bias(spread.add_(l2).reciprocal_(), batch.intercept / total)
         return Preconditioner(
             with_bias(mean, 0.0),
             inverse.mul_(batch.present),
-            coupled=batch.family.relative,
             basis=self.basis,
         )
 

@@ -18,7 +18,7 @@ def pays(objective: Objective) -> bool:
     """Whether `penalised_hessian` serves this objective, and is faster than the dense product."""
     rows = objective.rows
     thin = not rows.dense and rows.entries <= _DENSEST * rows.count * rows.width
-    return thin and rows.device.type == "cpu" and not objective.family.relative
+    return thin and rows.device.type == "cpu" and objective.family.blocks == objective.shape[0]
 
 
 def penalised_hessian(objective: Objective, theta: Tensor) -> Tensor:
