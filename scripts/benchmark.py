@@ -20,11 +20,22 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 #: The ratio to the fastest peer that each race aims for.
 TARGETS = {"fashion": 12, "meanings": 5, "glosses": 25, "reviews": 4, "flights": 12, "adult": 2.5}
 TARGETS |= {"spambase": 2.5, "sms": 1.5, "voices": 1, "tall": 8, "wide": 6, "probe": 15, "text": 5}
+DEFAULT = "default_"  # before a problem's name, for the call with no keywords
 PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 
 
 def main() -> None:
-    from benchmarks import chart, formulas, interfaces, judging, many, real_data, resources, tasks
+    from benchmarks import (
+        chart,
+        default_call,
+        formulas,
+        interfaces,
+        judging,
+        many,
+        real_data,
+        resources,
+        tasks,
+    )
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
@@ -34,6 +45,7 @@ def main() -> None:
     others = tasks.ALL | resources.ALL | {"splines": formulas.splines, "growth": judging.growth}
     groups = {
         "real": list(real_data.PROBLEMS),
+        "default": [f"{DEFAULT}{name}" for name in default_call.NAMES],
         "synthetic": list(SYNTHETIC),
         "interfaces": list(interfaces.ALL),
         "many": list(many.ALL),
@@ -50,12 +62,17 @@ def main() -> None:
     for name in arguments.names:
         if name in others:
             line = f"{name}: {others[name]()}"
+        elif name.startswith(DEFAULT):
+            workload = real_data.workload(name.removeprefix(DEFAULT))
+            line = default_call.row(name, workload, arguments.longest, arguments.peer)
         elif name in timings:
             timing, target = timings[name]
             line = timing().row(name, target)
         else:
             workload = SYNTHETIC[name]() if name in SYNTHETIC else real_data.workload(name)
-            races[name] = race(workload, arguments.longest, traced=bool(arguments.chart))
+            races[name] = race(
+                workload, arguments.longest, arguments.peer, traced=bool(arguments.chart)
+            )
             line = races[name].result().row(name, TARGETS.get(name))
         print(line, flush=True)
     if arguments.chart:
@@ -70,6 +87,7 @@ def parse(groups: dict[str, list[str]]) -> argparse.Namespace:
     parser.add_argument("--data", help="folder with adult_train.csv, spambase.csv and sms_spam.tsv")
     parser.add_argument("--chart", type=Path, help="draw distance from the optimum against time")
     parser.add_argument("--longest", type=float, default=200, help="seconds for one run of a peer")
+    parser.add_argument("--peer", action="append", default=[], help="race only these; repeatable")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"unknown benchmark: {' '.join(unknown)}")

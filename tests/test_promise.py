@@ -85,6 +85,21 @@ def test_wide_sparse_rows_with_nearly_duplicate_columns_reach_the_optimum(seed):
     assert gap_of(case, case.fit()) <= 1e-6
 
 
+@pytest.mark.parametrize("size", [1e20, 1e24, 1e30, 9.97e36])
+@pytest.mark.parametrize("decay", [1e-3, 1e-15])
+def test_one_enormous_cell_gives_the_optimum_or_an_error(size, decay):
+    x, y = problem(500, 5, signal=3)
+    x[:, 4] = x[:, 3]
+    others = plain_fit(x[1:], y[1:], weight_decay=decay * 500 / 499)
+    x[0, 0], y[0] = size, others.weight[0, 0] > 0  # so that this row costs nothing
+    try:
+        fitted = plain_fit(x, y, weight_decay=decay)
+    except torchlogit.ConvergenceError:
+        assert size > 1e25
+    else:
+        assert fitted.weight[0, :3].tolist() == approx(others.weight[0, :3].tolist(), abs=1e-5)
+
+
 def test_a_large_fit_with_an_offset_that_is_not_centred_only_moves_its_bias():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(700_000, 3)).astype("f4"), random.random(700_000) < 0.05

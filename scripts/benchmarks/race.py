@@ -70,23 +70,32 @@ def fit(workload: Workload, **options: Any) -> Any:
 def race(
     workload: Workload, longest: float, entrants: Sequence[str] = (), *, traced: bool = False
 ) -> Race:
-    """A peer's run is stopped after `longest` seconds, or once it is sure to lose to another."""
     fit(workload.rows(slice(None, None, 1 + len(workload.y) // 3000)))  # warms the imports
     seconds, fitted = best_time(lambda: fit(workload))
     trace = Trace()
     if traced:
         fit(workload, trainer={"callbacks": [trace]})
     result = Race(
-        f"{len(workload.y):,} x {workload.x.shape[1]:,}"
-        + (f", {workload.classes} classes" if workload.classes > 2 else ""),
+        shape_of(workload),
         seconds,
         workload.objective(fitted.weight.numpy(), fitted.bias.numpy()),
         [(moment, workload.objective(*coefficients)) for moment, coefficients in trace.points],
         {},
         longest,
     )
+    race_peers(result, workload, entrants)
+    return result
+
+
+def shape_of(workload: Workload) -> str:
+    classes = f", {workload.classes} classes" if workload.classes > 2 else ""
+    return f"{len(workload.y):,} x {workload.x.shape[1]:,}{classes}"
+
+
+def race_peers(result: Race, workload: Workload, entrants: Sequence[str]) -> None:
+    """A peer's run is stopped after the longest time allowed, or once it is sure to lose."""
     for name in entrants or peers.entrants(workload):
-        patience = result.finishers()[0][0] if result.finishers() else longest
+        patience = result.finishers()[0][0] if result.finishers() else result.longest
         try:
             with closing(peers.attempts(name, workload, patience)) as attempts:
                 for run in attempts:
@@ -96,7 +105,6 @@ def race(
         except peers.Failure:
             result.failed.append(name)
     _repeat_finalists(result, workload)
-    return result
 
 
 def _repeat_finalists(result: Race, workload: Workload) -> None:

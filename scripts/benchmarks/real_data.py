@@ -21,6 +21,7 @@ from benchmarks.workloads import Workload
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "torchlogit-workloads")
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+LANGUAGE_MODEL = "distilbert/distilgpt2"
 Labelled = tuple[Any, Any]
 
 
@@ -94,6 +95,24 @@ def meanings() -> Labelled:
     return torch.cat(means).numpy()[shuffled], table["kind"].to_numpy()[shuffled]
 
 
+def tokens() -> Labelled:
+    """Return a layer's state at each token of some reviews, labelled by a common next token."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    reviews, window, layer, classes = 180, 64, 4, 300
+    texts = review_table()["text"].sample(reviews, random_state=0)
+    ids = np.concatenate(AutoTokenizer.from_pretrained(LANGUAGE_MODEL)(list(texts))["input_ids"])
+    windows = torch.from_numpy(ids[: len(ids) - len(ids) % window].reshape(-1, window))
+    model, states = AutoModel.from_pretrained(LANGUAGE_MODEL), []
+    with torch.inference_mode():
+        for some in windows.split(16):
+            states.append(model(some, output_hidden_states=True).hidden_states[layer][:, :-1])
+    following = pd.Series(windows[:, 1:].flatten().numpy())
+    kept = following.isin(following.value_counts().index[:classes]).to_numpy()
+    return torch.cat(states).flatten(0, 1).numpy()[kept], following[kept]
+
+
 def glosses() -> Labelled:
     table = gloss_table()
     return _tf_idf(table["text"]), table["kind"]
@@ -137,7 +156,14 @@ def voices() -> Labelled:
 PROBLEMS: dict[str, tuple[Callable[[], Labelled], float]] = {
     build.__name__: (build, c)
     for build, c in (
-        *((fashion, 0.1), (meanings, 1), (glosses, 10), (reviews, 10), (flights, 1)),
+        *(
+            (fashion, 0.1),
+            (meanings, 1),
+            (tokens, 0.01),
+            (glosses, 10),
+            (reviews, 10),
+            (flights, 1),
+        ),
         *((adult, 1), (spambase, 1), (sms, 10), (voices, 0.1)),
     )
 }

@@ -34,7 +34,11 @@ def stage(name: str, *, show: bool = False) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    bar = outer.bar if outer else tqdm(total=1, file=sys.stderr, bar_format=_FORMAT, miniters=0)
+    bar = (
+        outer.bar
+        if outer
+        else tqdm(desc=name, total=1, file=sys.stderr, bar_format=_FORMAT, miniters=0)
+    )
     names = (*(outer.names if outer else ()), name)
     token = _SHOWN.set(_Shown(bar, names))
     try:
@@ -50,7 +54,8 @@ def stage(name: str, *, show: bool = False) -> Iterator[None]:
 
 def end_line() -> None:
     """Leave the bar's line as it is, so that other output can follow. It goes on below that."""
-    if _SHOWN.get():
+    if shown := _SHOWN.get():
+        shown.bar.refresh()
         print(file=sys.stderr)
 
 

@@ -27,6 +27,7 @@ from torchlogit.solvers import plans
 from torchlogit.solvers.linear_algebra import inner, read, scalar
 from torchlogit.solvers.preconditioners import of_hessian
 
+_LARGEST_CHANGE = 0.5  # an outlier gives just over 1, which rounding could bring just under
 _MARGIN = 2.5  # between a bound that is foreseen and the one that is wanted
 _SPARE_FOR_A_PRODUCT = 1000  # so at a gap 1e5 times the estimate, a proof may cost 100 products
 _GROWTH = 6  # of the number of columns, from one try to the next
@@ -38,8 +39,7 @@ def duality_gap(
     """Bound the relative distance. It may be infinite, if it would have been above the wanted one.
 
     A fit that is `exhausted` can go no further in float64, so any effort is worth making. Its
-    decrement is believed if the Hessian is singular to that precision, or if there is no penalty,
-    as rows that can be separated would otherwise never let it end.
+    Hessian is believed even if it is singular to that precision.
     """
     centred = _centred(objective, objective.penalty.violation(point.theta, point.gradient))
     rough = _penalty_gap(objective, point, centred)
@@ -122,9 +122,9 @@ def _proved(
     own = hessian.solve(objective.family, violation[:, places].to(few.rows.dtype))
     step.index_copy_(1, places, -own.double())
     change = _largest_change(few, there, step, bias_only=not len(columns))
-    if exhausted and not (hessian.sound and point.value > point.loss):
-        change = 1.0
-    elif not (hessian.sound and change <= 1):
+    if exhausted and not (penalty.firmness * feature_part(objective.coordinates.free)).any():
+        change = _LARGEST_CHANGE  # as rows that can be separated would never let the fit end
+    if not ((hessian.sound or exhausted) and change <= _LARGEST_CHANGE):
         return math.inf
     gap = (1 + change) / 2 * abs(read(inner(violation, step))[0]) / point.scale
     if len(columns) == objective.rows.width:

@@ -99,7 +99,8 @@ class Newton:
             self.staleness += 1
         else:
             self.damping /= _DAMPING_DECAY if length == 1 else _DAMPING_DECAY**2
-        if length < _BLOCKED and self.decrement > TOLERANCE:  # and not by rounding
+        # Nearer the optimum than the usual tolerance, it is rounding that cuts a step short.
+        if length < _BLOCKED and self.decrement > TOLERANCE:
             self._damp(objective, before, point.theta - before.theta)
         if not length:  # which may be the fault of blocks that have lost their digits
             self.blocks = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -55,7 +56,7 @@ class Solver:
         self.objective, self.accuracy, self.long_steps = objective, accuracy, long_steps
         self.direction: Direction = Newton() if objective.penalty.smooth else Proximal()
         self.losses: list[float] = []  # the mean log loss after each epoch
-        self.estimates: list[float] = []  # of the distance, since the last step that gained
+        self.estimates: list[float] = []  # of the distance since the last gain; none before a step
         self.converged = False
         theta = start * objective.coordinates.free
         if objective.penalty.smooth:  # as the optimum is, and no step would make it so
@@ -136,7 +137,8 @@ class Solver:
         self.estimates.append(estimate)
         standing = Standing(
             estimate=estimate,
-            idle=len(self.estimates) - 1,
+            # One that doubles is progress too: an outlier is giving up the curvature that it hid.
+            idle=sum(not later > 2 * earlier for earlier, later in pairwise(self.estimates)),
             epochs=len(self.losses),
             dtype=objective.rows.dtype,
             too_coarse=self.direction.too_coarse,

@@ -19,7 +19,7 @@ class Standing(NamedTuple):
     """What is known of a fit after a step."""
 
     estimate: float  # of the distance, which may be far too small
-    idle: int  # the latest steps that neither lowered the objective nor halved the estimate
+    idle: int  # the latest steps that neither lowered the objective nor moved the estimate far
     epochs: int
     dtype: torch.dtype
     too_coarse: bool  # whether the Hessian has directions that this dtype cannot see

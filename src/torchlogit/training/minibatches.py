@@ -20,9 +20,9 @@ from torchlogit.objective.objective import Point
 from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime import progress
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.solvers.rates import ADAM_BETAS, MOMENTUM, Landscape
 from torchlogit.training.job import Job
 from torchlogit.training.loaders import ShuffledBatches
+from torchlogit.training.rates import ADAM_BETAS, MOMENTUM, Landscape
 
 _BRAKE, _RELEASE = 0.5, 1.1  # on the rate, after an epoch that raised the objective or lowered it
 _BLOWN_UP = (
