@@ -28,8 +28,9 @@ _SAVED = 0.4  # the share of the products to come that a new preconditioner is e
 _FAST = 0.02  # the share of the distance that a step leaves if its Hessian is nearly right
 _MOVED = 0.2  # a fall of the objective, after which the curvature has changed
 _BLOCKED = 0.1  # a step that must be cut to this length has run into rows that it could not see
+_MENDED_EARLY = 3  # times sooner than products would repay it, as fresh blocks also step better
 _FIRST_DAMPING = 200  # as a ridge on standardised columns, for the summed loss
-_DAMPING_DECAY = 3  # for each whole step, and twice for a longer one
+_DAMPING_DECAY = 3  # for each whole step, and twice for one that was stretched or gained little
 _STEP_PRODUCTS = 1000  # the most in one step, even with nothing better to be had
 
 
@@ -98,7 +99,8 @@ class Newton:
         if length < 1:  # the step flung some rows, whose curvature is now quite different
             self.staleness += 1
         else:
-            self.damping /= _DAMPING_DECAY if length == 1 else _DAMPING_DECAY**2
+            held_back = length > 1 or fall < _FAST**2
+            self.damping /= _DAMPING_DECAY**2 if held_back else _DAMPING_DECAY
         # Nearer the optimum than the usual tolerance, it is rounding that cuts a step short.
         if length < _BLOCKED and self.decrement > TOLERANCE:
             self._damp(objective, before, point.theta - before.theta)
@@ -121,10 +123,10 @@ class Newton:
         self.blocks = state["blocks"] and Blocks(**state["blocks"])
 
     def _damp(self, objective: Objective, before: Point, taken: Tensor) -> None:
-        """Raise the damping to what would have kept a step as short as the one that was `taken`."""
+        """Raise the damping until a step like the last would no longer count as blocked."""
         fall, size = read(inner(before.gradient, taken), inner(taken * objective.variances, taken))
         if fall < 0 < size:
-            self.damping = max(self.damping, min(1, -fall / size))
+            self.damping = max(self.damping, min(1, _BLOCKED * -fall / size))
         else:  # no length helped
             self.damping = max(
                 _DAMPING_DECAY**4 * self.damping, before.scale * self.decrement / 100
@@ -136,7 +138,8 @@ class Newton:
     def _price(self, fall: float) -> float:
         """Return the products that a preconditioner should serve, before it is worth renewing."""
         if self.blocks:  # the share of the rows to mend is about twice the root of the fall
-            return min(self.plan.cost, self.plan.upkeep + 2 * fall**0.5 * self.plan.cost) / 2
+            cost = self.plan.upkeep + 2 * fall**0.5 * self.plan.cost
+            return min(self.plan.cost, cost) / _MENDED_EARLY
         return self.plan.upkeep
 
     def _goal(self, accuracy: Accuracy, gap: float) -> float:
@@ -216,7 +219,8 @@ class Newton:
             # The quadratic model's own error is some ten times the square of its gain. While that
             # is over the goal, another step is needed however well this one is solved.
             if 10 * gain**2 > goal:
-                return share <= forcing(gain)
+                # If the last step fell far short of its model, exactness would be wasted.
+                return share <= max(forcing(gain), forcing(1) * min(1, self.contraction))
             left = 2 * share * self.decrement  # with a margin, to spare one more step
             if share > forcing(1) or left > accuracy.estimate:
                 return False
