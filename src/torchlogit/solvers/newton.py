@@ -20,7 +20,14 @@ from torchlogit.runtime.devices import rough_products
 from torchlogit.solvers import blocks, duality, plans, preconditioners
 from torchlogit.solvers.blocks import Blocks
 from torchlogit.solvers.line_search import Step
-from torchlogit.solvers.linear_algebra import Iterate, conjugate_gradients, forcing, inner, read
+from torchlogit.solvers.linear_algebra import (
+    Iterate,
+    Operator,
+    conjugate_gradients,
+    forcing,
+    inner,
+    read,
+)
 from torchlogit.solvers.plans import CHEAP, Plan
 from torchlogit.solvers.preconditioners import Preconditioner
 
@@ -194,22 +201,36 @@ class Newton:
         (product,) = read(inner(gradient, self._descent))
         self.decrement = abs(product) / 2 / point.scale  # rounding can give it either sign
 
+    def _damped(self, objective: Objective, point: Point) -> Operator:
+        """Return the product with the Hessian and the damping.
+
+        What is damped of the bias is the logit at the columns' means, as the preconditioner has it.
+        """
+        times = partial(objective.hessian_product, point)
+        if not self.damping:
+            return times
+        ridge = with_bias(feature_part(objective.variances), 0.0).to(objective.rows.dtype)
+        mean = with_bias(feature_part(objective.means), 1.0).to(ridge)
+        mean *= objective.coordinates.intercept
+
+        def damped(direction: Tensor) -> Tensor:
+            product = times(direction).addcmul_(ridge, direction, value=self.damping)
+            return product.addr_(direction @ mean, mean, alpha=self.damping)
+
+        return damped
+
     def _solve(
         self, objective: Objective, point: Point, accuracy: Accuracy, gap: float
     ) -> Step | None:
         """Return the step that conjugate gradients find, unless rounding defeats them."""
         assert self.preconditioner is not None
         dtype, goal = objective.rows.dtype, self._goal(accuracy, gap)
-        damping = (self.damping * objective.variances).to(dtype) if self.damping else None
+        times = self._damped(objective, point)
         better = [plan.cost for plan in self._ladder if plan.rank > self.plan.rank]
         if self.staleness and self.plan.rank:  # so is a new one of the same kind
             better.append(2 * self._price(0))
         allowed = max(CHEAP, min([_STEP_PRODUCTS, *better]))
         gain = 0.0  # relative to the objective
-
-        def times(direction: Tensor) -> Tensor:
-            product = objective.hessian_product(point, direction)
-            return product if damping is None else product.addcmul_(damping, direction)
 
         def enough(iterate: Iterate) -> bool:
             nonlocal gain
