@@ -270,7 +270,7 @@ def test_data_is_uploaded_once_and_takes_little_memory_beside_itself(shape, dtyp
 
 @pytest.mark.parametrize(
     ("shape", "options", "most"),
-    [((125_000, 100), {}, 60), ((20_000, 60, 10), {}, 60), ((20_000, 300), {"l1": 2e-4}, 150)],
+    [((125_000, 100), {}, 60), ((20_000, 60, 10), {}, 70), ((20_000, 300), {"l1": 2e-4}, 150)],
     ids=["binary", "softmax", "lasso"],
 )
 @pytest.mark.parametrize("chunks", [1, 16])

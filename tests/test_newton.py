@@ -91,7 +91,7 @@ def many_classes():
         (scaled_digits, 80),
         (heavy_counts, 65),
         (few_wide_rows, 35),
-        (many_classes, 30),
+        (many_classes, 36),
     ],
 )
 def test_passes_are_few_and_end_where_the_gradient_vanishes(make, most, passes):

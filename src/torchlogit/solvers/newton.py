@@ -90,7 +90,8 @@ class Newton:
             self._measure(objective, point)
         gap = 0.0
         # A fit that goes on to the last digits will have its proof before it gets there.
-        if self.decrement < _FAST and accuracy.estimate > accuracy.gap**2:
+        near = self.decrement < _FAST or (accuracy.proved and accuracy.gap > TOLERANCE)
+        if near and accuracy.estimate > accuracy.gap**2:
             gap = duality.rough_gap(objective, point, point.gradient)
         if plan := self._due(self._goal(accuracy, gap)):
             self._refresh(objective, point, plan)
