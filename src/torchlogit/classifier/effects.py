@@ -99,7 +99,7 @@ def _with_partners(encoder: TableEncoder, columns: list[str]) -> list[str]:
 def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
     """One for each output. A softmax's are measured against the mean of its classes."""
     outputs = len(model.weight)
-    contrasts = model.family.centred(torch.eye(outputs, dtype=x.dtype))
+    contrasts = model.family.centre(torch.eye(outputs, dtype=x.dtype))
     lines = []
     for label, contrast in zip(model.output_names[:_MOST_LINES], contrasts, strict=False):
         reach = None

@@ -1,6 +1,5 @@
 """From labelled data to the encoded chunks that a solver reads."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torchlogit.data.labelled import LabelledData, row_index
 from torchlogit.data.spool import spooled
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
-from torchlogit.matrix.chunk import Chunk, rows_in_cache
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import share_memory
 from torchlogit.matrix.placement import placed
 from torchlogit.matrix.rows import Rows
@@ -37,7 +36,7 @@ def rows_of(
     else:  # training finds values that are not finite while it measures the columns
         pieces = encoder.encode(data.source, active)
     mask = data.active if masked else None
-    chunks = (chunk for piece in pieces for chunk in _chunks(data, piece, mask, device))
+    chunks = (_chunk(data, piece, mask) for piece in pieces)
     views = isinstance(data.source, Array) and (masked or data.active is None)
     streamed, ranks = data.source.streamed, data.source.ranks
     kept = spooled(chunks) if streamed and not views else list(chunks)
@@ -61,9 +60,7 @@ def _masked(data: LabelledData, rows: Rows) -> Rows:
     return replace(rows.with_chunks(chunks), shared=True)
 
 
-def _chunks(
-    data: LabelledData, piece: Encoded, mask: np.ndarray | None, device: torch.device
-) -> Iterator[Chunk]:
+def _chunk(data: LabelledData, piece: Encoded, mask: np.ndarray | None) -> Chunk:
     ids, home = piece.ids, piece.x.values.device
     index = row_index(ids)
     weights = None if data.weights is None else data.weights[index]
@@ -75,9 +72,4 @@ def _chunks(
     weight, offset = (
         v if v is None else share_memory(v).to(home, non_blocking=True) for v in (weights, offsets)
     )
-    whole = Chunk(piece.x, targets, weight, ids, offset)
-    step = max(rows_in_cache(len(data.classes)), piece.x.chunk_rows(0))
-    if len(whole) <= step or device.type != "cpu":  # where `placed` cuts them
-        yield whole
-    else:
-        yield from (whole.take(slice(at, at + step)) for at in range(0, len(whole), step))
+    return Chunk(piece.x, targets, weight, ids, offset)

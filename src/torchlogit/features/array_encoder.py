@@ -23,6 +23,7 @@ from torchlogit.features.graph import Graph
 from torchlogit.features.protocol import Encoded
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.options.groups import Options
+from torchlogit.runtime.lanes import even_slices
 from torchlogit.sources.arrays import Array, canonical_csr
 from torchlogit.sources.protocol import Source
 
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 _CPU_ENTRIES = 2**21  # a chunk that stays in cache between its two products
 _SCORING_ENTRIES = 2**19  # and one that stays there beside its float64 copy
 _GPU_ENTRIES = 2**26  # a chunk large enough to hide the cost of launching its kernels
-_ROW_MULTIPLE = 64  # chunks of such a length start on aligned memory, whatever their width
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,8 @@ class ArrayEncoder:
     ) -> Iterator[Encoded]:
         assert isinstance(source, Array), "prepare the source first"
         share = source.ranks.share(source.rows)
-        step = _chunk_rows(source, scoring)
-        for start in range(share.start, share.stop, step):
-            stop = min(start + step, share.stop)
-            encoded = _active_rows(source, start, stop, active)
+        for part in even_slices(len(share), _chunk_rows(source, scoring)):
+            encoded = _active_rows(source, share[part].start, share[part].stop, active)
             if len(encoded.ids):
                 yield encoded
 
@@ -153,9 +151,7 @@ class ArrayEncoder:
 def _chunk_rows(source: Array, scoring: bool) -> int:
     on_cpu = _SCORING_ENTRIES if scoring else _CPU_ENTRIES
     entries = on_cpu if source.device.type == "cpu" else _GPU_ENTRIES
-    rows = source.x.chunk_rows(entries)
-    padding = -rows % _ROW_MULTIPLE
-    return rows + padding
+    return source.x.chunk_rows(entries)
 
 
 def _active_rows(source: Array, start: int, stop: int, active: np.ndarray | None) -> Encoded:

@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Unpack
@@ -39,6 +39,7 @@ from torchlogit.options.groups import Options, TrainingOptions, is_searched
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import exact_products, own_modes
+from torchlogit.runtime.lanes import lanes
 from torchlogit.training import placement
 from torchlogit.training.entry import join_ranks, train
 from torchlogit.training.job import Job, Prepared, Trained
@@ -79,7 +80,9 @@ def fit_labelled(
     """`held_out` says that the caller has already split some rows off."""
     device = placement.device_for(options, data.source.ranks, data.source.device)
     attempt = partial(_fit_on, device, options=options, train=train, held_out=held_out)
-    with exact_products(device), progress.stage("Fit", show=shows_progress(data, options)):
+    # A Trainer runs the user's own code, which keeps its threads.
+    cores = nullcontext() if options.needs_trainer else lanes()
+    with cores, exact_products(device), progress.stage("Fit", show=shows_progress(data, options)):
         # What is free was only a forecast: other programs take memory, and what is left has gaps.
         with suppress(torch.OutOfMemoryError):
             return attempt(data)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import SeparationError, listing
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective
 
@@ -105,12 +106,13 @@ def _flat_directions(objective: Objective, theta: Tensor, factor: Tensor) -> tup
 
 def _margins(objective: Objective, direction: Tensor) -> Tensor:
     """This rank's margins, with zeros for rows of no weight."""
-    margins = [
-        (
-            objective.family.margins(logits, chunk.targets) * (chunk.row_weights() > 0)[:, None]
-        ).flatten()
-        for chunk, logits in objective.changes(direction)
-    ]
+    change_of = objective.change_of(direction)
+
+    def of_chunk(chunk: Chunk, _: int) -> Tensor:
+        margins = objective.family.margins(change_of(chunk.x), chunk.targets)
+        return (margins * (chunk.row_weights() > 0)[:, None]).flatten()
+
+    margins = objective.rows.across(of_chunk)
     return torch.cat([direction.new_zeros(1), *margins])
 
 

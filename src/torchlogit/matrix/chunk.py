@@ -7,14 +7,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torchlogit.matrix.protocol import Matrix
+from torchlogit.matrix.protocol import Matrix, Multiplier
 
 _GOLDEN = 0.6180339887498949  # any irrational number would do
-_CACHED_LOGITS = 2**20  # with many classes they outgrow the rows, and should stay in cache too
-_FEWEST_ROWS = 256  # or a chunk's time would go on Python
+_CACHED_LOGITS = 2**17  # with many classes they outgrow the rows, and should stay in cache too
+_FEWEST_ROWS = 1024  # or a chunk's time would go on Python
 
 
-def logits_of(x: Matrix, weight: Tensor, bias: Tensor, offset: Tensor | None = None) -> Tensor:
+def logits_of(x: Multiplier, weight: Tensor, bias: Tensor, offset: Tensor | None = None) -> Tensor:
     """What `LogisticRegression.forward` gives, by the faster products that need no autograd."""
     logits = x.times(weight).add_(bias)
     return logits if offset is None else logits.add_(offset[:, None])

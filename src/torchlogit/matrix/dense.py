@@ -10,6 +10,8 @@ from torch import Tensor
 from torchlogit.matrix import kernels
 from torchlogit.runtime.process import ignoring
 
+_CENTRE_ROWS = 9  # whose median is near enough to the centre, and which no outlier can move
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -32,11 +34,14 @@ class Dense:
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
         return kernels.backward(self.values, residual)
 
-    def square_sums(self, weights: Tensor) -> Tensor:
-        return kernels.exact_backward(self.values * self.values, weights)
+    def halved(self) -> "_Halved":
+        x = self.values
+        centre = x[:: 1 + len(x) // _CENTRE_ROWS].median(0).values
+        return _Halved(torch.sub(x, centre, out=torch.empty_like(x, dtype=torch.bfloat16)), centre)
 
-    def squared(self, centre: Tensor) -> "Dense":
-        return Dense((self.values - centre).square_())
+    def squared(self, centre: Tensor | None = None) -> "Dense":
+        x = self.values
+        return Dense(x * x if centre is None else (x - centre).square_())
 
     def occupied(self) -> Tensor:
         return self.values.new_ones(self.shape[1], dtype=torch.bool)
@@ -78,6 +83,25 @@ class Dense:
 
     def chunk_rows(self, entries: int) -> int:
         return max(256, entries // self.shape[1])
+
+
+@dataclass(frozen=True)
+class _Halved:
+    """Rows in bfloat16, centred first so that its few digits go on how they differ."""
+
+    centred: Tensor
+    centre: Tensor
+
+    def times(self, weight: Tensor) -> Tensor:
+        rounded = weight.bfloat16()
+        return kernels.forward(self.centred, rounded).to(weight.dtype).add_(weight @ self.centre)
+
+    def transposed_times(self, residual: Tensor) -> Tensor:
+        return self.quick_transposed_times(residual).double()
+
+    def quick_transposed_times(self, residual: Tensor) -> Tensor:
+        sums = kernels.backward(self.centred, residual.bfloat16()).to(residual.dtype)
+        return sums.addr_(residual.sum(0), self.centre)
 
 
 def share_memory(array: np.ndarray) -> Tensor:

@@ -1,54 +1,45 @@
-"""Dense products. The one place that chooses how they are computed.
+"""Dense products. The one place that chooses how they are computed, by what the processor has.
 
-On the CPU, torch's `@` gives a product with few outputs to one thread. Spelt as a batched product,
-with a slab of rows for each thread, the same sums run up to twice as fast and copy nothing.
-
-Two faster routes are avoided on purpose. oneDNN plans for a number of threads. When OpenMP starts
-fewer, its convolutions can wait for ever and its products come out wrong. NumPy's BLAS has threads
-of its own, which spin against torch's when the two alternate.
+NumPy's BLAS serves only within lanes. Elsewhere it has threads of its own, which spin against
+torch's when the two alternate.
 """
+
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_SHARED_ENTRIES = 2**16  # a smaller product is not worth sharing among threads
-_MANY_OUTPUTS = 8  # from here on the library is faster with the weights on the left
+from torchlogit.runtime.lanes import across, even_slices, in_lanes
+
+# Times, as so many operations of a large float32 matrix product. Only their ratios matter.
+ELEMENTWISE = 330  # a few simple operations on one number
+_DENSE_ENTRY, _SPARSE_ENTRY = (40, 4), (250, 33)  # in a product: to read it, and for each output
+
 _BAG_ROWS = 256  # float32 sums this long are safe; longer ones continue in float64
-_PANELS = 6  # of a Gram matrix: more save little, as each product gets less efficient
-_NARROWEST_PANEL = 128
+_NUMPY_ENTRIES = 2**15  # a smaller product would not repay handing it over
+_TRIANGLE_ROWS = 128  # for fewer, mirroring one triangle costs as much as computing the other
+_GRAM_ROWS = 2048  # more are shared among lanes
+_BFLOAT16_OUTPUTS = 32  # for fewer, rounding the rows costs as much as the faster product saves
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. (rows, features), (outputs, features) -> (rows, outputs)"""
-    parts = _parts(x)
-    if parts == 1:
-        return F.linear(x, weight)
-    whole = len(x) - len(x) % parts
-    slabs = x[:whole].view(parts, -1, x.shape[1])
-    if len(weight) < _MANY_OUTPUTS:
-        logits = torch.bmm(slabs, weight.T.expand(parts, -1, -1))
-    else:
-        logits = torch.bmm(weight.expand(parts, -1, -1), slabs.mT).mT
-    logits = logits.reshape(whole, -1)
-    return logits if whole == len(x) else torch.cat([logits, F.linear(x[whole:], weight)])
+    """x @ weight.T. (rows, features), (outputs, features) -> (rows, outputs)
+
+    The result is stored by output. The libraries are faster that way, and so is a softmax over few.
+    """
+    return _product(weight, x.T).T
 
 
 def backward(x: Tensor, residual: Tensor) -> Tensor:
     """residual.T @ x. (rows, features), (rows, outputs) -> (outputs, features)"""
-    parts = _parts(x)
-    if parts == 1:
-        return residual.T @ x
-    whole = len(x) - len(x) % parts
-    slabs = x[:whole].view(parts, -1, x.shape[1])
-    sums = torch.bmm(residual[:whole].reshape(parts, whole // parts, -1).mT, slabs).sum(0)
-    return sums if whole == len(x) else sums.addmm_(residual[whole:].T, x[whole:])
+    return _product(residual.T, x)
 
 
 def exact_backward(x: Tensor, residual: Tensor) -> Tensor:
     """As `backward`, in float64 and with no long sum in float32."""
     # A matrix product adds up in blocks by itself, but one with a vector does not.
-    if residual.shape[1] > 1 or x.dtype != torch.float32 or x.device.type != "cpu":
+    if residual.shape[1] > 1 or x.dtype != torch.float32 or not x.is_cpu:
         return backward(x, residual).double()
     rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
     starts = rows[::_BAG_ROWS].contiguous()
@@ -59,27 +50,31 @@ def exact_backward(x: Tensor, residual: Tensor) -> Tensor:
 
 
 def gram(x: Tensor) -> Tensor:
-    """x.T @ x, computing little more than one triangle. (rows, features) -> (features, features)"""
-    width = x.shape[1]
-    panels = min(_PANELS, width // _NARROWEST_PANEL)
-    if panels <= 1 or x.device.type != "cpu":
-        return backward(x, x)
-    result = x.new_empty(width, width)
-    for panel in range(panels):
-        start, stop = (width * edge // panels for edge in (panel, panel + 1))
-        block = x[:, start:stop].T @ x[:, start:]
-        result[start:stop, start:] = block
-        result[stop:, start:stop] = block[:, stop - start :].T
-    return result
+    """x.T @ x, of which NumPy computes one triangle. (rows, features) -> (features, features)"""
+    if not _suits_numpy(x):
+        return x.T @ x
+    array = x.numpy()
+    return torch.from_numpy(array.T @ array)
 
 
-def add_upper_gram(total: Tensor, x: Tensor, weights: Tensor) -> None:
-    """Add x.T @ diag(weights) @ x to the upper half of `total`. Its lower half is spoilt."""
-    width, weighted = x.shape[1], x * weights[:, None]
-    panels = max(1, min(_PANELS, width // _NARROWEST_PANEL)) if x.is_cpu else 1
-    for panel in range(panels):
-        start, stop = (width * edge // panels for edge in (panel, panel + 1))
-        total[start:stop, start:].addmm_(weighted[:, start:stop].T, x[:, start:])
+def add_gram(total: Tensor, x: Tensor, sign: int) -> None:
+    """Add x.T @ x to `total`, or with a `sign` of -1 take it away."""
+    if len(x) >= _TRIANGLE_ROWS and _suits_numpy(x):
+        for part in across(gram, [x[rows] for rows in even_slices(len(x), _GRAM_ROWS)]):
+            total.add_(part, alpha=sign)
+    elif len(x):
+        total.addmm_(x.T, x, alpha=sign)
+
+
+def product_work(rows: float, entries: float, outputs: int, *, dense: bool) -> float:
+    """Return the time of a product with the Hessian, in the unit of `ELEMENTWISE`."""
+    read, multiply = _DENSE_ENTRY if dense else _SPARSE_ENTRY
+    return entries * (read + outputs * multiply) + rows * outputs * ELEMENTWISE
+
+
+def bfloat16_pays(device: torch.device, outputs: int) -> bool:
+    """Say whether rough products are faster in bfloat16. A GPU has TF32 for them."""
+    return device.type == "cpu" and outputs >= _BFLOAT16_OUTPUTS and _has_bfloat16()
 
 
 def float32_is_exact(device: torch.device) -> bool:
@@ -88,8 +83,24 @@ def float32_is_exact(device: torch.device) -> bool:
     return bool((x @ x)[0, 0] > len(x))
 
 
-def _parts(x: Tensor) -> int:
-    """How many slabs of rows to share a product among."""
-    if x.numel() < _SHARED_ENTRIES or not x.is_cpu or not x.is_contiguous():
-        return 1
-    return min(torch.get_num_threads(), len(x))
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if b.numel() >= _NUMPY_ENTRIES and _mkl_is_slow() and _suits_numpy(b) and 1 in a.stride():
+        return torch.from_numpy(a.numpy() @ b.numpy())
+    return torch.mm(a, b)
+
+
+def _suits_numpy(x: Tensor) -> bool:
+    return x.is_cpu and in_lanes() and x.dtype != torch.bfloat16 and 1 in x.stride()
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """torch's MKL uses AVX-512 only on Intel's processors, so on others it runs at half speed."""
+    is_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return torch.backends.mkl.is_available() and not is_intel
+
+
+@cache
+def _has_bfloat16() -> bool:
+    """Without these instructions bfloat16 is several times slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

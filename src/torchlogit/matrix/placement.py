@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.matrix.chunk import Chunk, join
+from torchlogit.matrix.chunk import Chunk, join, rows_in_cache
+from torchlogit.matrix.kernels import product_work
 from torchlogit.matrix.rows import Rows
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.runtime.devices import free_bytes
+from torchlogit.runtime.lanes import even_slices, lane_count
 
 _USUAL_ROOM, _ROOM_SHARE = 2**25, 0.06  # bytes, or this share of the data if that is more
 _LARGEST_ROOM = 2**30  # larger chunks would be no faster
@@ -26,6 +28,7 @@ _BYTES_PER_ENTRY = 16  # of a chunk's temporaries: a float64 copy, and its squar
 _BYTES_PER_LOGIT = 64  # eight arrays in float64
 _BYTES_PER_PARAMETER = 160  # a solver holds about twenty vectors like theta
 _SPARSE_COPIES = 2.6  # sparse rows also need their transpose, and the squares of that
+_LANE_WORK = 6e7  # operations in a product, about half a millisecond: less is not worth sharing
 _LARGEST_HESSIANS = 2**32  # bytes; larger ones would take longer to factor than they save
 _MOST_PINNED = 2**32  # bytes of the host's memory; it is a second copy, which cannot be swapped out
 
@@ -42,10 +45,11 @@ def placed(
 
     `mapped` rows are read from a disk. `frugal` asks for as little of a GPU's memory as will do.
     """
-    if device.type == "cpu":
-        return Placed([each if each.targets.is_cpu else each.moved(Tensor.cpu) for each in chunks])
     if not chunks:
         return Placed(chunks)
+    if device.type == "cpu":
+        chunks = [each if each.targets.is_cpu else each.moved(Tensor.cpu) for each in chunks]
+        return Placed(list(_recut(chunks, _lane_rows(chunks, outputs), copy=False)))
     size = sum(map(_bytes, chunks))
     is_there = chunks[0].x.values.device == device
     free = free_bytes(device) - _BYTES_PER_PARAMETER * outputs * chunks[0].x.shape[1]
@@ -80,6 +84,15 @@ def _bytes(chunk: Chunk) -> float:
     return size + sum(each.nbytes for each in beside if isinstance(each, Tensor))
 
 
+def _lane_rows(chunks: list[Chunk], outputs: int) -> int:
+    """Return how many rows a chunk on the CPU has: few enough for the cache, and for every lane."""
+    x, rows = chunks[0].x, sum(map(len, chunks))
+    in_cache = max(rows_in_cache(outputs), x.chunk_rows(0))
+    work = product_work(1, x.values.numel() / x.shape[0], outputs, dense=not isinstance(x, Sparse))
+    fewest = math.ceil(_LANE_WORK / work)
+    return min(in_cache, max(math.ceil(rows / lane_count()), fewest))
+
+
 def _chunk_rows(chunks: list[Chunk], outputs: int, room: float) -> int:
     entries = sum(chunk.x.values.numel() for chunk in chunks) / sum(map(len, chunks))
     return max(1, int(room / (_BYTES_PER_ENTRY * entries + _BYTES_PER_LOGIT * outputs)))
@@ -89,9 +102,8 @@ def _recut(chunks: list[Chunk], rows: int, *, copy: bool) -> Iterator[Chunk]:
     """Into chunks of at most `rows`. Short ones are joined only if they may be copied."""
     waiting: list[Chunk] = []
     for chunk in chunks:
-        step = math.ceil(len(chunk) / math.ceil(len(chunk) / rows))  # so that no part is a sliver
-        for start in range(0, len(chunk), step):
-            part = chunk if len(chunk) <= rows else chunk.take(slice(start, start + step))
+        for some in even_slices(len(chunk), rows):
+            part = chunk if len(chunk) <= rows else chunk.take(some)
             if waiting and (not copy or sum(map(len, waiting)) + len(part) > rows):
                 yield join(waiting) if waiting[1:] else waiting[0]
                 waiting = []

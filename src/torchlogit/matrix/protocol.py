@@ -7,7 +7,20 @@ import torch
 from torch import Tensor
 
 
-class Matrix(Protocol):
+class Multiplier(Protocol):
+    """The products that a gradient needs."""
+
+    def times(self, weight: Tensor) -> Tensor:
+        """(outputs, features) -> (rows, outputs)"""
+
+    def transposed_times(self, residual: Tensor) -> Tensor:
+        """(rows, outputs) -> (outputs, features), in float64 and with no long float32 sum"""
+
+    def quick_transposed_times(self, residual: Tensor) -> Tensor:
+        """The same in the dtype of `residual`, for where rounding only slows a solver."""
+
+
+class Matrix(Multiplier, Protocol):
     """A (rows, features) matrix. No method changes it, so it may be the caller's own memory."""
 
     @property
@@ -21,20 +34,11 @@ class Matrix(Protocol):
     def tensor(self) -> Tensor:
         """As `LogisticRegression` takes it: strided, or sparse CSR."""
 
-    def times(self, weight: Tensor) -> Tensor:
-        """(outputs, features) -> (rows, outputs)"""
+    def halved(self) -> Multiplier:
+        """Return products of two or three digits, in bfloat16 if the rows are dense."""
 
-    def transposed_times(self, residual: Tensor) -> Tensor:
-        """(rows, outputs) -> (outputs, features), in float64 and with no long float32 sum"""
-
-    def quick_transposed_times(self, residual: Tensor) -> Tensor:
-        """The same in the matrix's own dtype, for where rounding only slows a solver."""
-
-    def square_sums(self, weights: Tensor) -> Tensor:
-        """As `transposed_times`, for the squares of the entries."""
-
-    def squared(self, centre: Tensor) -> Self:
-        """The squares of the entries: about `centre` if they are dense, and else about zero."""
+    def squared(self, centre: Tensor | None = None) -> Self:
+        """The squares of the entries: about any `centre` if they are dense, or else about zero."""
 
     def occupied(self) -> Tensor:
         """Which columns have stored entries. (features,)"""

@@ -4,19 +4,34 @@ Everything a solver needs is a sum over chunks, then over ranks, divided once at
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk
+from torchlogit.runtime import lanes
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
+from torchlogit.runtime.vectors import add_scaled
+
+ResultT = TypeVar("ResultT")
 
 _SETTLED_ENTRIES = 2**25  # a copy of this many, at most 256 MB, is cheaper than converting again
 _BYTES_PER_SETTLED = 8
 _BYTES_PER_GATHERED = 32  # a few float64 copies
+
+
+class _Sizes(NamedTuple):
+    """Each is over all ranks."""
+
+    rows: int
+    entries: int
+    weight: float
+    chunks: int
+    fewest_chunks: int  # that any rank has
 
 
 @dataclass(frozen=True)
@@ -38,7 +53,33 @@ class Rows:
     divisor: float | None = None  # if these are some of the rows, the weight of them all
 
     def __iter__(self) -> Iterator[Chunk]:
-        return iter(self.chunks) if self._ready else self._converted()
+        return map(self.converted, self.indices)
+
+    def across(self, work: Callable[[Chunk, int], ResultT]) -> Iterator[ResultT]:
+        """Yield `work` of each chunk and its index, in order. On the CPU they share the lanes."""
+        return self.each(lambda at: work(self.converted(at), at), self.indices)
+
+    @property
+    def indices(self) -> range:
+        return range(len(self.chunks))
+
+    def each(self, work: Callable[[int], ResultT], indices: range) -> Iterator[ResultT]:
+        """Yield `work` of each index, in order. A GPU has one queue, so it needs no lanes."""
+        return (lanes.across if self._on_cpu else map)(work, indices)
+
+    def summed(self, parts: Iterable[Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Add up each chunk's tensors, over all ranks. The first chunk's are overwritten."""
+        sums: Sequence[Tensor] = ()
+        for part in parts:
+            sums = list(map(add_scaled, sums, part)) if sums else part
+        if not self._sizes.fewest_chunks:  # a rank with no rows learns the shapes from another
+            shapes = max(self.ranks.gather([(each.shape, each.dtype) for each in sums]), key=len)
+            sums = sums or [self.zeros(*shape).to(dtype) for shape, dtype in shapes]
+        return self.ranks.sum(*sums)
+
+    @cached_property
+    def _on_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
     @cached_property
     def _ready(self) -> bool:
@@ -47,17 +88,23 @@ class Rows:
         placed = all(each.dtype == self.dtype and each.device == self.device for each in values)
         return placed and self.columns is None and self.shift is None
 
-    def _converted(self) -> Iterator[Chunk]:
-        for chunk in self.on_device():
-            x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
-            yield chunk.with_x(x.cast(self.dtype, self.shift))
+    def converted(self, at: int) -> Chunk:
+        """Return a chunk that is ready to multiply."""
+        if self._ready:
+            return self.chunks[at]
+        chunk = self.stored(at)
+        x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
+        return chunk.with_x(x.cast(self.dtype, self.shift))
 
     def on_device(self) -> Iterator[Chunk]:
         """The chunks as stored, without a cast."""
-        if all(chunk.targets.device == self.device for chunk in self.chunks):
-            return iter(self.chunks)
+        return map(self.stored, self.indices)
+
+    def stored(self, at: int) -> Chunk:
+        """Return a chunk on the device, but with no cast."""
+        chunk = self.chunks[at]
         # On the stream that computes, where the allocator reuses each chunk's memory for the next.
-        return (chunk.moved(self._sent) for chunk in self.chunks)
+        return chunk if chunk.targets.device == self.device else chunk.moved(self._sent)
 
     def _sent(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True)
@@ -75,33 +122,34 @@ class Rows:
         return torch.zeros(shape, dtype=torch.float64, device=self.device)
 
     @cached_property
-    def _sizes(self) -> list[float]:
+    def _sizes(self) -> _Sizes:
         sums = [c.weights.sum(dtype=torch.float64) for c in self.chunks if c.weights is not None]
         unweighted = sum(len(chunk) for chunk in self.chunks if chunk.weights is None)
         total = unweighted + (sum(torch.stack(sums).tolist()) if sums else 0.0)
-        sizes = [sum(map(len, self.chunks)), sum(c.x.values.numel() for c in self.chunks), total]
-        sizes.append(len(self.chunks))
-        return [sum(each) for each in zip(*self.ranks.gather(sizes), strict=True)]
+        stored = sum(chunk.x.values.numel() for chunk in self.chunks)
+        mine = sum(map(len, self.chunks)), stored, total, len(self.chunks)
+        rows, entries, totals, chunks = zip(*self.ranks.gather(mine), strict=True)
+        return _Sizes(sum(rows), sum(entries), sum(totals), sum(chunks), min(chunks))
 
     @property
     def count(self) -> int:
         """Rows, over all ranks."""
-        return int(self._sizes[0])
+        return self._sizes.rows
 
     @property
     def entries(self) -> int:
         """Stored values, over all ranks."""
-        return int(self._sizes[1])
+        return self._sizes.entries
 
     @property
     def total(self) -> float:
         """The row weight, over all ranks, that a sum is divided by."""
-        return self.divisor or self._sizes[2]
+        return self.divisor or self._sizes.weight
 
     @property
     def chunk_count(self) -> int:
         """Chunks, over all ranks."""
-        return int(self._sizes[3])
+        return self._sizes.chunks
 
     @property
     def dense(self) -> bool:
@@ -120,7 +168,8 @@ class Rows:
         if too_large or self._ready or (self.shared and share == 1):
             return self
         unsettled = self.unsettled or self
-        return replace(self, chunks=list(self), columns=None, shift=None, unsettled=unsettled)
+        chunks = list(self.across(lambda chunk, _: chunk))
+        return replace(self, chunks=chunks, columns=None, shift=None, unsettled=unsettled)
 
     def in_float64(self) -> "Rows":
         if self.dtype == torch.float64:

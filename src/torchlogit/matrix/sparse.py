@@ -1,6 +1,7 @@
 """Rows stored as compressed sparse rows (CSR)."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,8 @@ from torchlogit.matrix.dense import share_memory
 from torchlogit.runtime.process import ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
+_ENTRIES_PER_COLUMN = 8  # the fewest in a chunk, as each one returns a whole gradient
+_CACHED_ENTRIES = 2**18  # up to here a transpose is made in cache, and soon repays its cost
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ class Sparse:
     def times(self, weight: Tensor) -> Tensor:
         if len(weight) == 1:
             return (self.tensor @ weight[0])[:, None]
-        if weight.dtype == torch.float64:
+        # On a GPU, `embedding_bag` would give the whole of a long row to one thread.
+        if weight.dtype == torch.float64 or not weight.is_cpu:
             return self.tensor @ weight.T.contiguous()
         return F.embedding_bag(
             self.indices,
@@ -67,16 +71,35 @@ class Sparse:
         )
 
     def transposed_times(self, residual: Tensor) -> Tensor:
+        if self._scatters(residual):
+            return self._scattered(self.values.double(), residual)
         return self._columns.sums(residual)
 
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
+        if self._scatters(residual):
+            return self._scattered(self.values, residual)
         return self.transpose.times(residual.T).T
 
-    def square_sums(self, weights: Tensor) -> Tensor:
-        return self._columns.squared.sums(weights)
+    def halved(self) -> "Sparse":
+        return self
 
-    def squared(self, centre: Tensor) -> "Sparse":
-        flipped = replace(self.transpose, values=self.transpose.values.square())
+    def _scatters(self, residual: Tensor) -> bool:
+        """Say whether to do without the transpose. For one output it is hardly faster."""
+        return residual.shape[1] == 1 and residual.is_cpu and len(self.values) > _CACHED_ENTRIES
+
+    def _scattered(self, values: Tensor, residual: Tensor) -> Tensor:
+        """Multiply by the transpose of a matrix that has these `values` in the same places."""
+        flipped = copy(self._flipped_view)
+        flipped.data = values.numpy()
+        return torch.from_numpy(flipped @ residual[:, 0].to(values.dtype).numpy())[None]
+
+    @cached_property
+    def _flipped_view(self) -> Any:
+        return self.scipy().T
+
+    def squared(self, centre: Tensor | None = None) -> "Sparse":
+        flipped = self._transpose_if_made()
+        flipped = flipped and replace(flipped, values=flipped.values.square(), known_transpose=None)
         return Sparse(self.starts, self.indices, self.values.square(), self.width, flipped)
 
     def gram(self, weights: Tensor) -> Tensor:
@@ -169,8 +192,7 @@ class Sparse:
         return Sparse(starts, indices, torch.cat([part.values for part in parts]), self.width)
 
     def chunk_rows(self, entries: int) -> int:
-        # Each chunk returns a full gradient, so it should hold far more entries than columns.
-        entries = max(entries, 16 * self.width)
+        entries = max(entries, _ENTRIES_PER_COLUMN * self.width)
         return max(256, entries * self.shape[0] // max(1, len(self.values)))
 
     @cached_property
@@ -224,10 +246,6 @@ class _Runs:
             torch.cat([cuts, starts[-1:]]), transpose.indices, transpose.values, transpose.width
         )
         return cls(matrix, owners.long(), columns)
-
-    @cached_property
-    def squared(self) -> "_Runs":
-        return replace(self, matrix=replace(self.matrix, values=self.matrix.values.square()))
 
     def sums(self, residual: Tensor) -> Tensor:
         """(rows, outputs) -> (outputs, columns), in float64"""

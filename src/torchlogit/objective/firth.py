@@ -1,7 +1,7 @@
 """Firth's bias-reduced objective for two classes (Firth, Biometrika, 1993)."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -15,14 +15,14 @@ class FirthObjective(Objective):
 
     sums_over_rows: ClassVar[bool] = False
 
-    def evaluate(self, theta: Tensor, known: Iterable[Tensor] | None = None) -> Point:
+    def evaluate(self, theta: Tensor, known: Callable[[int], Tensor] | None = None) -> Point:
         point, total = super().evaluate(theta, known), self.rows.total
         # The L2 term is nonzero only for held parameters, whose rows of the Hessian are empty.
         factor, failed = torch.linalg.cholesky_ex(self.penalised_hessian(theta)[0])
         if failed:
             return point._replace(value=math.inf)
         pull, kept = self.rows.zeros(*self.shape), []
-        for chunk, (logits, variances) in self.at(point):
+        for chunk, (logits, variances) in self.across(point, lambda *both: both):
             leverages = torch.empty_like(variances)  # for each unit of a row's weight
             away = chunk.weighted(logits.sigmoid() - 0.5)
             for rows, x in self.standardised_blocks(chunk, self.shape[1]):

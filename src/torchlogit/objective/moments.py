@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.rows import Rows
 
 _LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
@@ -89,13 +90,12 @@ def outliers(rows: Rows, moments: Moments) -> tuple[Tensor, Tensor]:
 
 
 def _averages(rows: Rows) -> tuple[Tensor, Tensor]:
-    sums, squares = rows.zeros(rows.width), rows.zeros(rows.width)
-    for chunk in rows:
+    def sums(chunk: Chunk, _: int) -> tuple[Tensor, Tensor]:
         weights = chunk.row_weights()[:, None]
-        sums += chunk.x.transposed_times(weights)[0]
-        squares += chunk.x.square_sums(weights)[0]
-    sums, squares = rows.ranks.sum(sums, squares)
-    return sums / rows.total, squares / rows.total
+        return chunk.x.transposed_times(weights), chunk.x.squared().transposed_times(weights)
+
+    total, squares = rows.summed(rows.across(sums))
+    return total[0] / rows.total, squares[0] / rows.total
 
 
 def _extremes(rows: Rows) -> tuple[Tensor, Tensor]:

@@ -1,20 +1,27 @@
 """Mean log loss plus the penalty, as a function of a solver's parameters."""
 
+import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk, logits_of
+from torchlogit.matrix.protocol import Multiplier
 from torchlogit.matrix.rows import Rows
 from torchlogit.matrix.selection import drawn
 from torchlogit.model.families import Family
 from torchlogit.model.regression import shifted
 from torchlogit.objective.coordinates import Coordinates
 from torchlogit.objective.penalty import Penalty
+from torchlogit.runtime.lanes import library_threads
+from torchlogit.runtime.vectors import in_slices, read, scalar
+
+ResultT = TypeVar("ResultT")
 
 _SEPARATED = 1e-13  # a mean loss that leaves no row in any doubt
 _KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
@@ -22,6 +29,7 @@ _KEPT_WHEN_STREAMED = 2**21
 _KEPT_ARRAYS = 5  # logits and curvature at two points, and their change along a step
 _BLOCK_ENTRIES = 2**19  # of rows that are made dense at once, few enough to stay in cache
 _FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
+_LARGEST_FOR_A_LANE = 2048  # the side of a Hessian, beyond which a copy for each lane is too much
 
 
 class Local(NamedTuple):
@@ -49,6 +57,9 @@ class Point(NamedTuple):
         return self.value == self.loss <= _SEPARATED
 
 
+Located = Point | Tensor  # a point, or only its theta
+
+
 @dataclass(frozen=True)
 class Objective:
     rows: Rows
@@ -71,75 +82,99 @@ class Objective:
         most = min(most, self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize))
         return self.rows.count * self.family.outputs <= most * self.rows.ranks.size
 
-    def evaluate(self, theta: Tensor, known: Iterable[Tensor] | None = None) -> Point:
+    def evaluate(self, theta: Tensor, known: Callable[[int], Tensor] | None = None) -> Point:
         """Make one pass, in which each chunk gives its logits and gradient while it is in cache.
 
-        The chunks' logits may be `known` already.
+        The logits may be `known` already, by the chunk's index.
         """
-        parts = self.logits(theta) if known is None else zip(self.rows, known, strict=True)
-        loss, gradient = self.rows.zeros(), _Gradient(self, exact=True)
-        kept: list[Local] | None = [] if self.keeps_logits else None
-        for chunk, logits in parts:
+        weight, bias = self.linear(theta)
+        kept: dict[int, Local] | None = {} if self.keeps_logits else None
+
+        def sums(chunk: Chunk, at: int) -> tuple[Tensor, ...]:
+            logits = known(at) if known else chunk.logits(weight, bias)
             losses, residual, curvature = self.family.derivatives(logits, chunk.targets)
-            loss += chunk.weighted(losses).sum(dtype=torch.float64)
-            gradient.add(chunk, residual)
             if kept is not None:
-                kept.append(Local(logits, curvature))
+                kept[at] = Local(logits, curvature)
+            loss = chunk.weighted(losses).sum(dtype=torch.float64)
+            return loss, *_pulled(chunk.x, chunk.weighted(residual), torch.float64)
+
         # Sum, then divide: ranks hold different numbers of rows.
-        loss, summed = self.rows.ranks.sum(loss, gradient.total())
-        total, penalty = torch.stack([loss, self.penalty.value(theta)]).tolist()
+        loss, by_weight, by_bias = self.rows.summed(self.rows.across(sums))
+        gradient = self._penalised(by_weight, by_bias, theta)
+        total, penalty = read(scalar(loss), scalar(self.penalty.value(theta)))
         mean = total / self.rows.total
-        summed.div_(self.rows.total).addcmul_(self.penalty.l2, theta)
-        return Point(theta, mean, mean + penalty, summed, kept)
+        locals_ = None if kept is None else [kept[at] for at in range(len(kept))]
+        return Point(theta, mean, mean + penalty, gradient, locals_)
 
     def logits(self, theta: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
         weight, bias = self.linear(theta)
         for chunk in self.rows:
             yield chunk, chunk.logits(weight, bias)
 
-    def changes(self, direction: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
-        """How a step of theta moves the logits. Offsets play no part."""
+    def change_of(self, direction: Tensor) -> Callable[[Multiplier], Tensor]:
+        """Return how a step of theta moves the logits of some rows. Offsets play no part."""
         weight, bias = self.linear(direction)
-        for chunk in self.rows:
-            yield chunk, logits_of(chunk.x, weight, bias)
+        return lambda x: logits_of(x, weight, bias)
 
-    def at(self, point: Point) -> Iterator[tuple[Chunk, Local]]:
-        """Each chunk at this point: as it was kept, or else worked out again."""
-        if point.kept is not None:
-            return zip(self.rows, point.kept, strict=True)
-        return self.at_theta(point.theta)
+    def across(self, point: Located, work: Callable[[Chunk, Local], ResultT]) -> Iterator[ResultT]:
+        """Yield `work` of each chunk, with what was kept of it here or is worked out again."""
+        local_of = self.locals_at(point)
+        return self.rows.across(lambda chunk, at: work(chunk, local_of(chunk, at)))
 
-    def at_theta(self, theta: Tensor) -> Iterator[tuple[Chunk, Local]]:
-        """Yield each chunk with its logits and curvature, in one pass."""
-        for chunk, logits in self.logits(theta):
-            yield chunk, Local(logits, self.family.derivatives(logits, chunk.targets).curvature)
+    def locals_at(self, point: Located) -> Callable[[Chunk, int], Local]:
+        """Return the logits and curvature at a point or a theta, by the chunk and its index."""
+        theta, kept = (point.theta, point.kept) if isinstance(point, Point) else (point, None)
+        if kept is not None:
+            return lambda _, at: kept[at]
+        weight, bias = self.linear(theta)
 
-    def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
-        """H v, in one pass. It is quicker, and less exact, for a `direction` in float32."""
-        weight, bias = self.linear(direction)
-        gradient = _Gradient(self, exact=direction.dtype != self.rows.dtype)
-        for chunk, local in self.at(point):
-            change = logits_of(chunk.x, weight, bias)
-            gradient.add(chunk, self.family.hessian_product(local.curvature, change))
-        (summed,) = self.rows.ranks.sum(gradient.total())
-        return summed.div_(self.rows.total).addcmul_(self.penalty.l2_like(direction), direction)
+        def local(chunk: Chunk, _: int) -> Local:
+            logits = chunk.logits(weight, bias)
+            return Local(logits, self.family.derivatives(logits, chunk.targets).curvature)
 
-    def hessian(self, theta: Tensor) -> Tensor:
-        """Return the second derivative of the mean loss, as the family's blocks."""
-        return self.hessian_of(self.at_theta(theta))
+        return local
 
-    def hessian_of(
-        self, parts: Iterable[tuple[Chunk, Local]], centre: Tensor | None = None
+    def hessian_product(self, point: Point, direction: Tensor, *, halved: bool = False) -> Tensor:
+        """Return H v, in one pass. It is quicker, and less exact, for a `direction` in float32.
+
+        With `halved`, the rows are rounded to bfloat16 first.
+        """
+        change_of, dtype = self.change_of(direction), direction.dtype
+
+        def sums(chunk: Chunk, local: Local) -> tuple[Tensor, Tensor]:
+            x = chunk.x.halved() if halved else chunk.x
+            curved = self.family.hessian_product(local.curvature, change_of(x))
+            return _pulled(x, chunk.weighted(curved), dtype)
+
+        by_weight, by_bias = self.rows.summed(self.across(point, sums))
+        return self._penalised(by_weight, by_bias, direction)
+
+    def _penalised(self, by_weight: Tensor, by_bias: Tensor, theta: Tensor) -> Tensor:
+        """Return the mean of the rows' summed gradients, with that of the weight decay."""
+        gradient, total = self.coordinates.gradient(by_weight, by_bias), self.rows.total
+        l2 = self.penalty.l2_like(theta)
+        in_slices(lambda own, *decay: own.div_(total).addcmul_(*decay), gradient, l2, theta)
+        return gradient
+
+    def hessian(
+        self, point: Located, centre: Tensor | None = None, columns: Tensor | None = None
     ) -> Tensor:
-        """Return the same from each chunk and its curvature, perhaps about another `centre`."""
-        outputs, width = self.shape
-        size = outputs * width // self.family.blocks
-        total = self.rows.zeros(self.family.blocks, size, size)
-        for chunk, local in parts:
-            weights = chunk.row_weights()
-            for rows, x in self.standardised_blocks(chunk, size, centre):
-                total += self.family.hessian(x, local.curvature[rows], weights[rows])
-        return self.rows.ranks.sum(total)[0].div_(self.rows.total)
+        """Return the second derivative of the mean loss, as the family's blocks.
+
+        It may be about another `centre`, and by the bias and only some `columns`.
+        """
+        own = self if columns is None else self.restricted(columns)
+        size = math.prod(own.shape) // self.family.blocks
+
+        def total(chunk: Chunk, local: Local) -> tuple[Tensor]:
+            chunk = chunk if columns is None else chunk.with_x(chunk.x.columns(columns))
+            weights, blocks = chunk.row_weights(), self.rows.zeros(self.family.blocks, size, size)
+            for rows, x in own.standardised_blocks(chunk, size, centre):
+                blocks += self.family.hessian(x, local.curvature[rows], weights[rows])
+            return (blocks,)
+
+        with library_threads() if size > _LARGEST_FOR_A_LANE else nullcontext():
+            return self.rows.summed(self.across(point, total))[0].div_(self.rows.total)
 
     def penalised_hessian(self, theta: Tensor) -> Tensor:
         blocks = self.hessian(theta)
@@ -155,20 +190,25 @@ class Objective:
             rows = slice(start, start + step)
             yield rows, self.coordinates.standardised(chunk.x.dense(rows), centre)
 
-    def base_losses(self, bias: Tensor) -> Iterator[Tensor]:
-        """Yield each chunk's weighted losses under a model with no features. It reads no rows."""
-        for chunk in self.rows.on_device():
-            logits = shifted(bias.to(self.rows.dtype).expand(len(chunk), -1), chunk.offset)
-            yield chunk.weighted(self.family.loss(logits, chunk.targets))
+    def base_losses(self, bias: Tensor) -> list[Tensor]:
+        """Return each chunk's weighted losses under a model with no features. It reads no rows."""
+        bias = bias.to(self.rows.dtype)
+
+        def losses(at: int) -> Tensor:
+            chunk = self.rows.stored(at)
+            logits = shifted(bias.expand(len(chunk), -1), chunk.offset)
+            return chunk.weighted(self.family.loss(logits, chunk.targets))
+
+        return list(self.rows.each(losses, self.rows.indices))
 
     def sample(self, bias: Tensor, size: int) -> Self:
         """Return the objective on about `size` rows, favouring those that `bias` fits badly."""
-        return replace(self, rows=drawn(self.rows, list(self.base_losses(bias)), size))
+        return replace(self, rows=drawn(self.rows, self.base_losses(bias), size))
 
     def sample_at(self, point: Point, importances: list[Tensor], size: int) -> tuple[Self, Point]:
         """Return the objective on rows that are `drawn`, with the point as they see it."""
         few = replace(self, rows=drawn(self.rows, importances, size))
-        return few, point._replace(kept=[local for _, local in few.at_theta(point.theta)])
+        return few, point._replace(kept=list(few.rows.across(few.locals_at(point.theta))))
 
     def thinned(self, point: Point, stride: int) -> tuple[Self, Point]:
         """Return the part of the objective that every so many chunks make up, with the point."""
@@ -204,26 +244,8 @@ class Objective:
         return weight.to(self.rows.dtype), bias.to(self.rows.dtype)
 
 
-class _Gradient:
-    """Adds up this rank's gradient, from each chunk's derivative by its logits."""
-
-    def __init__(self, objective: Objective, *, exact: bool) -> None:
-        self.objective = objective
-        self.dtype = torch.float64 if exact else objective.rows.dtype
-        self.sums: tuple[Tensor, Tensor] | None = None  # by the weight, and by the bias
-
-    def add(self, chunk: Chunk, residual: Tensor) -> None:
-        residual = chunk.weighted(residual)
-        if self.dtype == residual.dtype:
-            by_weight, by_bias = chunk.x.quick_transposed_times(residual), residual.sum(0)
-        else:
-            by_weight, by_bias = chunk.x.transposed_times(residual), residual.sum(0).double()
-        if self.sums is None:
-            self.sums = by_weight, by_bias
-        else:
-            self.sums = self.sums[0].add_(by_weight), self.sums[1].add_(by_bias)
-
-    def total(self) -> Tensor:
-        if self.sums is None:  # this rank has no rows
-            return self.objective.rows.zeros(*self.objective.shape).to(self.dtype)
-        return self.objective.coordinates.gradient(*self.sums)
+def _pulled(x: Multiplier, residual: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the derivatives by the weight and the bias, in `dtype`, from that by the logits."""
+    if dtype == residual.dtype:
+        return x.quick_transposed_times(residual), residual.sum(0)
+    return x.transposed_times(residual), residual.sum(0).double()

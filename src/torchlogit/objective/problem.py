@@ -164,7 +164,7 @@ class Problem:
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""
         weight, bias = self.coordinates.coefficients(theta)
-        return self.occupied.spread(weight).contiguous(), self.family.centred(bias, dim=0)
+        return self.occupied.spread(weight).contiguous(), self.family.centre(bias, dim=0)
 
     def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
         """The inverse of `coefficients`."""

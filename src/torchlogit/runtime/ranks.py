@@ -21,9 +21,10 @@ class Ranks:
     @property
     def device(self) -> torch.device:
         """Where a tensor must be to be summed."""
-        return torch.device(
-            "cuda" if self.size > 1 and distributed.get_backend() == "nccl" else "cpu"
-        )
+        backend = str(distributed.get_backend()) if self.size > 1 else ""
+        if backend == "undefined":  # as torch names that of a group which was made with none
+            backend = distributed.get_backend_config()
+        return torch.device("cuda" if "nccl" in backend and "cpu:" not in backend else "cpu")
 
     def sum(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Each tensor summed over the ranks, in one all-reduce."""
@@ -36,7 +37,8 @@ class Ranks:
             distributed.all_reduce(summed)
         flat = summed.to(flat.device)
         parts = flat.split([tensor.numel() for tensor in tensors])
-        return tuple(part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True))
+        pairs = zip(parts, tensors, strict=True)
+        return tuple(part.view_as(tensor).to(tensor.dtype) for part, tensor in pairs)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""

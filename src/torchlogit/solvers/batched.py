@@ -68,7 +68,7 @@ def minimise(batch: Batch, points: Points, gap: float) -> Solutions:
         target, stragglers = -gradient.to(dtype), _STRAGGLERS * len(batch)
         solved = _solve(batch, points, preconditioner, target, shares, _STEP_PRODUCTS, stragglers)
         # float32 leaves a sum over a softmax's classes that no later step would take away.
-        steps = batch.family.centred(solved.solution.double())
+        steps = batch.family.centre(solved.solution.double())
         points = _line_search(batch, points, steps, steps @ batch.x.mT, dot(gradient, steps), TRIES)
         products += solved.products
     return results

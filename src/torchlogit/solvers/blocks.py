@@ -8,31 +8,34 @@ Such rows also gain and lose their curvature from one step to the next, so the b
 once. Each is mended by adding or subtracting only the rows whose weight has doubled or halved.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlogit.matrix import kernels
 from torchlogit.matrix.chunk import Chunk
-from torchlogit.matrix.selection import Picked, picked
+from torchlogit.matrix.rows import Rows
+from torchlogit.matrix.selection import picked
 from torchlogit.objective.coordinates import feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.linear_algebra import cholesky
+from torchlogit.runtime.devices import rough_products
+from torchlogit.solvers.linear_algebra import cholesky, shares_of
 from torchlogit.solvers.preconditioners import (
     Preconditioner,
-    curvatures,
     inverse_of,
     leverages,
     raise_missed,
     survey,
+    weighted_curvature,
 )
 
 _WORTH_MENDING = 0.05  # a row's change of leverage, as a share of a drawn row's
 _TRUSTED = 1e-4  # of a sum's largest value: less than this, left by subtracting, has no digits
 _ROUNDINGS = 1000  # of the diagonal, added so that a mended block still has a factor
-_GATHERED = 2**22  # entries of rows to work on at once; an eighth as many, of blocks, stay in cache
+_GATHERED = 2**23  # entries of rows or blocks to work on at once
+_FACTORED_IN_CACHE = 2**18  # entries of blocks
 
 
 @dataclass
@@ -73,47 +76,92 @@ class Blocks:
         """Make each block the estimate at this point, from about `sample` rows."""
         rows, shared = objective.rows, len(self.triangles) == 1
         inverse = inverse_of(self.exact + ridge, rows.dtype)
-        exact, kept = torch.zeros_like(self.exact), []
-        for chunk, curvature in curvatures(objective, point, shared=shared):
+        local_of, kept = objective.locals_at(point), {}
+
+        def diagonal(chunk: Chunk, at: int) -> tuple[Tensor]:
+            curvature = weighted_curvature(objective, chunk, local_of(chunk, at), shared=shared)
             squares = chunk.x.squared(self.centre)
-            exact += with_bias(squares.quick_transposed_times(curvature), curvature.sum(0))
             if objective.keeps_logits:
-                kept.append(leverages(squares, inverse))
-        (exact,) = rows.ranks.sum(exact)
+                kept[at] = leverages(squares, inverse)
+            return (with_bias(squares.quick_transposed_times(curvature), curvature.sum(0)),)
+
+        (exact,) = rows.summed(rows.across(diagonal))
         rates = sample / torch.linalg.vecdot(exact, inverse)
         self.exact = exact.div_(rows.total)
         self.peak = self.peak.maximum(self.exact)
 
-        def changes() -> Iterator[tuple[Chunk, tuple[Tensor, Tensor], Tensor]]:
-            for at, (chunk, curvature) in enumerate(curvatures(objective, point, shared=shared)):
-                leverage = kept[at] if kept else leverages(chunk.x.squared(self.centre), inverse)
-                held = self.held[at] if self.held else torch.zeros_like(curvature)
-                change, worth = _change(held, curvature, leverage * rates, chunk.draws())
-                yield chunk, (held, change), worth.T
+        def mark(at: int) -> tuple[Chunk, Tensor, tuple[Tensor, Tensor]]:
+            chunk = rows.converted(at)
+            curvature = weighted_curvature(objective, chunk, local_of(chunk, at), shared=shared)
+            leverage = kept[at] if kept else leverages(chunk.x.squared(self.centre), inverse)
+            held = self.held[at] if self.held else torch.zeros_like(curvature)
+            change = _change(held, curvature, leverage * rates, chunk.draws())
+            return chunk, change.abs().amax(1) > 0, (held, change)
+
+        def gather(some: Chunk, places: Tensor, found: tuple[Tensor, Tensor]) -> _Mending:
+            held, change = found
+            x = with_bias(some.x.dense().sub_(self.centre), 1.0)
+            return _Mending(x, change.T.index_select(1, places).div_(rows.total), held + change)
 
         self.triangles.diagonal(dim1=1, dim2=2).copy_(self.sampled)
-        gatherer, now_held = _Gatherer(self, objective), []
-        for some in picked(changes, rows.device):
-            (held, change), places = some.item, (some.rows, some.groups)
-            gatherer.add(some, change[places] / rows.total)
-            if objective.keeps_logits:
-                now_held.append(held.index_put_(places, held[places] + change[places]))
-        gatherer.flush()
+        most = max(rows.entries_at_once(_GATHERED), self.triangles.numel() // 8)
+        waiting, now_held = [], []
+        for mending in picked(rows, mark, gather):
+            waiting.append(mending[:2])
+            now_held += [mending.held] * objective.keeps_logits
+            if sum(x.numel() + weights.numel() for x, weights in waiting) > most:
+                self._add(rows, waiting)
+        self._add(rows, waiting)
         self.held, self.sampled = now_held, self.triangles.diagonal(dim1=1, dim2=2).clone()
+
+    def _add(self, rows: Rows, waiting: list[tuple[Tensor, Tensor]]) -> None:
+        """Add the rows that are waiting to the blocks that they have a weight in, and drop them.
+
+        They wait until there are many, since a product of a few is mostly overhead.
+        """
+        if not waiting:
+            return
+        x, weights = torch.cat([x for x, _ in waiting]), torch.cat([w for _, w in waiting], 1)
+        waiting.clear()
+        signs = torch.stack([weights > 0, weights < 0], 1)
+        sizes = signs.count_nonzero(2).tolist()
+        totals = [added + removed for added, removed in sizes]
+        blocks, _, places = signs.nonzero_static(size=sum(totals), fill_value=0).T
+        roots = weights[blocks, places, None].abs_().sqrt_().split(totals)
+        own_places = places.split(totals)
+
+        def add(block: int) -> None:
+            scaled = x.index_select(0, own_places[block]).mul_(roots[block])
+            for sign, part in zip((1, -1), scaled.split(sizes[block]), strict=True):
+                kernels.add_gram(self.triangles[block], part, sign)
+
+        with rough_products():
+            list(rows.each(add, range(len(sizes))))
 
     def factored(self, objective: Objective, ridge: Tensor) -> Preconditioner:
         """Return the preconditioner, which shares these blocks' memory until they next change."""
-        dtype, free = objective.rows.dtype, objective.coordinates.free
+        rows, free = objective.rows, objective.coordinates.free
         lower = free.new_ones(len(free), len(free)).tril_()
-        step = (
-            1
-            + objective.rows.entries_at_once(_GATHERED // (8 if free.is_cpu else 1))
-            // lower.numel()
-        )
-        for part, exact in zip(self.triangles.split(step), self.exact.split(step), strict=True):
-            factors, _ = cholesky(_summed(objective, part, exact, ridge).mT, dtype)
+        entries = _FACTORED_IN_CACHE if free.is_cpu else rows.entries_at_once(_GATHERED)
+        shares = shares_of(self.triangles, entries)
+
+        def factor(at: int) -> None:
+            part, exact = self.triangles[shares[at]], self.exact[shares[at]]
+            factors, _ = cholesky(_summed(objective, part, exact, ridge).mT, rows.dtype)
             torch.where(lower, factors, part, out=part)
-        return Preconditioner(with_bias(self.centre, 0.0)[None], free.to(dtype), self.triangles)
+
+        # Ranks must exchange their blocks in one order.
+        list((rows.each if rows.ranks.size == 1 else map)(factor, range(len(shares))))
+        centre = with_bias(self.centre, 0.0)[None]
+        return Preconditioner(centre, free.to(rows.dtype), self.triangles)
+
+
+class _Mending(NamedTuple):
+    """The rows of a chunk whose weights change."""
+
+    x: Tensor  # centred, and with a 1 for the bias
+    weights: Tensor  # to add in each block, (blocks, rows)
+    held: Tensor  # as `Blocks` has it, for the whole chunk
 
 
 def shared(objective: Objective, point: Point, ridge: Tensor, sample: int) -> Tensor:
@@ -124,16 +172,17 @@ def shared(objective: Objective, point: Point, ridge: Tensor, sample: int) -> Te
     return feature_part(feature_part(block).T).T.double()
 
 
-def _change(held: Tensor, curvature: Tensor, rate: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Return how each row's weight in each block should change, and where that is worth doing.
+def _change(held: Tensor, curvature: Tensor, rate: Tensor, draws: Tensor) -> Tensor:
+    """Return how each row's weight in each block should change, or 0 if that is not worth doing.
 
     A row is drawn with the chance rate x curvature, and weighted so that the sum is unbiased.
     """
-    chance = (rate * curvature).clamp_(max=1)
-    due = (curvature / chance).where(draws.to(chance)[:, None] < chance, 0)
+    chance = (rate * curvature).clamp_(torch.finfo(rate.dtype).tiny, 1)
+    due = (curvature / chance).mul_(chance.gt_(draws.to(chance)[:, None]))
     change = due - held
-    far = (due > 2 * held) | (held > 2 * due)
-    return change, far & (rate.mul_(change).abs_() > _WORTH_MENDING)
+    size = change.abs()
+    doubled_or_halved = due.minimum(held).lt_(size)
+    return change.mul_(doubled_or_halved).mul_(size.mul_(rate).gt_(_WORTH_MENDING))
 
 
 def _summed(objective: Objective, triangles: Tensor, exact: Tensor, ridge: Tensor) -> Tensor:
@@ -146,36 +195,3 @@ def _summed(objective: Objective, triangles: Tensor, exact: Tensor, ridge: Tenso
     raise_missed(diagonal, exact)
     diagonal.mul_(1 + _ROUNDINGS * torch.finfo(blocks.dtype).eps).add_(ridge)
     return blocks
-
-
-class _Gatherer:
-    """Rows wait here until a block has enough of them, since a product of a few is overhead."""
-
-    def __init__(self, blocks: Blocks, objective: Objective) -> None:
-        self.blocks = blocks
-        entries = max(objective.rows.entries_at_once(_GATHERED), blocks.triangles.numel() // 8)
-        self.most = entries // objective.shape[1]  # rows
-        self.queues: list[list[tuple[Tensor, Tensor]]] = [[] for _ in blocks.triangles]
-        self.waiting = 0
-
-    def add(self, some: Picked[tuple[Tensor, Tensor]], weights: Tensor) -> None:
-        """Add a chunk's rows, which come in a group for each block. A row may be in many."""
-        x, together = some.chunk.x, len(weights) <= self.most
-        rows = x.take(some.rows, some.entries).dense() if together else some.rows
-        parts = zip(self.queues, rows.split(some.sizes), weights.split(some.sizes), strict=True)
-        for queue, part, own in parts:
-            if len(own):
-                queue.append((part if together else x.take(part).dense(), own))
-                self.waiting += len(own)
-            if self.waiting > self.most and not together:
-                self.flush()
-        if self.waiting > self.most:
-            self.flush()
-
-    def flush(self) -> None:
-        for queue, total in zip(self.queues, self.blocks.triangles, strict=True):
-            if queue:
-                x, weights = (torch.cat(parts) for parts in zip(*queue, strict=True))
-                kernels.add_upper_gram(total, with_bias(x.sub_(self.blocks.centre), 1.0), weights)
-            queue.clear()
-        self.waiting = 0

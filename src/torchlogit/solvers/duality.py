@@ -16,15 +16,17 @@ import math
 from collections.abc import Iterator
 from itertools import chain, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.selection import FEWEST_SAMPLE_ROWS
 from torchlogit.objective.coordinates import bias_part, feature_part
-from torchlogit.objective.objective import Objective, Point
+from torchlogit.objective.objective import Local, Objective, Point
 from torchlogit.objective.precision import Accuracy
+from torchlogit.runtime.vectors import inner, read, scalar
 from torchlogit.solvers import plans
-from torchlogit.solvers.linear_algebra import inner, read, scalar
 from torchlogit.solvers.preconditioners import of_hessian
 
 _LARGEST_CHANGE = 0.5  # an outlier gives just over 1, which rounding could bring just under
@@ -137,11 +139,13 @@ def _largest_change(objective: Objective, point: Point, step: Tensor, *, bias_on
     """Return the most that a step changes any row's chance of anything, as a share of it."""
     if bias_only:
         return 2 * bias_part(step).abs().max().item()
-    largest = objective.rows.zeros()
-    for (chunk, local), (_, moved) in zip(
-        objective.at(point), objective.changes(step), strict=True
-    ):
-        chance, change = objective.family.against_rest(*local, moved)
-        if len(chunk):
-            largest = largest.maximum(change.abs().where(chunk.weighted(chance) > 0, 0).max())
-    return max(objective.rows.ranks.gather(largest.item()))
+    change_of = objective.change_of(step)
+
+    def largest(chunk: Chunk, local: Local) -> Tensor:
+        chance, change = objective.family.against_rest(*local, change_of(chunk.x))
+        change = change.abs().where(chunk.weighted(chance) > 0, 0)
+        return change.max() if len(chunk) else change.sum()
+
+    mine = read(*map(scalar, objective.across(point, largest)))
+    # NumPy's maximum is NaN if any value is, which then fails the proof.
+    return float(np.max(objective.rows.ranks.gather(np.max(mine, initial=0))))

@@ -1,17 +1,18 @@
 """How far to go along a step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.objective.objective import Local, Objective, Point
 from torchlogit.objective.precision import NOISE
-from torchlogit.solvers.linear_algebra import Scalar, inner, read, scalar
+from torchlogit.runtime.vectors import Scalar, inner, read, scalar
 
 ScalarT = TypeVar("ScalarT", float, Tensor)
 
@@ -20,6 +21,7 @@ _SUFFICIENT = 1e-4  # Armijo's constant: the share of its first slope that a ste
 _FAR = 3e-3  # of one output's share of the objective: a gain that is worth trying other lengths for
 _POOR, _GOOD = 0.7, 1.1  # of its promised gain: a step that is worth shortening, or stretching
 _STRETCH = 1.5  # between one length and the next
+_LANE_LOGITS = 2**14  # in a chunk; the loss of fewer is mostly Python, which lanes cannot share
 _FLUNG = 0.1  # a chance that a step raises to this, from far less, costs more than was foreseen
 
 
@@ -46,7 +48,7 @@ def search(objective: Objective, point: Point, step: Step, long_steps: bool) -> 
         change, length = line.change, line.best_length(step.gain)
     for _ in range(TRIES if slope < 0 else 0):
         theta = point.theta.add(change, alpha=length)
-        trial = objective.evaluate(theta, line.logits(length) if line else None)
+        trial = objective.evaluate(theta, partial(line.logits, length) if line else None)
         rise = trial.value - point.value
         if rise <= allowed_rise(length * slope, -noise):
             return trial, length
@@ -85,12 +87,15 @@ class _Line:
 
     @classmethod
     def of(cls, objective: Objective, point: Point, change: Tensor) -> "_Line":
-        pairs = zip(objective.changes(change), point.kept or (), strict=True)
-        parts = [_Part(c.targets, c.weights, local, moved) for (c, moved), local in pairs]
-        return cls(objective, point, change, parts)
+        change_of = objective.change_of(change)
 
-    def logits(self, length: float) -> Iterator[Tensor]:
-        return (torch.add(part.local.logits, part.change, alpha=length) for part in self.parts)
+        def part(chunk: Chunk, local: Local) -> _Part:
+            return _Part(chunk.targets, chunk.weights, local, change_of(chunk.x))
+
+        return cls(objective, point, change, list(objective.across(point, part)))
+
+    def logits(self, length: float, at: int) -> Tensor:
+        return torch.add(self.parts[at].local.logits, self.parts[at].change, alpha=length)
 
     def value(self, length: float) -> float:
         if length not in self.known:
@@ -134,7 +139,7 @@ class _Line:
         foreseen = (gains + gains.mean() / 10) * lengths * (lengths - 2)
         least = min(_FLUNG, gains.mean().item() * self.objective.rows.total / 100)
         shares = lengths[(foreseen + self._unforeseen(lengths, least)).argmin(1)]
-        change = self.objective.family.centred(self.change * shares[:, None])
+        change = self.objective.family.centre(self.change * shares[:, None])
         parts = [part._replace(change=part.change * shares.to(part.change)) for part in self.parts]
         return replace(self, change=change, parts=parts, known={})
 
@@ -144,27 +149,39 @@ class _Line:
         It is summed over only the chances that the step multiplies, and raises above `least`.
         """
         family, rows = self.objective.family, self.objective.rows
-        total = rows.zeros(len(self.change), len(lengths))
-        for part in self.parts:
+
+        def of_part(at: int) -> tuple[Tensor]:
+            part, total = self.parts[at], rows.zeros(len(self.change), len(lengths))
             chance, change = family.against_rest(*part.local, part.change)
             flung = (change > _STRETCH) & (change.exp().mul_(chance) > least)
-            at, outputs = flung.nonzero(as_tuple=True)
-            p, tried = chance[at, outputs, None].double(), change[at, outputs, None] * lengths
+            flung_rows, outputs = flung.nonzero(as_tuple=True)
+            p = chance[flung_rows, outputs, None]
+            tried = change[flung_rows, outputs, None] * lengths.to(p)
             real = torch.logaddexp(p.log() + tried, (-p).log1p())
             excess = real - p * tried * (1 + (1 - p) * tried / 2)
-            total.index_add_(
-                0, outputs, excess if part.weights is None else excess * part.weights[at, None]
-            )
-        return rows.ranks.sum(total)[0] / rows.total
+            if part.weights is not None:
+                excess *= part.weights[flung_rows, None]
+            return (total.index_add_(0, outputs, excess.double()),)
+
+        return self._summed(of_part)[0] / rows.total
+
+    def _summed(self, work: Callable[[int], tuple[Tensor]]) -> Sequence[Tensor]:
+        rows = self.objective.rows
+        worth_lanes = self.parts and self.parts[0].change.numel() >= _LANE_LOGITS
+        return rows.summed((rows.each if worth_lanes else map)(work, rows.indices))
 
     def _evaluate(self, length: float) -> Scalar:
-        rows, total = self.objective.rows, self.objective.rows.zeros()
-        for part, logits in zip(self.parts, self.logits(length), strict=True):
-            losses = self.objective.family.loss(logits, part.targets)
-            total += (losses if part.weights is None else losses * part.weights).sum()
+        rows = self.objective.rows
+
+        def loss(at: int) -> tuple[Tensor]:
+            part = self.parts[at]
+            losses = self.objective.family.loss(self.logits(length, at), part.targets)
+            return ((losses if part.weights is None else losses * part.weights).sum().double(),)
+
+        (total,) = self._summed(loss)
         linear, square = self._penalty_terms
         penalty = self.point.value - self.point.loss + length * (linear + length * square)
-        return scalar(rows.ranks.sum(total)[0]) / rows.total + penalty
+        return scalar(total) / rows.total + penalty
 
     @cached_property
     def _penalty_terms(self) -> tuple[Scalar, Scalar]:

@@ -1,39 +1,23 @@
-"""Conjugate gradients, the power method and a careful Cholesky factor.
-
-A `Scalar` is a float on the CPU, where that is far quicker than a tensor. On a GPU it stays a
-tensor until it is read, as reading makes the host wait. For a batch it has a value for each fit.
-"""
+"""Conjugate gradients, the power method and a careful Cholesky factor."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Scalar = float | Tensor
+from torchlogit.runtime.lanes import across, even_slices, library_threads
+from torchlogit.runtime.vectors import Scalar, add_scaled, inner, read, scalar
+
 Operator = Callable[[Tensor], Tensor]
 
 #: Shares of the diagonal to add until a factor exists. The first is about the dtype's rounding.
 _RIDGES = {torch.float32: (1e-6, 1e-4, 1e-2), torch.float64: (1e-14, 1e-12, 1e-9, 1e-6, 1e-2)}
 _LOOSEST, _TIGHTEST = 0.2, 1e-4  # of `forcing`
+_LONG_FACTOR = 1000  # the side of a matrix, beyond which a factor is worth several threads
+_SOLVED_AT_ONCE = 2**21  # entries of factors that are worth a lane
 _LEAST_BURST = 3  # products on a GPU between looks at the residual; later, half as many as so far
-
-
-def scalar(value: Tensor) -> Scalar:
-    return value.item() if value.is_cpu else value.double()
-
-
-def inner(a: Tensor, b: Tensor) -> Scalar:
-    if not a.is_contiguous():  # then it is stored by columns, and needs no copy this way
-        a, b = a.T, b.T
-    return scalar(torch.dot(a.reshape(-1), b.reshape(-1)))
-
-
-def read(*values: Scalar) -> list[float]:
-    """Return the values as floats, with at most one wait for a GPU."""
-    waiting = [value for value in values if isinstance(value, Tensor)]
-    arrived = iter(torch.stack(waiting).tolist() if waiting else ())
-    return [next(arrived) if isinstance(value, Tensor) else value for value in values]
 
 
 class Iterate(NamedTuple):
@@ -69,12 +53,12 @@ def conjugate_gradients(
             product = times(direction)
             products += 1
             length = _ratio(size, dot(direction, product))
-            _add_scaled(solution, direction, length)
-            _add_scaled(residual, product, -length)
+            add_scaled(solution, direction, length)
+            add_scaled(residual, product, -length)
             gain = gain + length * size / 2
             ahead = precondition(residual)
             size, previous = dot(residual, ahead) * (length > 0), size
-            direction = _add_scaled(ahead, direction, _ratio(size, previous))
+            direction = add_scaled(ahead, direction, _ratio(size, previous))
         iterate = Iterate(solution, residual, _ratio(size, initial), gain, products)
         if enough(iterate):
             return iterate
@@ -93,12 +77,6 @@ def _ratio(above: Scalar, below: Scalar) -> Scalar:
     if isinstance(above, Tensor):
         return (above / below).nan_to_num_(0, 0, 0).relu_().mul_(above > 0)
     return above / below if above > 0 and below > 0 else 0.0
-
-
-def _add_scaled(total: Tensor, vector: Tensor, scale: Scalar) -> Tensor:
-    if isinstance(scale, Tensor):
-        return total.addcmul_(vector, scale.to(vector.dtype))
-    return total.add_(vector, alpha=scale)
 
 
 def largest_eigenvalue(times: Operator, like: Tensor, rounds: int = 8) -> Scalar:
@@ -122,7 +100,8 @@ def cholesky(matrices: Tensor, summed_in: torch.dtype) -> tuple[Tensor, bool]:
     scale = diagonal.clamp(min=torch.finfo(matrices.dtype).tiny ** 0.5)
     for ridge in _RIDGES[summed_in]:
         torch.mul(scale, 1 + ridge, out=diagonal)
-        factors, failed = torch.linalg.cholesky_ex(matrices)
+        with library_threads() if matrices.shape[-1] > _LONG_FACTOR else nullcontext():
+            factors, failed = torch.linalg.cholesky_ex(matrices)
         pivots = factors.diagonal(dim1=-2, dim2=-1).square() / scale
         failure, pivot = read(scalar(failed.max()), scalar(pivots.min()))
         if not failure and pivot > 0:  # CUDA can give NaN and report no failure
@@ -130,8 +109,26 @@ def cholesky(matrices: Tensor, summed_in: torch.dtype) -> tuple[Tensor, bool]:
     return torch.diag_embed(scale.sqrt()), False
 
 
+def eigenvectors(matrix: Tensor) -> Tensor:
+    """Return those of a symmetric matrix, of which only the upper half is read."""
+    with library_threads() if len(matrix) > _LONG_FACTOR // 2 else nullcontext():
+        return torch.linalg.eigh(matrix, UPLO="U").eigenvectors
+
+
+def shares_of(matrices: Tensor, entries: int) -> list[slice]:
+    """Cut a stack of matrices into runs of about so many entries."""
+    return even_slices(len(matrices), max(1, entries // matrices[0].numel()))
+
+
 def cholesky_solve(factors: Tensor, columns: Tensor) -> Tensor:
     """Solve with lower triangular factors, whose upper halves may hold anything."""
+    if not factors.is_cpu or factors.numel() <= _SOLVED_AT_ONCE:
+        return _substituted(factors, columns)
+    shares = shares_of(factors, _SOLVED_AT_ONCE)
+    return torch.cat(list(across(lambda some: _substituted(factors[some], columns[some]), shares)))
+
+
+def _substituted(factors: Tensor, columns: Tensor) -> Tensor:
     # torch.cholesky_solve would copy the factors on every call.
     half = torch.linalg.solve_triangular(factors, columns, upper=False)
     return torch.linalg.solve_triangular(factors.mT, half, upper=True)

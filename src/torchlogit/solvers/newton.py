@@ -17,17 +17,11 @@ from torchlogit.objective.coordinates import feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.precision import Accuracy
 from torchlogit.runtime.devices import rough_products
+from torchlogit.runtime.vectors import inner, read
 from torchlogit.solvers import blocks, duality, plans, preconditioners
 from torchlogit.solvers.blocks import Blocks
 from torchlogit.solvers.line_search import Step
-from torchlogit.solvers.linear_algebra import (
-    Iterate,
-    Operator,
-    conjugate_gradients,
-    forcing,
-    inner,
-    read,
-)
+from torchlogit.solvers.linear_algebra import Iterate, Operator, conjugate_gradients, forcing
 from torchlogit.solvers.plans import CHEAP, Plan
 from torchlogit.solvers.preconditioners import Preconditioner
 
@@ -50,6 +44,7 @@ class Newton:
     products: int = 0  # in the last step, if the preconditioner is still of the same kind
     decrement: float = math.inf  # Newton's: the relative distance, as the preconditioner sees it
     contraction: float = 0  # the share of the decrement that the last step left
+    fallen: float = 0  # the objective's relative fall since the preconditioner was made
     damping: float = 0  # a ridge that shortens early steps (Levenberg, 1944; Marquardt, 1963)
     # These two follow from the others, and are not saved.
     _descent: Tensor | None = field(default=None, repr=False)  # the preconditioner's own step
@@ -101,6 +96,7 @@ class Newton:
 
     def arrive(self, objective: Objective, before: Point, point: Point, length: float) -> float:
         fall = max(0, before.value - point.value) / point.scale
+        self.fallen += fall
         self.staleness += (self.products + 1) / self._price(fall)
         if self.plan.kind in ("diagonal", "whole"):  # the others cost too much to renew so soon
             self.staleness += fall / _MOVED
@@ -168,7 +164,9 @@ class Newton:
             return worth[-1] if worth else None
         if better := [plan for plan in worth if plan.rank > self.plan.rank]:
             return better[-1] if better[-1].cost <= CHEAP else better[0]
-        nearly_done = self.plan.rank and saving < self._price(0) / 2 and self.contraction < 1
+        nearly_done = (
+            self.plan.rank and saving < self._price(self.fallen) / 2 and self.contraction < 1
+        )
         if nearly_done or self.staleness < 1:
             return None
         return [plan for plan in self._ladder if plan.rank <= self.plan.rank][-1]
@@ -192,7 +190,7 @@ class Newton:
         else:  # its own step is taken only if it is exact
             self.preconditioner = preconditioners.whole(objective, point, ridge, plan.rows)
             self.products, self.contraction = 0, float(plan.rows < objective.rows.count)
-        self.plan, self.staleness = plan, 0
+        self.plan, self.staleness, self.fallen = plan, 0, 0
         self._measure(objective, point)
 
     def _measure(self, objective: Objective, point: Point) -> None:

@@ -7,16 +7,14 @@ depends on a clock.
 import math
 from typing import Literal, NamedTuple, get_args
 
+from torchlogit.matrix.kernels import ELEMENTWISE, product_work
 from torchlogit.matrix.placement import hessian_fits
 from torchlogit.matrix.selection import largest_sample
 from torchlogit.objective.objective import Objective
 
 Kind = Literal["diagonal", "rotated", "blocks", "whole"]  # from the roughest to the best
 
-# Times, as so many operations of a large float32 matrix product. Only their ratios matter.
-_CALLS = 2e7  # the Python around one product or one block
-_ELEMENTWISE = 330  # a few simple operations on one number
-_ENTRY = {"dense": (40, 4), "sparse": (250, 33)}  # in a product: to read it, and for each output
+_CALLS = 2e7  # the Python around one product or one block, in the unit of `ELEMENTWISE`
 
 CHEAP = 10  # the most that a preconditioner may cost before any work has shown the need
 _LARGEST_BLOCK = 6_100  # its side: an unpenalised fit's Hessian must fit
@@ -73,7 +71,7 @@ def fits(objective: Objective, side: int, copies: int) -> bool:
 def gram_cost(objective: Objective, rows: int, width: int) -> float:
     """Return the cost of gathering dense rows, multiplying them by themselves, and a factor."""
     flops = 1.4 * rows * width**2 + 0.7 * width**3  # a factor runs at half a product's speed
-    elements = (rows * width + 2 * width**2) * _ELEMENTWISE / 2
+    elements = (rows * width + 2 * width**2) * ELEMENTWISE / 2
     return (_CALLS + (flops + elements) * objective.rows.dtype.itemsize / 4) / _product(objective)
 
 
@@ -105,7 +103,5 @@ def _rotated(objective: Objective) -> Plan:
 
 def _product(objective: Objective) -> float:
     rows, (outputs, width) = objective.rows, objective.shape
-    read, multiply = _ENTRY["dense" if rows.dense else "sparse"]
-    logits = (rows.count + width) * outputs
-    work = rows.entries * (read + outputs * multiply) + logits * _ELEMENTWISE
+    work = product_work(rows.count + width, rows.entries, outputs, dense=rows.dense)
     return _CALLS + work * rows.dtype.itemsize / 4

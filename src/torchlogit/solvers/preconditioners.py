@@ -4,7 +4,6 @@ Each centres the columns under the rows' curvature, which frees the bias from th
 a mean that a well-fitted outlier has dragged away.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +15,9 @@ from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.protocol import Matrix
 from torchlogit.model.families import Family
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
-from torchlogit.objective.objective import Objective, Point
-from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve
+from torchlogit.objective.objective import Local, Objective, Point
+from torchlogit.runtime.vectors import in_slices
+from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve, eigenvectors
 
 _CANCELLATION = 16  # roundings: a variance below this, against the mean square, is noise
 
@@ -37,6 +37,8 @@ class Preconditioner:
 
     def solve(self, family: Family, gradient: Tensor) -> Tensor:
         """Return the step that this takes for the Hessian's inverse times a gradient."""
+        if self.factors is None and self.basis is None:
+            return self._solve_diagonal(family, gradient)
         step = self.centred(gradient)
         if self.factors is not None:
             columns = step.reshape(len(self.factors), -1, self.factors.shape[1]).mT
@@ -44,10 +46,21 @@ class Preconditioner:
         elif self.basis is not None:
             along = with_bias(feature_part(step) @ self.basis, bias_part(step)).mul_(self.scale)
             step = with_bias(feature_part(along) @ self.basis.mT, bias_part(along))
-        else:
-            step.mul_(self.scale)
         bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
-        return family.centred(step)
+        return family.centre(step)
+
+    def _solve_diagonal(self, family: Family, gradient: Tensor) -> Tensor:
+        by_bias, step = bias_part(gradient)[..., None], torch.empty_like(gradient)
+
+        def solve(step: Tensor, gradient: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+            torch.addcmul(gradient, centre, by_bias, value=-1, out=step).mul_(scale)
+            moved = torch.linalg.vecdot(step, centre)
+            family.centre(step)
+            return moved
+
+        first, *others = in_slices(solve, step, gradient, self.centre, self.scale)
+        bias_part(step).sub_(family.centre(sum(others, first), dim=-1))
+        return step
 
     def cast(self, dtype: torch.dtype) -> "Preconditioner":
         factors, basis = (
@@ -81,37 +94,39 @@ def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = F
     outputs = 1 if shared else objective.family.outputs
     # With no weights yet, the rows curve alike, and the columns' own moments will do.
     known = spread and stored.as_stored and stored.intercept and not feature_part(point.theta).any()
-    total = rows.zeros(outputs)
-    sums = squares = rows.zeros(1, 1).expand(outputs, rows.width)
-    for chunk, curvature in curvatures(objective, point, shared=shared):
-        total += curvature.sum(0)
+
+    def of_chunk(chunk: Chunk, local: Local) -> list[Tensor]:
+        curvature = weighted_curvature(objective, chunk, local, shared=shared)
+        sums = [curvature.sum(0)]
         if not known:
-            sums = chunk.x.transposed_times(curvature).add_(sums)
+            sums.append(chunk.x.quick_transposed_times(curvature))
         if spread and not known:
-            squares = chunk.x.square_sums(curvature).add_(squares)
-    total, sums, squares = rows.ranks.sum(total, sums, squares)
+            sums.append(chunk.x.squared().quick_transposed_times(curvature))
+        return sums
+
+    total, *sums = (each.double() for each in rows.summed(objective.across(point, of_chunk)))
     total.clamp_(min=torch.finfo(rows.dtype).tiny ** 0.5)
     if known:
         total /= rows.total
         squares = total[:, None] * feature_part(objective.variances)
         return Survey(total, feature_part(objective.means).expand(outputs, -1), squares)
-    mean = sums / total[:, None]
+    mean = sums[0] / total[:, None]
     if not stored.all_free:
         mean *= feature_part(stored.free) & stored.intercept
-    if spread:
-        squares = spread_about_mean(squares, mean * sums, rows.dtype).div_(rows.total)
-    return Survey(total / rows.total, mean, squares)
+    if not spread:
+        return Survey(total / rows.total, mean, rows.zeros(0))
+    squares = spread_about_mean(sums[1], mean * sums[0], rows.dtype)
+    return Survey(total / rows.total, mean, squares.div_(rows.total))
 
 
-def curvatures(
-    objective: Objective, point: Point, *, shared: bool
-) -> Iterator[tuple[Chunk, Tensor]]:
-    """Yield each chunk with its rows' weighted curvature: each output's, or the mean of those."""
-    for chunk, local in objective.at(point):
-        variances = objective.family.variances(local.curvature)
-        if shared and variances.shape[1] > 1:
-            variances = variances.mean(1, keepdim=True)
-        yield chunk, chunk.weighted(variances)
+def weighted_curvature(
+    objective: Objective, chunk: Chunk, local: Local, *, shared: bool = False
+) -> Tensor:
+    """Return the rows' weighted curvature: each output's, or if `shared` the mean of those."""
+    variances = objective.family.variances(local.curvature)
+    if shared and variances.shape[1] > 1:
+        variances = variances.mean(1, keepdim=True)
+    return chunk.weighted(variances)
 
 
 def spread_about_mean(squares: Tensor, of_mean: Tensor, summed_in: torch.dtype) -> Tensor:
@@ -143,14 +158,16 @@ def rotated(objective: Objective, point: Point, ridge: Tensor, shared: Tensor) -
     """
     rows, free = objective.rows, objective.coordinates.free
     scale = inverse_of(shared.diagonal(), shared.dtype).sqrt_()
-    vectors = torch.linalg.eigh(shared * scale * scale[:, None], UPLO="U").eigenvectors
+    vectors = eigenvectors(shared * scale * scale[:, None])
     basis = vectors.mul_((scale * feature_part(free))[:, None])
     found = survey(objective, point, spread=False)
     narrow, origin = basis.T.to(rows.dtype), (found.centre @ basis).to(rows.dtype)
-    squares = torch.zeros_like(found.mean)
-    for chunk, curvature in curvatures(objective, point, shared=False):
-        squares += kernels.backward(chunk.x.times(narrow).sub_(origin).square_(), curvature)
-    squares = rows.ranks.sum(squares)[0].div_(rows.total)
+
+    def turned(chunk: Chunk, local: Local) -> tuple[Tensor]:
+        squares = chunk.x.times(narrow).sub_(origin).square_()
+        return (kernels.backward(squares, weighted_curvature(objective, chunk, local)).double(),)
+
+    squares = rows.summed(objective.across(point, turned))[0].div_(rows.total)
     offsets = (found.mean - found.centre) @ basis
     spread = spread_about_mean(squares, found.total[:, None] * offsets.square(), rows.dtype)
     spread += feature_part(ridge) @ basis.square()
@@ -165,11 +182,13 @@ def whole(objective: Objective, point: Point, ridge: Tensor, sample: int) -> Pre
         return of_hessian(objective, point, ridge)
     dtype, found = objective.rows.dtype, survey(objective, point, spread=True)
     inverse = inverse_of(with_bias(found.spread, found.total) + ridge, dtype)
-    importances = [
-        torch.linalg.vecdot(leverages(chunk.x.squared(found.centre.to(dtype)), inverse), curvature)
-        for chunk, curvature in curvatures(objective, point, shared=False)
-    ]
-    few, there = objective.sample_at(point, importances, sample)
+    centre = found.centre.to(dtype)
+
+    def importance(chunk: Chunk, local: Local) -> Tensor:
+        leverage = leverages(chunk.x.squared(centre), inverse)
+        return torch.linalg.vecdot(leverage, weighted_curvature(objective, chunk, local))
+
+    few, there = objective.sample_at(point, list(objective.across(point, importance)), sample)
     return of_hessian(few, there, ridge, exact=found.spread)
 
 
@@ -181,15 +200,14 @@ def of_hessian(
     exact: Tensor | None = None,
 ) -> Preconditioner:
     """Factor the Hessian by the bias and some `columns`, or all. `exact` is for `raise_missed`."""
-    dtype, parts = objective.rows.dtype, objective.at(point)
+    dtype = objective.rows.dtype
     centre = objective.rows.zeros(0)
     if columns is None or len(columns):
         (centre,) = survey(objective, point, spread=False, shared=True).mean
     if columns is not None:
-        parts = ((chunk.with_x(chunk.x.columns(columns)), local) for chunk, local in parts)
         centre, ridge = centre[columns], ridge[objective.coordinates.places(columns)]
-        objective = objective.restricted(columns)
-    hessian = objective.hessian_of(parts, centre)
+    hessian = objective.hessian(point, centre, columns)
+    objective = objective if columns is None else objective.restricted(columns)
     own = hessian.diagonal(dim1=1, dim2=2).view(objective.shape)
     if exact is not None:
         raise_missed(feature_part(own), exact)

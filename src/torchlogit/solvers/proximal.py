@@ -13,9 +13,9 @@ from torch import Tensor
 from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.precision import Accuracy
+from torchlogit.runtime.vectors import inner, read, scalar
 from torchlogit.solvers import plans
 from torchlogit.solvers.line_search import Step
-from torchlogit.solvers.linear_algebra import inner, read, scalar
 from torchlogit.solvers.quadratic import ExplicitModel, ImplicitModel, Model, Subproblem
 
 _LARGEST_EXPLICIT = 2500  # coefficients; factoring a larger Hessian costs more than its products

@@ -9,14 +9,12 @@ from torchlogit.objective import sparse_hessian
 from torchlogit.objective.coordinates import with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.penalty import Penalty
+from torchlogit.runtime.vectors import inner, read, scalar
 from torchlogit.solvers.linear_algebra import (
     Iterate,
     cholesky,
     conjugate_gradients,
-    inner,
     largest_eigenvalue,
-    read,
-    scalar,
 )
 from torchlogit.solvers.preconditioners import survey
 

@@ -13,6 +13,7 @@ from torchlogit.errors import ConvergenceError
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.precision import Accuracy
 from torchlogit.runtime import progress
+from torchlogit.runtime.lanes import lanes
 from torchlogit.solvers import line_search
 from torchlogit.solvers.duality import duality_gap
 from torchlogit.solvers.line_search import Step
@@ -60,7 +61,7 @@ class Solver:
         self.converged = False
         theta = start * objective.coordinates.free
         if objective.penalty.smooth:  # as the optimum is, and no step would make it so
-            theta = objective.family.centred(theta)
+            theta = objective.family.centre(theta)
         self.point = self._evaluate(theta)
 
     @property
@@ -75,6 +76,7 @@ class Solver:
         return self.theta
 
     @torch.inference_mode()  # which takes a quarter off the cost of each small operation
+    @lanes()
     def step(self) -> None:
         if not self.estimates:
             self._judge(self.direction.begin(self.objective, self.point))
@@ -127,7 +129,7 @@ class Solver:
 
     @torch.inference_mode()
     def _evaluate(self, theta: Tensor, logits: Sequence[Tensor] | None = None) -> Point:
-        point = self.objective.evaluate(theta, logits)
+        point = self.objective.evaluate(theta, logits.__getitem__ if logits else None)
         # In the gradient's layout, which for sparse rows is by columns.
         return point._replace(theta=torch.empty_like(point.gradient).copy_(theta))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from torchlogit.features.protocol import Encoder
+from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.rows import Rows
 from torchlogit.model.families import Family
 from torchlogit.objective.objective import Objective
@@ -50,10 +51,11 @@ class Validation:
 
     def _mean(self, weight: Tensor, bias: Tensor, of: Callable[[Tensor], Tensor]) -> float:
         weight = self.encoder.extend(weight)
-        return self.rows.mean_of(
-            chunk.weighted(of(self.family.loss(chunk.logits(weight, bias), chunk.targets)))
-            for chunk in self.rows
-        )
+
+        def values(chunk: Chunk, _: int) -> Tensor:
+            return chunk.weighted(of(self.family.loss(chunk.logits(weight, bias), chunk.targets)))
+
+        return self.rows.mean_of(self.rows.across(values))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def under_trainer(
     ):
         optimum = solver.theta
     if not solver:
-        bias = job.problem.family.centred(bias, dim=0)
+        bias = job.problem.family.centre(bias, dim=0)
     best_epoch = stopper.best_epoch if stopper else None
     return Trained(weight, bias, module.history, optimum, best_epoch, chosen, loggers)
 

@@ -77,8 +77,8 @@ class Family(ABC):
         """Return what a model file holds of the family."""
         return {"kind": self.name, "classes": self.classes, "tree": None}
 
-    def centred(self, values: Tensor, dim: int = -2) -> Tensor:
-        """Take away, along the outputs' dimension, the part that changes no probability."""
+    def centre(self, values: Tensor, dim: int = -2) -> Tensor:
+        """Take away in place, along the outputs' dimension, what changes no probability."""
         return values
 
     def output_names(self, labels: Sequence[LabelT]) -> list[LabelT | str]:
@@ -155,7 +155,7 @@ class Family(ABC):
         """
 
     def fill_flat_directions(self, hessian: Tensor, ridge: Tensor) -> None:  # noqa: B027
-        """Give a Hessian curvature in the directions that `centred` takes away, and no others.
+        """Give a Hessian curvature in the directions that `centre` takes away, and no others.
 
         It already holds `ridge`, which is (features + 1,).
         """

@@ -1,6 +1,8 @@
 """One class out of several."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,8 +30,8 @@ class Softmax(Family):
     relative = True
     has_tests = True
 
-    def centred(self, values: Tensor, dim: int = -2) -> Tensor:
-        return values - values.mean(dim, keepdim=True)
+    def centre(self, values: Tensor, dim: int = -2) -> Tensor:
+        return values.sub_(values.mean(dim, keepdim=True))
 
     @property
     def blocks(self) -> int:
@@ -42,10 +44,12 @@ class Softmax(Family):
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         targets = targets.to(logits.dtype if targets.is_floating_point() else torch.int64)
+        if _is_by_class(logits) and not targets.is_floating_point() and not self.smoothing:
+            return _along_classes(torch.log_softmax, logits).gather(1, targets[:, None])[:, 0].neg()
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
 
     def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
-        log_p = logits.log_softmax(1)
+        log_p = _along_classes(torch.log_softmax, logits)
         if self.smoothing or targets.is_floating_point():
             shares = self._shares(logits, targets)
             losses = -(shares * log_p).sum(1)
@@ -61,7 +65,8 @@ class Softmax(Family):
 
     def hessian_product(self, curvature: Tensor, change: Tensor) -> Tensor:
         # p * (change - sum(p * change)), which is also softmax's own backward pass, in one kernel.
-        return torch._softmax_backward_data(change, curvature, 1, change.dtype)  # noqa: SLF001
+        kernel = partial(torch._softmax_backward_data, input_dtype=change.dtype)  # noqa: SLF001
+        return _along_classes(kernel, change, curvature)
 
     def variances(self, curvature: Tensor) -> Tensor:
         # Where p rounds to 1 this is too small, but it only ever serves as a guide.
@@ -99,4 +104,16 @@ class Softmax(Family):
         return mean - change
 
     def base_logits(self, totals: Tensor) -> Tensor:
-        return self.centred(self._smoothed(totals).log(), dim=0)
+        return self.centre(self._smoothed(totals).log(), dim=0)
+
+
+def _is_by_class(values: Tensor) -> bool:
+    """Say whether each class's values lie together, as dense products leave them."""
+    return values.ndim == 2 and values.stride(0) == 1
+
+
+def _along_classes(kernel: Callable[..., Tensor], *values: Tensor) -> Tensor:
+    """Apply a kernel that takes a dimension, without the copy by rows that torch would make."""
+    if _is_by_class(values[0]):
+        return kernel(*(each.T for each in values), 0).T
+    return kernel(*values, 1)

@@ -1,0 +1,180 @@
+"""Work that runs side by side, on one single-threaded lane for each of torch's threads.
+
+A library's own threads meet after every operation, and spin while they wait, so one busy core
+stalls them all. A lane takes a whole chunk, class or fold, and the next when it is free. Results
+come back in order, so sums do not depend on which lane did what.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+
+from torchlogit.runtime.process import shared
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+
+_AHEAD = 6  # results for each lane that may wait for their turn, which bounds their memory
+
+
+class _Lanes(NamedTuple):
+    size: int  # with the caller's own thread, which is a lane too
+    helpers: ThreadPoolExecutor
+
+
+_OPEN: ContextVar[_Lanes | None] = ContextVar("lanes", default=None)
+#: Within an item, an event for each `across` around it, which is set if that one is abandoned.
+_ABANDONED: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
+_SETTING = threading.RLock()  # held while torch's default number of threads is not the user's
+
+
+@contextmanager
+def lanes() -> Iterator[None]:
+    """Hold torch and NumPy to one thread, and let `across` use the cores in their place."""
+    if _OPEN.get():
+        yield
+        return
+    with _SETTING:
+        size = torch.get_num_threads()
+    helpers = ThreadPoolExecutor(max(1, size - 1), "torchlogit", _use_one_thread, (size,))
+    token = _OPEN.set(_Lanes(size, helpers))
+    try:
+        _use_one_thread(size)
+        # NumPy would report the overflows in its products, which torch passes on in silence.
+        with _one_blas_thread(), np.errstate(all="ignore"), helpers:
+            yield
+    finally:
+        if size > 1:
+            torch.set_num_threads(size)
+        _OPEN.reset(token)
+
+
+def in_lanes() -> bool:
+    return _OPEN.get() is not None
+
+
+@contextmanager
+def library_threads() -> Iterator[None]:
+    """Give the cores back to torch, for a long operation that cannot be cut into items."""
+    opened = _OPEN.get()
+    if opened is None or opened.size == 1 or _ABANDONED.get():  # within an item they are in use
+        yield
+        return
+    token = _OPEN.set(None)
+    try:
+        torch.set_num_threads(opened.size)
+        yield
+    finally:
+        _OPEN.reset(token)
+        _use_one_thread(opened.size)
+
+
+def lane_count() -> int:
+    """Return how many lanes to cut work for. One cuts it as two do, and so gives the same sums."""
+    opened = _OPEN.get()
+    return max(2, opened.size if opened else torch.get_num_threads())
+
+
+def even_slices(length: int, most: int) -> list[slice]:
+    """Cut a range into equal parts of at most `most`. Several come in an even number."""
+    parts = math.ceil(length / most)
+    if parts > 1:
+        parts = min(length, parts + parts % 2)
+    return [slice(length * at // parts, length * (at + 1) // parts) for at in range(parts)]
+
+
+def across(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> Iterator[ResultT]:
+    """Yield `work(item)` for each item in order. Within `lanes`, the items run side by side.
+
+    An item should take a few hundred microseconds or more, mostly outside Python.
+    """
+    if any(event.is_set() for event in _ABANDONED.get()):
+        raise CancelledError
+    opened = _OPEN.get()
+    if opened is None or min(opened.size, len(items)) <= 1:
+        return map(work, items)
+    return _side_by_side(work, items, opened)
+
+
+def _side_by_side(
+    work: Callable[[ItemT], ResultT], items: Sequence[ItemT], opened: _Lanes
+) -> Iterator[ResultT]:
+    results: deque[Future[ResultT]] = deque()
+    waiting: deque[tuple[ItemT, Future[ResultT]]] = deque()
+    upcoming, abandoned = iter(items), threading.Event()
+    context, inferring = copy_context(), torch.is_inference_mode_enabled()
+    context.run(_ABANDONED.set, (*_ABANDONED.get(), abandoned))
+
+    def work_on_next() -> bool:
+        try:
+            item, result = waiting.popleft()
+        except IndexError:
+            return False
+        try:
+            result.set_result(context.copy().run(work, item))
+        except BaseException as error:
+            result.set_exception(error)
+            if not isinstance(error, Exception):  # Ctrl-C does not wait for its turn
+                raise
+        return True
+
+    def lane() -> None:
+        with torch.inference_mode(inferring), torch.no_grad():
+            while work_on_next():
+                pass
+
+    helping: list[Future[None]] = []
+    try:
+        for _ in items:
+            for item in islice(upcoming, _AHEAD * opened.size - len(results)):
+                results.append(Future())
+                waiting.append((item, results[-1]))
+            helping = [each for each in helping if not each.done()]
+            while len(helping) < min(opened.size, len(waiting)) - 1:
+                helping.append(opened.helpers.submit(lane))
+            while not results[0].done() and work_on_next():
+                pass
+            yield results.popleft().result()
+    except BaseException:
+        waiting.clear()
+        abandoned.set()
+        wait([each for each in helping if not each.cancel()])
+        raise
+
+
+def _use_one_thread(default: int) -> None:
+    """Change torch's setting for this thread alone.
+
+    torch also hands its latest setting to every thread that starts later, for good. So a thread
+    that ends at once sets the `default` again.
+    """
+    with _SETTING:
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)
+            restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+            restorer.start()
+            restorer.join()
+
+
+@shared
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    with _blas().limit(limits=1):
+        yield
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """Finding the libraries takes milliseconds, and NumPy's is loaded by now."""
+    return ThreadpoolController().select(user_api="blas")
