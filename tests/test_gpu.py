@@ -259,13 +259,15 @@ def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypa
     ],
     ids=["tall", "half precision", "many classes", "standard errors", "folds", "converted folds"],
 )
-def test_data_is_uploaded_once_and_takes_little_memory_beside_itself(shape, dtype, options):
+def test_data_is_uploaded_once_and_needs_little_memory_beside_itself(shape, dtype, options):
     x, y = problem(*shape)
     x = torch.from_numpy(x).to(dtype)
-    with SimulatedGpu() as gpu:
+    # Converted rows stay within this however much is free.
+    enough = 1.3 * x.nbytes + WORKSPACE
+    with SimulatedGpu(int(enough) if dtype == torch.float32 else 2**40) as gpu:
         fit(x, y, **options)
-    assert gpu.uploaded < 1.1 * x.nbytes
-    assert gpu.peak < 1.3 * x.nbytes + WORKSPACE
+    assert gpu.uploaded < 1.1 * x.nbytes and not gpu.pinned
+    assert gpu.peak < enough
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from torchlogit.data.loading import load_training
 from torchlogit.fitting.preparation import prepare
 from torchlogit.matrix import kernels
 from torchlogit.model.families import family_of
-from torchlogit.objective import sparse_hessian
 from torchlogit.objective.moments import outliers
 from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import Options
+from torchlogit.runtime.lanes import lanes
 from torchlogit.solvers import blocks, preconditioners
 from torchlogit.training.entry import train
 from torchlogit.training.job import Job
@@ -191,20 +191,24 @@ def test_the_objective_does_not_depend_on_chunking(store):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    ("rows", "width", "outputs"), [(1001, 70, 1), (1001, 70, 9), (130, 1100, 3)]
+    ("rows", "width", "outputs"), [(1001, 70, 1), (4301, 70, 9), (100, 1100, 3)]
 )
-def test_tuned_kernels_equal_plain_products(rows, width, outputs, dtype):
+@pytest.mark.parametrize("processor", [{"cpu_name": "Intel"}, {}, {"avx512_f": True}])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_each_processors_kernels_equal_plain_products(
+    monkeypatch, processor, order, rows, width, outputs, dtype
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
     generator = torch.Generator().manual_seed(0)
     shapes = [(rows, width), (outputs, width), (rows, outputs)]
     x, weight, residual = (torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes)
-    tolerance = {"atol": 1e-3, "rtol": 1e-4, "check_dtype": False}
-    torch.testing.assert_close(kernels.forward(x, weight), x @ weight.T, **tolerance)
-    torch.testing.assert_close(kernels.backward(x, residual), residual.T @ x, **tolerance)
-    torch.testing.assert_close(kernels.exact_backward(x, residual), residual.T @ x, **tolerance)
-    torch.testing.assert_close(kernels.gram(x), x.T @ x, **tolerance)
-    total = x.new_ones(width, width)
-    kernels.add_upper_gram(total, x, residual[:, 0])
-    torch.testing.assert_close(total.triu(), (1 + x.T @ (x * residual[:, :1])).triu(), **tolerance)
+    x, total = torch.from_numpy(x.numpy().copy(order)), x.new_ones(width, width)
+    with lanes():
+        kernels.add_gram(total, x, -1)
+        found = [kernels.forward(x, weight), kernels.gram(x), total]
+        found += [kernels.backward(x, residual), kernels.exact_backward(x, residual)]
+    expected = [x @ weight.T, x.T @ x, 1 - x.T @ x, residual.T @ x, residual.T @ x]
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4, check_dtype=False)
 
 
 @each_family
@@ -218,7 +222,7 @@ def test_solvers_make_every_tensor_on_the_data_device(family, store, solver, l1)
     options = Options(solver=solver, max_epochs=50 if solver == "auto" else 2, early_stopping=0)
 
     def solve():
-        job = Job(prepared, Strengths(0.1, l1), prepared.problem.start())
+        job = Job(prepared, Strengths(0.1, l1))
         if solver == "auto":
             return train(job, options).weight
         module, method = module_for(job, options)  # a Trainer makes tensors of its own
@@ -269,7 +273,7 @@ def test_every_preconditioner_shortens_the_way_on_the_data_device(family, store,
 def test_the_whole_preconditioner_inverts_the_hessian(family):
     objective = build(family, np.asarray)[0].objective(Strengths(1e-3))
     theta = torch.linspace(-0.3, 0.3, np.prod(objective.shape)).double().view(objective.shape)
-    point = objective.evaluate(family.centred(theta))
+    point = objective.evaluate(family.centre(theta))
     step = preconditioner("whole", objective, point, 60).solve(family, point.gradient)
     torch.testing.assert_close(objective.hessian_product(point, step), point.gradient)
 
@@ -327,12 +331,17 @@ def test_whole_fits_and_metrics_make_every_tensor_on_the_data_device():
     assert found == results()
 
 
-@pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("family", [FAMILIES[0], *FAMILIES[2:]], ids=lambda s: s.name)
-def test_the_sparse_product_gives_the_dense_hessian(family, intercept):
-    made, *_ = build(family, sparse.csr_array, intercept=intercept)
+@each_family
+@each_storage
+def test_the_hessian_by_each_outputs_own_columns_is_part_of_the_whole(family, store):
+    made, *_ = build(family, store)
     objective = made.standardised().objective(Strengths(0.3))
-    theta = torch.randn(objective.shape, generator=torch.Generator().manual_seed(0)).double()
-    torch.testing.assert_close(
-        sparse_hessian.penalised_hessian(objective, theta), objective.penalised_hessian(theta)
-    )
+    generator, (outputs, width) = torch.Generator().manual_seed(0), objective.shape
+    theta = torch.randn(outputs, width, generator=generator).double()
+    columns = torch.rand(outputs, width - 1, generator=generator).topk(2).indices.sort().values
+    places = (
+        objective.coordinates.places(columns) + width * torch.arange(outputs)[:, None]
+    ).ravel()
+    own = objective.hessian(theta, columns=columns if outputs > 1 else columns[0])
+    whole = torch.block_diag(*objective.hessian(theta))
+    torch.testing.assert_close(torch.block_diag(*own), whole[places][:, places])

@@ -46,7 +46,7 @@ def test_a_proved_gap_is_never_below_the_true_distance(seed):
     bounds = []
     for size in (1, 1e-2, 1e-4):
         noise = size * torch.from_numpy(random.normal(size=best.shape)) * (best != 0)
-        theta = best + (noise if l1 else function.family.centred(noise))
+        theta = best + (noise if l1 else function.family.centre(noise))
         reached = objective(x, y, *made.coefficients(theta), decay, l1, weights)
         for wanted in (np.inf, 1e-3):  # by the penalty alone, and with the Hessian's help
             point = function.evaluate(theta)
@@ -143,9 +143,9 @@ def test_a_search_follows_a_direction_that_only_a_weak_penalty_lets_in():
 
 def test_a_guess_that_is_worse_than_no_features_is_dropped():
     made, strengths = problem_of(*problem()), Strengths(0.01)
-    best = solver_for(made, strengths, made.start()).run()
-    assert solver_for(made, strengths, best).theta.equal(best)
-    assert solver_for(made, strengths, -best).theta.equal(made.start())
+    best = solver_for(made, strengths).run()
+    assert solver_for(made, strengths, [-best, best, best / 2]).theta.equal(best)
+    assert solver_for(made, strengths, [-best]).theta.equal(made.start())
 
 
 @pytest.mark.parametrize("l1", [0, 1e-3])

@@ -40,8 +40,7 @@ def rows_of(
     views = isinstance(data.source, Array) and (masked or data.active is None)
     streamed, ranks = data.source.streamed, data.source.ranks
     kept = spooled(chunks) if streamed and not views else list(chunks)
-    outputs = 1 if len(data.classes) == 2 and not data.multilabel else len(data.classes)
-    kept, room = placed(kept, device, outputs, mapped=streamed, frugal=data.frugal)
+    kept, room = placed(kept, device, data.outputs, mapped=streamed, frugal=data.frugal)
     room = room if device.type == "cpu" else min(ranks.gather(room))  # as all must plan alike
     return Rows(kept, encoder.width, device, ranks, streamed=streamed, room=room)
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchlogit.data.coded import Coded, tally
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoder
+from torchlogit.matrix.dense import Dense
+from torchlogit.matrix.kernels import product_work
 from torchlogit.matrix.rows import Rows
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Label
@@ -17,6 +19,8 @@ from torchlogit.sources.arrays import Array
 if TYPE_CHECKING:
     from torchlogit.features.schema import Field
     from torchlogit.sources.table import Table
+
+_LISTS, _LIST_ENTRIES = ("text", "vector", "tags"), 100  # kinds of cell that give many entries
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,21 @@ class LabelledData:
     @property
     def size(self) -> int:
         return len(self.targets) if self.active is None else int(np.count_nonzero(self.active))
+
+    @property
+    def outputs(self) -> int:
+        """At most how many a model of these labels has."""
+        return 1 if len(self.classes) == 2 and not self.multilabel else len(self.classes)
+
+    @property
+    def work(self) -> float:
+        """That of a pass over the rows. A table's is a guess, from the kinds of its columns."""
+        rows = len(self.targets)
+        if not isinstance(self.source, Array):
+            entries = sum(_LIST_ENTRIES if f.kind in _LISTS else f.used for f in self.fields)
+            return product_work(rows, rows * entries, self.outputs, dense=False)
+        x = self.source.x
+        return product_work(rows, x.values.numel(), self.outputs, dense=isinstance(x, Dense))
 
     @property
     def index(self) -> slice | np.ndarray:

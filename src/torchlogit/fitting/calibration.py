@@ -79,7 +79,11 @@ def calibrate(
         2,
     ):  # fitted as their difference
         shift = torch.stack([-shift, shift]) / 2
-    return Calibrator(scale, shift)
+    # MPS has no float64, so a network's calibrator must not need it.
+    dtype = (
+        torch.float64 if str(getattr(logits, "dtype", "float64")).endswith("64") else torch.float32
+    )
+    return Calibrator(scale.to(dtype), shift.to(dtype))
 
 
 def _require_every_class(scored: Scored, kind: str) -> None:

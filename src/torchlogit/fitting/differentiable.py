@@ -16,7 +16,7 @@ from torchlogit.objective.precision import Accuracy
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
-from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
+from torchlogit.runtime.devices import computing, own_modes, resolve_device
 from torchlogit.solvers.starts import solver_for
 
 _GAP = 1e-20  # of a batch's objectives, so that finite differences of the result mean something
@@ -67,7 +67,7 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     data = load_training(x, y, options)
     device = resolve_device(str(x.device))
     problem = prepare(data, chosen_family(data, options), options, device).problem
-    solver = solver_for(problem, Strengths(decay), problem.start(), Accuracy.of("digits"))
+    solver = solver_for(problem, Strengths(decay), accuracy=Accuracy.of("digits"))
     weight, bias = problem.coefficients(solver.run())
     counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
@@ -100,7 +100,7 @@ class _Optimum(torch.autograd.Function):
         x: Tensor, weights: Tensor, decay: Tensor, y: object, classes: int | None
     ) -> tuple[Tensor, Tensor, Labels]:
         decays = checked("weight_decay", _DECAYS, decay)
-        with own_modes(), exact_products(x.device):
+        with own_modes(), computing(x.device, x.numel()):
             if x.ndim == 2 and classes is None and len(decays) == 1:
                 return (*_one(x, weights, decays[0], y),)
             return (*_many(x, weights, decays, y, classes),)

@@ -59,7 +59,7 @@ def out_of_fold(folds: list[Fold], strengths: Strengths, options: Options) -> Sc
     parts = []
     for at, fold in enumerate(folds):
         with progress.stage(f"scoring fold {at + 1} of {len(folds)}"):
-            trained = train(Job(fold.prepared, strengths, fold.prepared.problem.start()), plain)
+            trained = train(Job(fold.prepared, strengths), plain)
         with muted():  # a level that one fold lacks is no news
             parts.append(score(fold.prepared.encoder, trained.weight, trained.bias, fold.held))
     weights = [part.weights for part in parts if part.weights is not None]

@@ -1,5 +1,8 @@
 """Solving and scoring a search's folds at one strength after another, each from the nearest."""
 
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,31 +13,45 @@ from torchlogit.objective.coordinates import feature_part
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.precision import Accuracy
 from torchlogit.runtime import progress
-from torchlogit.solvers.solver import Solver
+from torchlogit.solvers.solver import Direction
 from torchlogit.solvers.starts import solver_for
 from torchlogit.training.job import Prepared
 
+ResultT = TypeVar("ResultT")
+
 # A candidate is only compared with others, so it needs no proof. But under a weak penalty an
 # estimate alone can miss a flat direction, along which the held-out loss is not flat.
-_ROUGH = Accuracy(gap=1e-2, estimate=2e-5, proved=False)
+_ROUGH = Accuracy(gap=1e-2, estimate=2e-5, proved=False)  # its loss is right to about 0.1%
+_COARSE = Accuracy(gap=1, estimate=1e-3, proved=False)  # and to about 1%
 _EXACT = Accuracy.of("digits")._replace(proved=False)
+_POOR = 0.04  # a held-out loss this far above the best need only be coarse
+_PARABOLA = 3  # points
+_MOST_AMPLIFIED = 8  # times the solutions' errors, in their continuation; even steps give 7
+_MOST_SIDE_BY_SIDE = 2**24  # logits and entries of blocks, that each fold works on
+_LEAST_SIDE_BY_SIDE = 2e5  # entries x outputs; a smaller fold is mostly Python
 
 
 class Path:
     """The strengths that have been tried, each with its solutions and its scores."""
 
     def __init__(
-        self, folds: list[Fold], name: str, fixed: Strengths, batch: FoldBatch | None
+        self,
+        folds: list[Fold],
+        name: str,
+        fixed: Strengths,
+        batch: FoldBatch | None,
+        *,
+        hasty: bool,
     ) -> None:
         self.folds = folds
         self.name = name  # of the strength that is searched
         self.fixed = fixed
         self.batch = batch
+        self.hasty = hasty  # whether a candidate of poor loss can only be passed over
         self.ahead: dict[float, list[Tensor]] = {}  # solutions from the batch, perhaps never needed
         self.scores: dict[float, dict[str, float]] = {}
         self.solutions: dict[float, list[Tensor]] = {}  # each fold's theta, in its own coordinates
-        # Folds whose features are the first one's can borrow its work.
-        self.alike = [fold.prepared.has_features_of(folds[0].prepared) for fold in folds]
+        self.directions: dict[int, Direction] = {}  # each fold's latest, for its preconditioner
 
     @property
     def best(self) -> float:
@@ -69,11 +86,11 @@ class Path:
 
     def score(self, value: float) -> float:
         """Solve every fold at this strength, and return the held-out loss."""
-        thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value)
-        losses = [
-            fold.validation.loss(*fold.prepared.problem.coefficients(theta))
-            for fold, theta in zip(self.folds, thetas, strict=True)
-        ]
+        coarse = self.hasty and value not in self.ahead and self._is_foreseen_as_poor(value)
+        losses = self._losses(value, _COARSE if coarse else _ROUGH)
+        if coarse and not self._is_poor(float(np.average(losses, weights=self._sizes))):
+            losses = self._losses(value, _ROUGH)
+        thetas = self.solutions[value]
         if len(losses) > 1:
             error = np.std(losses, ddof=1) / len(losses) ** 0.5
         else:
@@ -97,23 +114,65 @@ class Path:
             line["val_accuracy"] = float(np.average(each, weights=self._sizes))
         return line["val_accuracy"]
 
-    def _solve(self, value: float) -> list[Tensor]:
-        nearest = min(self.solutions, key=lambda tried: abs(np.log(tried / value)), default=None)
-        earlier = None if nearest is None else self.solutions[nearest]
-        first = self.folds[0].prepared.problem
-        thetas: list[Tensor] = []
-        leader: Solver | None = None
-        for at, fold in enumerate(self.folds):
-            problem = fold.prepared.problem
-            guess = problem.start() if earlier is None else earlier[at]
-            neighbour = leader if self.alike[at] else None
-            if neighbour and earlier is None:
-                guess = problem.theta_from(first, neighbour.theta)
-            elif neighbour and earlier and self.name == "weight_decay":  # the paths run parallel
-                guess = guess + problem.theta_from(first, neighbour.theta - earlier[0])
-            accuracy = _EXACT if problem.rows.entries < TINY_FOLD else _ROUGH
+    def _losses(self, value: float, accuracy: Accuracy) -> list[float]:
+        thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value, accuracy)
+
+        def loss(at: int) -> float:
+            fold = self.folds[at]
+            return fold.validation.loss(*fold.prepared.problem.coefficients(thetas[at]))
+
+        return list(self._each_fold(loss))
+
+    def _solve(self, value: float, accuracy: Accuracy) -> list[Tensor]:
+        """Solve each fold from its own path alone, so that no held-out row can reach its model."""
+        shares = self._shares(value)
+
+        def solve(at: int) -> Tensor:
+            problem = self.folds[at].prepared.problem
+            terms = [share * self.solutions[tried][at] for tried, share in shares.items()]
+            guesses = [sum(terms[1:], terms[0])] if terms else []
+            own = _EXACT if problem.rows.entries < TINY_FOLD else accuracy
             with progress.stage(f"{self.name} {value:.2g}, fold {at + 1} of {len(self.folds)}"):
-                solver = solver_for(problem, self.strengths(value), guess, accuracy, neighbour)
-                thetas.append(solver.run())
-            leader = leader or solver
-        return thetas
+                earlier = self.directions.pop(at, None)
+                solver = solver_for(problem, self.strengths(value), guesses, own, earlier)
+                solver.run()
+            self.directions[at] = solver.direction
+            return solver.theta
+
+        return list(self._each_fold(solve))
+
+    def _each_fold(self, work: Callable[[int], ResultT]) -> Iterator[ResultT]:
+        """Run the folds side by side, if that is worth their memory. Ranks must keep in step."""
+        problem = self.folds[0].prepared.problem
+        rows, outputs = problem.rows, problem.family.outputs
+        numbers = outputs * (rows.count + rows.width * (rows.width if rows.dense else 1))
+        worth = numbers <= _MOST_SIDE_BY_SIDE and rows.entries * outputs >= _LEAST_SIDE_BY_SIDE
+        return (rows.each if worth and rows.ranks.size == 1 else map)(work, range(len(self.folds)))
+
+    def _shares(self, value: float) -> dict[float, float]:
+        """Return the shares of the nearest solutions that continue a fold's path to this strength.
+
+        The path is close to a parabola in the log of a weight decay. A lasso's has corners.
+        """
+        nearest = sorted(self.solutions, key=lambda tried: abs(np.log(tried / value)))
+        smooth = self.name == "weight_decay" and not self.fixed.l1 and value not in nearest
+        return _continuation(nearest[: _PARABOLA if smooth else 1], value)
+
+    def _is_foreseen_as_poor(self, value: float) -> bool:
+        nearest = sorted(self.scores, key=lambda tried: abs(np.log(tried / value)))[:_PARABOLA]
+        shares = _continuation(nearest, value).items()
+        loss = sum(share * self.scores[tried]["val_loss"] for tried, share in shares)
+        return len(nearest) == _PARABOLA and self._is_poor(loss)
+
+    def _is_poor(self, loss: float) -> bool:
+        best = self.scores[self.best]
+        return loss > (1 + _POOR) * best["val_loss"]
+
+
+def _continuation(known: list[float], value: float) -> dict[float, float]:
+    """Return Lagrange's weights, in the log of the strength. Far beyond them, only the nearest."""
+    places = np.log(np.array(known) / value)
+    shares = np.linalg.pinv(np.vander(places))[-1] if known else places
+    if abs(shares).sum() > _MOST_AMPLIFIED:
+        return {known[0]: 1.0}
+    return dict(zip(known, shares.tolist(), strict=True))

@@ -82,7 +82,7 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
     )
     if options.unpenalized:
         problem = problem.exempting(torch.from_numpy(encoder.exempt(options)).to(device))
-    return Prepared(encoder, problem.standardised() if options.l1 else problem)
+    return Prepared(encoder, problem.standardised() if options.l1 else problem, data.work)
 
 
 def _aim(rows: Rows, family: Family, options: Options) -> Aim:

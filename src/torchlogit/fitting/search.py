@@ -62,7 +62,8 @@ def choose_penalty(
             scored_on = [own] if own and options.validation is not None else folds()
             smooth = name == "weight_decay" and not fixed.l1
             batch = FoldBatch.of(data, scored_on, options) if smooth else None
-            path = Path(scored_on, name, fixed, batch)
+            hasty = candidates == "auto" and options.select != "accuracy"
+            path = Path(scored_on, name, fixed, batch, hasty=hasty)
             search = Search(path)
             search.run(candidates)
             chosen = path.best

@@ -3,13 +3,12 @@
 import gc
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache, partial
 from typing import Unpack
 
 import torch
-from torch import Tensor
 
 from torchlogit.classifier import thresholds
 from torchlogit.classifier.classifier import Classifier
@@ -30,7 +29,7 @@ from torchlogit.errors import (
 )
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import chosen_family, prepare
-from torchlogit.fitting.search import Choice, choose_penalty
+from torchlogit.fitting.search import choose_penalty
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
 from torchlogit.fitting.validation import split_validation
@@ -38,8 +37,7 @@ from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions, is_searched
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime import progress
-from torchlogit.runtime.devices import exact_products, own_modes
-from torchlogit.runtime.lanes import lanes
+from torchlogit.runtime.devices import CPU, computing, own_modes
 from torchlogit.training import placement
 from torchlogit.training.entry import join_ranks, train
 from torchlogit.training.job import Job, Prepared, Trained
@@ -78,17 +76,21 @@ def fit_labelled(
     held_out: bool = False,
 ) -> Classifier:
     """`held_out` says that the caller has already split some rows off."""
-    device = placement.device_for(options, data.source.ranks, data.source.device)
-    attempt = partial(_fit_on, device, options=options, train=train, held_out=held_out)
-    # A Trainer runs the user's own code, which keeps its threads.
-    cores = nullcontext() if options.needs_trainer else lanes()
-    with cores, exact_products(device), progress.stage("Fit", show=shows_progress(data, options)):
+    device = placement.device_for(options, data)
+
+    def attempt(device: torch.device, data: LabelledData) -> Classifier:
+        with computing(device, data.work):
+            return _fit_on(device, data, options=options, train=train, held_out=held_out)
+
+    with progress.stage("Fit", show=shows_progress(data, options)):
         # What is free was only a forecast: other programs take memory, and what is left has gaps.
         with suppress(torch.OutOfMemoryError):
-            return attempt(data)
+            return attempt(device, data)
         gc.collect()  # a Trainer holds the first attempt's rows in a cycle
+        if placement.device_name(options) == "auto" and data.source.ranks.size == 1:
+            return attempt(CPU, data)
         try:
-            return attempt(replace(data, frugal=True))
+            return attempt(device, replace(data, frugal=True))
         except torch.OutOfMemoryError as error:
             raise TorchlogitError(
                 f"{device} has too little free memory for this fit, even with its rows streamed. "
@@ -126,10 +128,8 @@ def _fit_on(
     folds = cache(partial(make_folds, data, family, options, device))
     choice = choose_penalty(data, prepared, own, folds, options)
 
-    start = _start(prepared, choice, init, options)
-    trained = train(
-        Job(prepared, choice.strengths, start, own.validation if own else None), options
-    )
+    validation = own.validation if own else None
+    trained = train(Job(prepared, choice.strengths, init, choice.start, validation), options)
     if trained.optimum is None:
         if not (options.minibatch or options.patience):
             warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
@@ -211,20 +211,6 @@ def _report_idle_options(options: Options, *, folded: bool, was_split: bool) -> 
             OptionWarning,
             "groups had no effect, as no rows were split off. For standard errors, use cluster.",
         )
-
-
-def _start(
-    prepared: Prepared, choice: Choice, init: Tensor | None, options: TrainingOptions
-) -> Tensor:
-    cold = prepared.problem.start()
-    if options.minibatch or options.patience:  # the result depends on where these begin
-        return cold if init is None else init
-    start = cold if choice.start is None else choice.start
-    if init is None:
-        return start
-    # The optimum is the same from anywhere, and a model of other data can be a worse start.
-    objective = prepared.problem.objective(choice.strengths)
-    return min(start, init, key=lambda theta: objective.evaluate(theta).value)
 
 
 # So that `help(fit)` lists the keywords with their defaults.

@@ -59,7 +59,9 @@ class Dense:
 
     def take(self, rows: Tensor | slice, entries: int | None = None) -> "Dense":
         x = self.values
-        return Dense(x[rows] if isinstance(rows, slice) else x.index_select(0, rows))
+        if isinstance(rows, slice) or not x.is_contiguous():  # `index_select` would copy it all
+            return Dense(x[rows])
+        return Dense(x.index_select(0, rows))
 
     def columns(self, index: Tensor) -> "Dense":
         if len(index) == self.shape[1]:

@@ -4,8 +4,6 @@ NumPy's BLAS serves only within lanes. Elsewhere it has threads of its own, whic
 torch's when the two alternate.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +14,9 @@ from torchlogit.runtime.lanes import across, even_slices, in_lanes
 ELEMENTWISE = 330  # a few simple operations on one number
 _DENSE_ENTRY, _SPARSE_ENTRY = (40, 4), (250, 33)  # in a product: to read it, and for each output
 
+_HAS_MKL = torch.backends.mkl.is_available()
+_SLAB_ROWS, _SLAB_OUTPUTS = (64, 32), 16  # more outputs repay the copy that slabs avoid
+_SMALL_PRODUCT = 1e6  # multiplications: the most that OpenBLAS gives to its kernel for small ones
 _BAG_ROWS = 256  # float32 sums this long are safe; longer ones continue in float64
 _NUMPY_ENTRIES = 2**15  # a smaller product would not repay handing it over
 _TRIANGLE_ROWS = 128  # for fewer, mirroring one triangle costs as much as computing the other
@@ -28,12 +29,24 @@ def forward(x: Tensor, weight: Tensor) -> Tensor:
 
     The result is stored by output. The libraries are faster that way, and so is a softmax over few.
     """
-    return _product(weight, x.T).T
+    if len(weight) == 1 and not _prefers_numpy(x):
+        return F.linear(x, weight)
+    slabs = _slabs(x, len(weight))
+    if slabs is None:
+        return _product(weight, x.T).T
+    logits = torch.from_numpy(slabs.numpy() @ weight.T.contiguous().numpy()).flatten(0, 1)
+    return torch.cat([logits.T, weight @ x[len(logits) :].T], 1).T
 
 
 def backward(x: Tensor, residual: Tensor) -> Tensor:
     """residual.T @ x. (rows, features), (rows, outputs) -> (outputs, features)"""
-    return _product(residual.T, x)
+    slabs = _slabs(x, residual.shape[1])
+    if slabs is None:
+        return _product(residual.T, x)
+    whole = slabs.shape[:2].numel()
+    parts = residual[:whole].contiguous().view(*slabs.shape[:2], -1)
+    sums = torch.from_numpy(parts.mT.numpy() @ slabs.numpy()).sum(0)
+    return sums.addmm_(residual[whole:].T, x[whole:])
 
 
 def exact_backward(x: Tensor, residual: Tensor) -> Tensor:
@@ -74,7 +87,8 @@ def product_work(rows: float, entries: float, outputs: int, *, dense: bool) -> f
 
 def bfloat16_pays(device: torch.device, outputs: int) -> bool:
     """Say whether rough products are faster in bfloat16. A GPU has TF32 for them."""
-    return device.type == "cpu" and outputs >= _BFLOAT16_OUTPUTS and _has_bfloat16()
+    has_it = torch.cpu.get_capabilities().get("avx512_bf16")  # without, it is several times slower
+    return device.type == "cpu" and outputs >= _BFLOAT16_OUTPUTS and bool(has_it)
 
 
 def float32_is_exact(device: torch.device) -> bool:
@@ -84,23 +98,32 @@ def float32_is_exact(device: torch.device) -> bool:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    if b.numel() >= _NUMPY_ENTRIES and _mkl_is_slow() and _suits_numpy(b) and 1 in a.stride():
+    if _prefers_numpy(b) and 1 in a.stride():
         return torch.from_numpy(a.numpy() @ b.numpy())
     return torch.mm(a, b)
+
+
+def _prefers_numpy(x: Tensor) -> bool:
+    return x.numel() >= _NUMPY_ENTRIES and _suits_numpy(x) and _mkl_is_slow()
 
 
 def _suits_numpy(x: Tensor) -> bool:
     return x.is_cpu and in_lanes() and x.dtype != torch.bfloat16 and 1 in x.stride()
 
 
-@cache
 def _mkl_is_slow() -> bool:
-    """torch's MKL uses AVX-512 only on Intel's processors, so on others it runs at half speed."""
-    is_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return torch.backends.mkl.is_available() and not is_intel
+    """torch's MKL is tuned for Intel's processors. On others NumPy can be twice as fast."""
+    return _HAS_MKL and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
-@cache
-def _has_bfloat16() -> bool:
-    """Without these instructions bfloat16 is several times slower than float32."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def _slabs(x: Tensor, outputs: int) -> Tensor | None:
+    """Return the rows as a stack of slabs, if OpenBLAS is faster on those. A few may be left over.
+
+    With AVX-512 it has a kernel for small products, which does not first copy the rows.
+    """
+    if not (1 < outputs <= _SLAB_OUTPUTS and torch.cpu.get_capabilities().get("avx512_f")):
+        return None
+    rows = next((size for size in _SLAB_ROWS if size * x.shape[1] * outputs <= _SMALL_PRODUCT), 0)
+    if not (0 < rows <= len(x) and x.is_contiguous() and _prefers_numpy(x)):
+        return None
+    return x[: len(x) // rows * rows].view(-1, rows, x.shape[1])

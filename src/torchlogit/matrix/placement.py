@@ -1,8 +1,8 @@
 """Putting chunks on the device that a fit computes on, and planning a GPU's memory.
 
 Beside its rows a fit needs a few *rooms* of working memory: one for a chunk's temporaries, one for
-the logits that it keeps between passes, one for copies and samples, and about two for Hessians. A
-room grows with the data, so that large data gets large chunks, and shrinks if little is free.
+the logits that it keeps between passes, one for copies and samples, and about two for Hessians. The
+rooms share half of what is free, and a fit takes of them only what it needs.
 Larger Hessians, on any device, may take half of what is free when they are planned.
 """
 
@@ -20,8 +20,10 @@ from torchlogit.matrix.sparse import Sparse
 from torchlogit.runtime.devices import free_bytes
 from torchlogit.runtime.lanes import even_slices, lane_count
 
-_USUAL_ROOM, _ROOM_SHARE = 2**25, 0.06  # bytes, or this share of the data if that is more
-_LARGEST_ROOM = 2**30  # larger chunks would be no faster
+_USUAL_HESSIANS = 2**26  # bytes that need no look at what is free
+_GUEST_SHARE = 0.5  # of what is free beside the rows: the most that a fit plans to use
+_LARGEST_CHUNK = 2**30  # bytes of its temporaries; a larger one would be no faster
+_NARROW_CHUNK = 2**27  # or half the data, if that is in a narrow dtype and converted on every pass
 _SMALLEST_ROOM = 2**21  # with less to spare beside the rows, they are streamed instead
 _ROOMS = 6  # five, and one for the allocator's rounding and the libraries' own workspaces
 _BYTES_PER_ENTRY = 16  # of a chunk's temporaries: a float64 copy, and its square
@@ -55,10 +57,11 @@ def placed(
     free = free_bytes(device) - _BYTES_PER_PARAMETER * outputs * chunks[0].x.shape[1]
     fits = is_there or (not frugal and size + _ROOMS * _SMALLEST_ROOM <= free)
     spare = free - size if fits and not is_there else free
-    wanted = min(_LARGEST_ROOM, max(_USUAL_ROOM, _ROOM_SHARE * size))
-    room = _SMALLEST_ROOM if frugal else max(_SMALLEST_ROOM, min(wanted, spare / _ROOMS))
+    room = _SMALLEST_ROOM if frugal else max(_SMALLEST_ROOM, _GUEST_SHARE * spare / _ROOMS)
 
-    cut = _recut(chunks, _chunk_rows(chunks, outputs, room), copy=not (is_there or mapped))
+    is_narrow = chunks[0].x.values.element_size() < torch.float32.itemsize
+    most = min(room, _LARGEST_CHUNK, max(_NARROW_CHUNK, size / 2) if is_narrow else room)
+    cut = _recut(chunks, _chunk_rows(chunks, outputs, most), copy=not (is_there or mapped))
     if fits:
         return Placed([each.moved(lambda t: t.to(device, non_blocking=True)) for each in cut], room)
     if mapped or size > _MOST_PINNED:
@@ -69,7 +72,7 @@ def placed(
 def hessian_fits(rows: Rows, entries: int) -> bool:
     """Say whether there is memory for so many entries of Hessians. All ranks decide alike."""
     size = entries * rows.dtype.itemsize
-    if size <= 2 * min(rows.room, _USUAL_ROOM):
+    if size <= min(2 * rows.room, _USUAL_HESSIANS):
         return True
     if size > _LARGEST_HESSIANS or rows.room <= _SMALLEST_ROOM:
         return False

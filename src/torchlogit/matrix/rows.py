@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk
+from torchlogit.matrix.dense import Dense
 from torchlogit.runtime import lanes
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.runtime.vectors import add_scaled
 
 ResultT = TypeVar("ResultT")
 
-_SETTLED_ENTRIES = 2**25  # a copy of this many, at most 256 MB, is cheaper than converting again
-_BYTES_PER_SETTLED = 8
+# Bytes of a converted copy, which is cheaper than converting on every pass:
+_SETTLED = 2**25  # that are always allowed
+_SETTLED_NARROWER = 2**27  # and that are allowed if it is no wider than the stored rows
 _BYTES_PER_GATHERED = 32  # a few float64 copies
 
 
@@ -29,6 +31,7 @@ class _Sizes(NamedTuple):
 
     rows: int
     entries: int
+    bytes: int  # of the entries, as they are stored
     weight: float
     chunks: int
     fewest_chunks: int  # that any rank has
@@ -46,6 +49,7 @@ class Rows:
     columns: Tensor | None = None  # of the stored chunks, when only some are in use
     stored_width: int | None = None  # if there are such `columns`
     shift: Tensor | None = None  # subtracted from every row
+    gain: Tensor | None = None  # which then multiplies every row
     streamed: bool = False  # whether the data is too large to keep much for each row
     room: float = math.inf  # bytes for each kind of working memory; see placement.py
     shared: bool = False  # whether other folds have the same chunks, so that none may copy them
@@ -86,7 +90,7 @@ class Rows:
         """Whether the chunks are stored just as they are multiplied."""
         values = [chunk.x.values for chunk in self.chunks]
         placed = all(each.dtype == self.dtype and each.device == self.device for each in values)
-        return placed and self.columns is None and self.shift is None
+        return placed and self.columns is None and self.in_own_units
 
     def converted(self, at: int) -> Chunk:
         """Return a chunk that is ready to multiply."""
@@ -94,7 +98,15 @@ class Rows:
             return self.chunks[at]
         chunk = self.stored(at)
         x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
+        if self.gain is not None:  # before a narrower dtype could lose the values
+            x = x.cast(torch.promote_types(x.values.dtype, self.dtype), self.shift)
+            return chunk.with_x(Dense(x.dense() * self.gain.to(x.values.dtype)).cast(self.dtype))
         return chunk.with_x(x.cast(self.dtype, self.shift))
+
+    @property
+    def in_own_units(self) -> bool:
+        """Whether conversion leaves the stored values as they are."""
+        return self.shift is None and self.gain is None
 
     def on_device(self) -> Iterator[Chunk]:
         """The chunks as stored, without a cast."""
@@ -127,9 +139,10 @@ class Rows:
         unweighted = sum(len(chunk) for chunk in self.chunks if chunk.weights is None)
         total = unweighted + (sum(torch.stack(sums).tolist()) if sums else 0.0)
         stored = sum(chunk.x.values.numel() for chunk in self.chunks)
-        mine = sum(map(len, self.chunks)), stored, total, len(self.chunks)
-        rows, entries, totals, chunks = zip(*self.ranks.gather(mine), strict=True)
-        return _Sizes(sum(rows), sum(entries), sum(totals), sum(chunks), min(chunks))
+        size = sum(chunk.x.values.nbytes for chunk in self.chunks)
+        mine = sum(map(len, self.chunks)), stored, size, total, len(self.chunks)
+        *counts, chunks = zip(*self.ranks.gather(mine), strict=True)
+        return _Sizes._make([*map(sum, counts), sum(chunks), min(chunks)])
 
     @property
     def count(self) -> int:
@@ -163,13 +176,16 @@ class Rows:
         share = (
             self.width / self.stored_width if self.columns is not None and self.stored_width else 1
         )
-        most = min(_SETTLED_ENTRIES, self.room / _BYTES_PER_SETTLED)
-        too_large = self.entries * share > most * self.ranks.size
+        size = self.entries * share * self.dtype.itemsize
+        most = min(self.room, _SETTLED_NARROWER if size <= self._sizes.bytes else _SETTLED)
+        too_large = size > most * self.ranks.size
         if too_large or self._ready or (self.shared and share == 1):
             return self
         unsettled = self.unsettled or self
         chunks = list(self.across(lambda chunk, _: chunk))
-        return replace(self, chunks=chunks, columns=None, shift=None, unsettled=unsettled)
+        return replace(
+            self, chunks=chunks, columns=None, shift=None, gain=None, unsettled=unsettled
+        )
 
     def in_float64(self) -> "Rows":
         if self.dtype == torch.float64:
@@ -183,7 +199,7 @@ class Rows:
     def with_columns(self, columns: Tensor) -> "Rows":
         """Only the columns of an increasing index."""
         stored = columns if self.columns is None else self.columns[columns]
-        shift = None if self.shift is None else self.shift[columns]
+        shift, gain = (each if each is None else each[columns] for each in (self.shift, self.gain))
         unsettled = self.unsettled and self.unsettled.with_columns(columns)
         stored_width = self.width if self.columns is None else self.stored_width
         return replace(
@@ -192,5 +208,6 @@ class Rows:
             width=len(columns),
             stored_width=stored_width,
             shift=shift,
+            gain=gain,
             unsettled=unsettled,
         )

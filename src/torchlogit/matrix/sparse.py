@@ -102,13 +102,6 @@ class Sparse:
         flipped = flipped and replace(flipped, values=flipped.values.square(), known_transpose=None)
         return Sparse(self.starts, self.indices, self.values.square(), self.width, flipped)
 
-    def gram(self, weights: Tensor) -> Tensor:
-        """x.T @ diag(weights) @ x, on the CPU. (rows,) -> (features, features)"""
-        flipped = self.transpose
-        weighted = flipped.values * weights.index_select(0, flipped.indices)
-        product = replace(flipped, values=weighted).scipy() @ self.scipy()
-        return torch.from_numpy(product.toarray())
-
     @cached_property
     def _columns(self) -> "_Runs":
         return _Runs.of(self.transpose)

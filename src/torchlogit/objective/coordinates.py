@@ -47,16 +47,21 @@ class Coordinates:
     gain: Tensor  # 1 / spread, or 0 for a column whose coefficient is held at 0
     shift: Tensor  # what has already been subtracted from the rows, to keep their digits
     intercept: bool = True  # without one the origin is zero
-    as_stored: bool = False  # whether the origin is the shift and each gain 0 or 1, to skip them
+    as_stored: bool = False  # whether the rows already have the origin and the gain, to skip them
 
     @classmethod
-    def stored(cls, shift: Tensor, varying: Tensor, *, intercept: bool) -> "Coordinates":
-        return cls(shift, varying.to(shift.dtype), shift, intercept, as_stored=True)
+    def stored(cls, shift: Tensor, gain: Tensor, *, intercept: bool) -> "Coordinates":
+        return cls(shift, gain, shift, intercept, as_stored=True)
 
     @cached_property
     def centre(self) -> Tensor:
         """The origin, as the shifted rows see it."""
         return self.origin - self.shift
+
+    @cached_property
+    def row_gain(self) -> Tensor:
+        """The part of the gain that the rows do not have already."""
+        return self.gain.sign() if self.as_stored else self.gain
 
     @cached_property
     def free(self) -> Tensor:
@@ -102,7 +107,7 @@ class Coordinates:
         centre = self.centre if centre is None else centre
         torch.sub(x, centre.to(x.dtype), out=feature_part(rows))
         if not (self.as_stored and self.all_free):
-            feature_part(rows).mul_(self.gain.to(x.dtype))
+            feature_part(rows).mul_(self.row_gain.to(x.dtype))
         bias_part(rows).fill_(self.intercept)
         return rows
 

@@ -13,7 +13,7 @@ from torchlogit.matrix.rows import Rows
 _LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
 _DENSE_ENTRIES = 2**21  # of sparse rows that are made dense at once
 _SUSPECTS = 1024  # the widest columns, which alone are searched for outliers
-_SAMPLE_ROWS, _SAMPLE_CHUNKS = 256, 8  # enough for a median
+_SAMPLE_ROWS, _SAMPLE_CHUNKS = 64, 4  # enough for a median
 _INFLATION, _REACH = 10, 1000  # a column's deviation and range, in its ordinary rows' distances
 
 
@@ -32,10 +32,19 @@ class Moments:
         size = self.mean.hypot(self.deviation)
         return torch.where(size > 0, 1 / size, 0)
 
+    @property
+    def too_large_for_float32(self) -> bool:
+        """Whether the squares of any column are unsafe."""
+        return bool(self.mean.abs().maximum(self.deviation).max() >= _LARGEST_IN_FLOAT32)
+
+    @property
+    def too_small_for_float32(self) -> Tensor:
+        """Which columns would need weights whose squares are unsafe, to have any effect."""
+        return self.gain >= _LARGEST_IN_FLOAT32
+
     def in_float32_range(self, scaled: Tensor | bool = True) -> bool:
         """Whether squares are safe. A tiny column matters only if it is `scaled` up."""
-        sizes = self.mean.abs().maximum(self.deviation).maximum(self.gain * scaled)
-        return bool(sizes.max() < _LARGEST_IN_FLOAT32)
+        return not (self.too_large_for_float32 or (self.too_small_for_float32 & scaled).any())
 
 
 def measure(rows: Rows) -> Moments:

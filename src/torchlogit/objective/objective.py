@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk, logits_of
+from torchlogit.matrix.kernels import bfloat16_pays
 from torchlogit.matrix.protocol import Multiplier
 from torchlogit.matrix.rows import Rows
 from torchlogit.matrix.selection import drawn
 from torchlogit.model.families import Family
 from torchlogit.model.regression import shifted
-from torchlogit.objective.coordinates import Coordinates
+from torchlogit.objective.coordinates import Coordinates, with_bias
 from torchlogit.objective.penalty import Penalty
 from torchlogit.runtime.lanes import library_threads
 from torchlogit.runtime.vectors import in_slices, read, scalar
@@ -28,6 +29,7 @@ _KEPT = 2**26  # rows x outputs; a few such arrays come to 1 GB
 _KEPT_WHEN_STREAMED = 2**21
 _KEPT_ARRAYS = 5  # logits and curvature at two points, and their change along a step
 _BLOCK_ENTRIES = 2**19  # of rows that are made dense at once, few enough to stay in cache
+_GPU_BLOCK_ENTRIES = 2**22  # and enough to hide the cost of launching their kernels
 _FEWEST_BLOCK_ROWS = 256  # a product of fewer is mostly overhead
 _LARGEST_FOR_A_LANE = 2048  # the side of a Hessian, beyond which a copy for each lane is too much
 
@@ -78,8 +80,9 @@ class Objective:
     @property
     def keeps_logits(self) -> bool:
         """Whether a few numbers for each row and output may stay in memory between passes."""
-        most: float = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
-        most = min(most, self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize))
+        most = self.rows.room / (_KEPT_ARRAYS * self.rows.dtype.itemsize)
+        if most == math.inf:  # as the CPU's memory is not planned
+            most = _KEPT_WHEN_STREAMED if self.rows.streamed else _KEPT
         return self.rows.count * self.family.outputs <= most * self.rows.ranks.size
 
     def evaluate(self, theta: Tensor, known: Callable[[int], Tensor] | None = None) -> Point:
@@ -134,12 +137,10 @@ class Objective:
 
         return local
 
-    def hessian_product(self, point: Point, direction: Tensor, *, halved: bool = False) -> Tensor:
-        """Return H v, in one pass. It is quicker, and less exact, for a `direction` in float32.
-
-        With `halved`, the rows are rounded to bfloat16 first.
-        """
+    def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
+        """Return H v, in one pass. For a `direction` in float32 it is quick, and may be rough."""
         change_of, dtype = self.change_of(direction), direction.dtype
+        halved = dtype == torch.float32 and bfloat16_pays(self.rows.device, len(direction))
 
         def sums(chunk: Chunk, local: Local) -> tuple[Tensor, Tensor]:
             x = chunk.x.halved() if halved else chunk.x
@@ -161,17 +162,27 @@ class Objective:
     ) -> Tensor:
         """Return the second derivative of the mean loss, as the family's blocks.
 
-        It may be about another `centre`, and by the bias and only some `columns`.
+        It may be about another `centre`, and by the bias and only some `columns`. Those are the
+        same for all outputs, or else (outputs, columns).
         """
-        own = self if columns is None else self.restricted(columns)
-        size = math.prod(own.shape) // self.family.blocks
+        coordinates, own, (outputs, width) = self.coordinates, None, self.shape
+        if columns is not None:
+            width = columns.shape[-1] + 1
+            if columns.ndim > 1:
+                columns, own = columns.unique(return_inverse=True)
+                own = with_bias(own, len(columns))
+            coordinates = coordinates.of_columns(columns)
+        size = outputs * width // self.family.blocks
 
         def total(chunk: Chunk, local: Local) -> tuple[Tensor]:
             chunk = chunk if columns is None else chunk.with_x(chunk.x.columns(columns))
-            weights, blocks = chunk.row_weights(), self.rows.zeros(self.family.blocks, size, size)
-            for rows, x in own.standardised_blocks(chunk, size, centre):
-                blocks += self.family.hessian(x, local.curvature[rows], weights[rows])
-            return (blocks,)
+            weights, blocks = chunk.row_weights(), None
+            for rows in self._blocks(chunk, max(size, width * outputs * (own is not None))):
+                x = coordinates.standardised(chunk.x.dense(rows), centre)
+                x = x if own is None else x.T.contiguous()[own].permute(2, 0, 1)
+                part = self.family.hessian(x, local.curvature[rows], weights[rows])
+                blocks = part.double() if blocks is None else blocks.add_(part)
+            return (self.rows.zeros(self.family.blocks, size, size) if blocks is None else blocks,)
 
         with library_threads() if size > _LARGEST_FOR_A_LANE else nullcontext():
             return self.rows.summed(self.across(point, total))[0].div_(self.rows.total)
@@ -181,14 +192,16 @@ class Objective:
         blocks.diagonal(dim1=1, dim2=2).view(self.shape).add_(self.penalty.l2)
         return blocks
 
-    def standardised_blocks(
-        self, chunk: Chunk, size: int, centre: Tensor | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """A chunk's rows as theta multiplies them, few enough at a time to spread `size` wide."""
-        step = max(_FEWEST_BLOCK_ROWS, size, self.rows.entries_at_once(_BLOCK_ENTRIES) // size)
-        for start in range(0, len(chunk), step):
-            rows = slice(start, start + step)
-            yield rows, self.coordinates.standardised(chunk.x.dense(rows), centre)
+    def standardised_blocks(self, chunk: Chunk, size: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield a chunk's rows as theta multiplies them, in `_blocks`."""
+        for rows in self._blocks(chunk, size):
+            yield rows, self.coordinates.standardised(chunk.x.dense(rows))
+
+    def _blocks(self, chunk: Chunk, size: int) -> list[slice]:
+        """Cut a chunk's rows into blocks that can be spread `size` wide."""
+        entries = _BLOCK_ENTRIES if chunk.targets.is_cpu else _GPU_BLOCK_ENTRIES
+        step = max(_FEWEST_BLOCK_ROWS, size, self.rows.entries_at_once(entries) // size)
+        return [slice(start, start + step) for start in range(0, len(chunk), step)]
 
     def base_losses(self, bias: Tensor) -> list[Tensor]:
         """Return each chunk's weighted losses under a model with no features. It reads no rows."""

@@ -39,10 +39,6 @@ class Penalty:
     def value(self, theta: Tensor) -> Tensor:
         return theta.square().mul_(self._half_l2).sum()
 
-    def kink_rise(self, theta: Tensor, other: Tensor) -> Tensor:
-        """Return how much more the term that is not smooth is at `other` than at theta."""
-        return theta.new_zeros(())
-
     def proximal(self, theta: Tensor, rate: Tensor | float) -> Tensor:
         """Apply the proximal map of the term that is not smooth."""
         return theta
@@ -72,9 +68,6 @@ class Penalty:
         """Return the penalty on some of the parameters."""
         return replace(self, **{f.name: getattr(self, f.name)[places] for f in fields(self)})
 
-    def to(self, device: torch.device) -> Self:
-        return replace(self, **{f.name: getattr(self, f.name).to(device) for f in fields(self)})
-
     def l2_like(self, other: Tensor) -> Tensor:
         return self._narrow_l2 if other.dtype == torch.float32 else self.l2
 
@@ -85,11 +78,6 @@ class Penalty:
     @cached_property
     def _narrow_l2(self) -> Tensor:
         return self.l2.float()
-
-    def face(self, theta: Tensor) -> "Face":
-        """Describe the piece around theta on which the penalty is smooth."""
-        zeros = torch.zeros_like(theta)
-        return Face(zeros == 0, zeros, zeros)
 
 
 class Face(NamedTuple):
@@ -109,9 +97,10 @@ class Lasso(Penalty):
     smooth = False
 
     def value(self, theta: Tensor) -> Tensor:
-        return super().value(theta) + (self.l1 * theta.abs()).sum()
+        return torch.addcmul(self.l1, self._half_l2, size := theta.abs()).mul_(size).sum()
 
     def kink_rise(self, theta: Tensor, other: Tensor) -> Tensor:
+        """Return how much more the L1 term is at `other` than at theta."""
         return (self.l1 * (other.abs() - theta.abs())).sum()
 
     def proximal(self, theta: Tensor, rate: Tensor | float) -> Tensor:
@@ -119,9 +108,10 @@ class Lasso(Penalty):
         return theta - theta.clamp(-reach, reach)
 
     def violation(self, theta: Tensor, gradient: Tensor) -> Tensor:
-        return torch.where(
-            theta == 0, self.proximal(gradient, 1), gradient + self.l1 * theta.sign()
-        )
+        signs = theta.sign()
+        # At zero the L1 term takes up as much of the gradient as it can.
+        room = torch.addcmul(self.l1, self.l1, signs.abs(), value=-1)
+        return torch.addcmul(gradient, self.l1, signs).sub_(gradient.clamp(-room, room))
 
     def gap(self, theta: Tensor, violation: Tensor, value: Tensor | float) -> Tensor:
         # By convexity the distance is at most violation . (theta - optimum), and the optimum's L1
@@ -135,6 +125,15 @@ class Lasso(Penalty):
     def firmness(self) -> Tensor:
         return feature_part(self.l2 + self.l1.square())
 
+    def in_use(self, theta: Tensor) -> Tensor:
+        """Say which parameters the L1 term does not hold at zero."""
+        return theta.bool().logical_or_(self._spared)
+
+    @cached_property
+    def _spared(self) -> Tensor:
+        return self.l1 == 0
+
     def face(self, theta: Tensor) -> Face:
+        """Describe the piece around theta on which the penalty is smooth."""
         signs = theta.sign() * (self.l1 > 0)
-        return Face((signs != 0) | (self.l1 == 0), signs, self.l1 * signs)
+        return Face(self.in_use(theta), signs, self.l1 * signs)

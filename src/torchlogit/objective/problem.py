@@ -16,6 +16,9 @@ from torchlogit.objective.occupied import Occupied
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.precision import Precision, off_centre
 
+#: The most that a column too small for float32 is multiplied by. MiniLM's embeddings have some.
+_LARGEST_LIFT = 1e38
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -45,25 +48,32 @@ class Problem:
         firth: bool = False,
     ) -> "Problem":
         """`standardised` marks the columns that are penalised per standard deviation."""
+        gain = (moments.gain if intercept else moments.uncentred_gain).sign()
+        rows = stored
         if precision.dtype == torch.float32:
+            unpenalised = precision.aim != "promise"
+            tiny = moments.too_small_for_float32 & (standardised | unpenalised)
             # With no bias to absorb it, a large mean stays in every product.
             uncentred = not intercept and bool(off_centre(moments, torch.float32).any())
-            unpenalised = precision.aim != "promise"
-            if uncentred or not moments.in_float32_range(standardised | unpenalised):
+            if uncentred or moments.too_large_for_float32:
+                precision = precision.widened()
+            elif tiny.any() and stored.dense and moments.gain.max() < _LARGEST_LIFT:
+                lift = _lift(moments.gain.where(tiny, 1))
+                gain, rows = gain * lift, replace(rows, gain=lift, unsettled=None)
+            elif tiny.any():
                 precision = precision.widened()
 
         shift = torch.zeros_like(moments.mean)
-        rows = replace(stored, dtype=precision.dtype)
+        rows = replace(rows, dtype=precision.dtype)
         if intercept and (columns := off_centre(moments, precision.dtype)).any():
             shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
             rows = replace(rows, shift=shift, unsettled=None)
-        varying = (moments.gain if intercept else moments.uncentred_gain) > 0
         no_bias = stored.zeros(family.outputs)
         return cls(
             stored=stored,
             rows=rows.settled(),
             family=family,
-            coordinates=Coordinates.stored(shift, varying, intercept=intercept),
+            coordinates=Coordinates.stored(shift, gain, intercept=intercept),
             precision=precision,
             moments=moments,
             penalty_scale=moments.deviation.where(standardised & (moments.deviation > 0), 1),
@@ -88,10 +98,15 @@ class Problem:
             origin, gain = stored.origin, moments.uncentred_gain
         return replace(
             self,
-            rows=self.rows.in_float64() if precision.dtype == torch.float64 else self.rows,
-            coordinates=Coordinates(origin, gain * stored.gain, stored.shift, stored.intercept),
+            rows=self._unlifted.in_float64() if precision.dtype == torch.float64 else self.rows,
+            coordinates=Coordinates(origin, gain * stored.row_gain, stored.shift, stored.intercept),
             precision=precision,
         )
+
+    @property
+    def _unlifted(self) -> Rows:
+        original = self.rows.unsettled or self.rows
+        return self.rows if original.gain is None else replace(original, gain=None)
 
     def theta_from(self, other: "Problem", theta: Tensor) -> Tensor:
         """Return, in these coordinates, a theta of another problem of the same columns."""
@@ -144,8 +159,8 @@ class Problem:
         return replace(
             self,
             stored=self.stored.with_columns(columns),
-            rows=self.rows.with_columns(columns).in_float64(),
-            coordinates=Coordinates.stored(own.shift, own.gain > 0, intercept=own.intercept),
+            rows=self._unlifted.with_columns(columns).in_float64(),
+            coordinates=Coordinates.stored(own.shift, own.gain.sign(), intercept=own.intercept),
             precision=self.precision.polished(),
             moments=Moments(self.moments.mean[columns], self.moments.deviation[columns]),
             penalty_scale=self.penalty_scale[columns],
@@ -169,6 +184,11 @@ class Problem:
     def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
         """The inverse of `coefficients`."""
         return self.coordinates.theta(self.occupied.select(weight), bias)
+
+
+def _lift(gain: Tensor) -> Tensor:
+    """Round down to a power of 256. That changes no digit, and folds seldom disagree on it."""
+    return (gain.log2() / 8).floor().mul(8).exp2()
 
 
 def _best_bias(rows: Rows, family: Family, class_totals: Tensor) -> Tensor:

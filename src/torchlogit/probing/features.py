@@ -22,7 +22,7 @@ from torchlogit.probing.extraction import Extractor, Key, Pools, Unpack
 from torchlogit.probing.network import Layers
 from torchlogit.probing.result import LayerProbes, Probe
 from torchlogit.runtime import progress
-from torchlogit.runtime.devices import exact_products, own_modes, resolve_device
+from torchlogit.runtime.devices import computing, own_modes, resolve_device
 from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
 
@@ -165,9 +165,9 @@ class Recipe:
         if held:
             return classifier.evaluate(*held)
         data, options = load_training(*train, self.options), self.options
-        device = resolve_device(options.device, train.x.device)
+        device = resolve_device(options.device, train.x.device, data.work)
         strengths = Strengths(classifier.weight_decay, classifier.l1)
-        with exact_products(device):
+        with computing(device, data.work):
             folds = make_folds(data, classifier.family, options, device)
             scores = out_of_fold(folds, strengths, options)
         return Scored(classifier.rule, classifier.classes, *scores).results()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchlogit.errors import ConfigError, OptionWarning, warn
+from torchlogit.runtime.lanes import lanes
 from torchlogit.runtime.process import is_forked, shared
 
 CPU = torch.device("cpu")
@@ -16,12 +17,22 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")  # which psutil does not re
 _HOLD: ContextVar[ExitStack | None] = ContextVar("hold", default=None)  # this thread's, on TF32
 
 
-def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
-    """The device that `name` asks for. "auto" leaves data that is on a GPU (`home`) there."""
+#: The `kernels.product_work` that takes the CPU about as long as launching its kernels would.
+_WORTH_A_GPU = 3e8
+_FULL_GPU = 2**28  # bytes; with less free, a fit would go in slivers
+
+
+def resolve_device(name: str, home: torch.device = CPU, work: float | None = None) -> torch.device:
+    """Return the device that `name` asks for.
+
+    "auto" leaves data that is on a GPU (`home`) there. If the `work` of a pass is given, it takes
+    other data to a GPU only if that is worth it.
+    """
     if name == "auto":
         if home.type == "cuda":
             return home
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        wanted = work is None or (work >= _WORTH_A_GPU and _gpu_has_room())
+        name = "cuda" if wanted and torch.cuda.is_available() else "cpu"
     kind, _, number = name.partition(":")
     if kind == "mps":
         if not torch.backends.mps.is_available():
@@ -38,6 +49,15 @@ def resolve_device(name: str, home: torch.device = CPU) -> torch.device:
             'Use "cpu" or "auto".'
         )
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def _gpu_has_room() -> bool:
+    if is_forked() or not torch.cuda.is_available():
+        return False
+    try:
+        return free_bytes(torch.device("cuda", torch.cuda.current_device())) >= _FULL_GPU
+    except RuntimeError:  # CUDA cannot start, on a full card or in a fork of a process that used it
+        return False
 
 
 def free_bytes(device: torch.device) -> int:
@@ -59,12 +79,17 @@ def _free_host_bytes() -> int:
 
 
 @contextmanager
-def exact_products(device: torch.device) -> Iterator[None]:
-    """On a GPU, switch TF32 off for a while: its three digits cannot show where an optimum is."""
+def computing(device: torch.device, work: float) -> Iterator[None]:
+    """Set up for a fit whose passes take this much `work`.
+
+    On the CPU that opens the lanes. On a GPU it switches TF32 off, as its three digits cannot show
+    where an optimum is.
+    """
     if device.type != "cuda":
-        yield
+        with lanes(work):
+            yield
         return
-    with ExitStack() as hold:
+    with _callers_precision_kept(), ExitStack() as hold:
         hold.enter_context(_without_tf32())
         token = _HOLD.set(hold)
         try:
@@ -75,7 +100,7 @@ def exact_products(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def rough_products() -> Iterator[None]:
-    """Within `exact_products`, use the caller's TF32 again, unless another thread needs it off."""
+    """Within `computing` on a GPU, switch TF32 on, unless a fit in another thread needs it off."""
     hold = _HOLD.get()
     if hold is None:
         yield
@@ -90,18 +115,26 @@ def rough_products() -> Iterator[None]:
 @shared
 @contextmanager
 def _without_tf32() -> Iterator[None]:
+    torch.backends.cuda.matmul.allow_tf32 = False  # which sets both of torch's spellings
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+
+@shared
+@contextmanager
+def _callers_precision_kept() -> Iterator[None]:
     """torch has an older and a newer setting, and refuses to read either once they disagree."""
     on_gpu, on_cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if on_gpu.fp32_precision != "tf32":
-        yield
-        return
+    older = "highest"
+    with suppress(RuntimeError):  # as it is for a caller who uses only the newer one
+        older = torch.get_float32_matmul_precision()
     with ExitStack() as undo:
         for backend in (on_gpu, on_cpu):
             undo.callback(_restore_precision, backend, backend.fp32_precision)
-        with suppress(RuntimeError):  # as it is for a caller who uses only the newer one
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        on_gpu.fp32_precision = "ieee"
+        undo.callback(torch.set_float32_matmul_precision, older)
+        torch.set_float32_matmul_precision("highest")
         yield
 
 

@@ -10,11 +10,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,12 +25,14 @@ from torchlogit.runtime.process import shared
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 
+_WORTH_LANES = 2e6  # for less work no library starts its threads, so there are none to hold
 _AHEAD = 6  # results for each lane that may wait for their turn, which bounds their memory
 
 
 class _Lanes(NamedTuple):
     size: int  # with the caller's own thread, which is a lane too
     helpers: ThreadPoolExecutor
+    hold: ExitStack  # on the libraries' threads
 
 
 _OPEN: ContextVar[_Lanes | None] = ContextVar("lanes", default=None)
@@ -40,23 +42,33 @@ _SETTING = threading.RLock()  # held while torch's default number of threads is 
 
 
 @contextmanager
-def lanes() -> Iterator[None]:
-    """Hold torch and NumPy to one thread, and let `across` use the cores in their place."""
-    if _OPEN.get():
+def lanes(work: float = math.inf) -> Iterator[None]:
+    """Hold torch and NumPy to one thread, and let `across` use the cores in their place.
+
+    `work` is that of a pass over the rows, as `kernels.product_work` gives it.
+    """
+    if _OPEN.get() or work < _WORTH_LANES:
         yield
         return
     with _SETTING:
         size = torch.get_num_threads()
     helpers = ThreadPoolExecutor(max(1, size - 1), "torchlogit", _use_one_thread, (size,))
-    token = _OPEN.set(_Lanes(size, helpers))
+    with ExitStack() as hold, helpers:
+        hold.enter_context(_held(_Lanes(size, helpers, hold)))
+        yield
+
+
+@contextmanager
+def _held(opened: _Lanes) -> Iterator[None]:
+    token = _OPEN.set(opened)
     try:
-        _use_one_thread(size)
+        _use_one_thread(opened.size)
         # NumPy would report the overflows in its products, which torch passes on in silence.
-        with _one_blas_thread(), np.errstate(all="ignore"), helpers:
+        with _one_blas_thread(), np.errstate(all="ignore"):
             yield
     finally:
-        if size > 1:
-            torch.set_num_threads(size)
+        if opened.size > 1:
+            torch.set_num_threads(opened.size)
         _OPEN.reset(token)
 
 
@@ -66,18 +78,16 @@ def in_lanes() -> bool:
 
 @contextmanager
 def library_threads() -> Iterator[None]:
-    """Give the cores back to torch, for a long operation that cannot be cut into items."""
+    """Put the threads back for a while, for the user's own code or for one long operation."""
     opened = _OPEN.get()
-    if opened is None or opened.size == 1 or _ABANDONED.get():  # within an item they are in use
+    if opened is None or _ABANDONED.get():  # within an item, the other lanes have the cores
         yield
         return
-    token = _OPEN.set(None)
     try:
-        torch.set_num_threads(opened.size)
+        opened.hold.close()
         yield
     finally:
-        _OPEN.reset(token)
-        _use_one_thread(opened.size)
+        opened.hold.enter_context(_held(opened))
 
 
 def lane_count() -> int:
@@ -104,53 +114,59 @@ def across(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> Iterator
     opened = _OPEN.get()
     if opened is None or min(opened.size, len(items)) <= 1:
         return map(work, items)
-    return _side_by_side(work, items, opened)
+    return _Crossing(work, opened).results(items)
 
 
-def _side_by_side(
-    work: Callable[[ItemT], ResultT], items: Sequence[ItemT], opened: _Lanes
-) -> Iterator[ResultT]:
-    results: deque[Future[ResultT]] = deque()
-    waiting: deque[tuple[ItemT, Future[ResultT]]] = deque()
-    upcoming, abandoned = iter(items), threading.Event()
-    context, inferring = copy_context(), torch.is_inference_mode_enabled()
-    context.run(_ABANDONED.set, (*_ABANDONED.get(), abandoned))
+class _Crossing(Generic[ItemT, ResultT]):
+    """One call of `across`. The caller works on the items too, so calls may be nested."""
 
-    def work_on_next() -> bool:
+    def __init__(self, work: Callable[[ItemT], ResultT], opened: _Lanes) -> None:
+        self.work, self.opened = work, opened
+        self.waiting: deque[tuple[ItemT, Future[ResultT]]] = deque()
+        self.helping: list[Future[None]] = []
+        self.abandoned, self.context = threading.Event(), copy_context()
+        self.context.run(_ABANDONED.set, (*_ABANDONED.get(), self.abandoned))
+
+    def results(self, items: Sequence[ItemT]) -> Iterator[ResultT]:
+        upcoming, results = iter(items), deque[Future[ResultT]]()
         try:
-            item, result = waiting.popleft()
+            for _ in items:
+                for item in islice(upcoming, _AHEAD * self.opened.size - len(results)):
+                    results.append(Future())
+                    self.waiting.append((item, results[-1]))
+                self._call_helpers()
+                while not results[0].done() and self._work_on_next():
+                    pass
+                yield results.popleft().result()
+        except BaseException:
+            self.waiting.clear()
+            self.abandoned.set()
+            wait([each for each in self.helping if not each.cancel()])
+            raise
+
+    def _call_helpers(self) -> None:
+        self.helping = [each for each in self.helping if not each.done()]
+        while len(self.helping) < min(self.opened.size, len(self.waiting)) - 1:
+            inferring = torch.is_inference_mode_enabled()
+            self.helping.append(self.opened.helpers.submit(self._help, inferring))
+
+    def _help(self, inferring: bool) -> None:
+        with torch.inference_mode(inferring), torch.no_grad():
+            while self._work_on_next():
+                pass
+
+    def _work_on_next(self) -> bool:
+        try:
+            item, result = self.waiting.popleft()
         except IndexError:
             return False
         try:
-            result.set_result(context.copy().run(work, item))
+            result.set_result(self.context.copy().run(self.work, item))
         except BaseException as error:
             result.set_exception(error)
             if not isinstance(error, Exception):  # Ctrl-C does not wait for its turn
                 raise
         return True
-
-    def lane() -> None:
-        with torch.inference_mode(inferring), torch.no_grad():
-            while work_on_next():
-                pass
-
-    helping: list[Future[None]] = []
-    try:
-        for _ in items:
-            for item in islice(upcoming, _AHEAD * opened.size - len(results)):
-                results.append(Future())
-                waiting.append((item, results[-1]))
-            helping = [each for each in helping if not each.done()]
-            while len(helping) < min(opened.size, len(waiting)) - 1:
-                helping.append(opened.helpers.submit(lane))
-            while not results[0].done() and work_on_next():
-                pass
-            yield results.popleft().result()
-    except BaseException:
-        waiting.clear()
-        abandoned.set()
-        wait([each for each in helping if not each.cancel()])
-        raise
 
 
 def _use_one_thread(default: int) -> None:

@@ -37,7 +37,7 @@ def add_scaled(total: Tensor, vector: Tensor, scale: Scalar = 1) -> Tensor:
 
 
 def scalar(value: Tensor) -> Scalar:
-    return value.item() if value.is_cpu else value.double()
+    return value.item() if value.is_cpu else value
 
 
 def inner(a: Tensor, b: Tensor) -> Scalar:

@@ -17,7 +17,6 @@ _RIDGES = {torch.float32: (1e-6, 1e-4, 1e-2), torch.float64: (1e-14, 1e-12, 1e-9
 _LOOSEST, _TIGHTEST = 0.2, 1e-4  # of `forcing`
 _LONG_FACTOR = 1000  # the side of a matrix, beyond which a factor is worth several threads
 _SOLVED_AT_ONCE = 2**21  # entries of factors that are worth a lane
-_LEAST_BURST = 3  # products on a GPU between looks at the residual; later, half as many as so far
 
 
 class Iterate(NamedTuple):
@@ -37,11 +36,13 @@ def conjugate_gradients(
     enough: Callable[[Iterate], bool],
     first: Tensor | None = None,
     dot: Callable[[Tensor, Tensor], Scalar] = inner,
+    burst: int = 3,
 ) -> Iterate:
     """Solve times(v) = target until that is `enough` (Hestenes and Stiefel, 1952).
 
     `first` is `precondition(target)`, if it is known. With a `dot` that gives a value for each fit,
     this solves a batch of systems. One that rounding has brought to a halt has a share of zero.
+    On a GPU, the host waits only after a `burst` of products, and the bursts grow.
     """
     solution, residual = torch.zeros_like(target), target.clone()
     direction = precondition(residual) if first is None else first
@@ -49,7 +50,7 @@ def conjugate_gradients(
     gain: Scalar = 0.0
     products = 0
     while True:
-        for _ in range(1 if target.is_cpu else max(_LEAST_BURST, products // 2)):
+        for _ in range(1 if target.is_cpu else max(burst, products * burst // 6)):
             product = times(direction)
             products += 1
             length = _ratio(size, dot(direction, product))
@@ -75,7 +76,7 @@ def forcing(distance: float) -> float:
 def _ratio(above: Scalar, below: Scalar) -> Scalar:
     """Divide, or return zero unless both are positive, which rounding can undo."""
     if isinstance(above, Tensor):
-        return (above / below).nan_to_num_(0, 0, 0).relu_().mul_(above > 0)
+        return (above.relu() / below).nan_to_num_(0, 0, 0).relu_()
     return above / below if above > 0 and below > 0 else 0.0
 
 

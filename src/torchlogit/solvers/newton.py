@@ -6,7 +6,8 @@ steps are fast. A better preconditioner is bought once it is likely to save what
 """
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -40,11 +41,12 @@ class Newton:
     plan: Plan = plans.DIAGONAL
     preconditioner: Preconditioner | None = None
     blocks: Blocks | None = None  # that the preconditioner was made from, kept to be mended
+    ridge: Tensor | None = None  # that the preconditioner has
     staleness: float = 0  # of the preconditioner: 0 where it was made, and 1 once it is due again
     products: int = 0  # in the last step, if the preconditioner is still of the same kind
+    fallen: float = 0  # the objective's relative fall since the preconditioner was made
     decrement: float = math.inf  # Newton's: the relative distance, as the preconditioner sees it
     contraction: float = 0  # the share of the decrement that the last step left
-    fallen: float = 0  # the objective's relative fall since the preconditioner was made
     damping: float = 0  # a ridge that shortens early steps (Levenberg, 1944; Marquardt, 1963)
     # These two follow from the others, and are not saved.
     _descent: Tensor | None = field(default=None, repr=False)  # the preconditioner's own step
@@ -54,21 +56,28 @@ class Newton:
     def too_coarse(self) -> bool:
         return self.preconditioner is not None and not self.preconditioner.sound
 
-    def lent(self, own: Objective, other: Objective) -> "Newton":
-        """Return a direction for a similar objective, which begins with this preconditioner."""
-        mine, theirs, known = own.coordinates, other.coordinates, self.preconditioner
-        if known is None or not mine.free.equal(theirs.free):
+    def carried(self, objective: Objective) -> "Newton":
+        """Return a direction for the same rows under another weight decay. It takes this one over.
+
+        The curvature changes little along a path, so the preconditioner only needs the new ridge.
+        """
+        known, ridge = self.preconditioner, objective.penalty.l2
+        if known is None or self.ridge is None or known.scale.dtype != objective.rows.dtype:
             return Newton()
-        centre = known.centre + with_bias(mine.shift - theirs.shift, 0.0).to(known.centre)
-        return Newton(self.plan, replace(known, centre=centre))
+        if self.plan.kind == "blocks":  # which take it on when they are next mended
+            ridge = self.ridge
+        else:
+            known = known.with_more_ridge(ridge - self.ridge)
+        kept = (self.staleness, self.products, self.fallen)
+        return Newton(self.plan, known, self.blocks, ridge, *kept)
 
     def begin(self, objective: Objective, point: Point) -> float:
-        self._ladder, self.blocks = plans.ladder(objective), None
-        known = self.preconditioner
-        if known is not None and known.centre.dtype == objective.rows.dtype:
+        self._ladder, known = plans.ladder(objective), self.preconditioner
+        if known is not None and known.scale.dtype == objective.rows.dtype:
             self._measure(objective, point)
             if self.decrement <= 1:  # one that promises more has missed some curvature
                 return self.decrement
+        self.blocks = None
         affordable = [plan for plan in self._ladder if plan.cost <= max(CHEAP, self.plan.cost)]
         cold = known is None and not feature_part(point.theta).any()
         if cold and len(point.theta) > 1 and affordable[-1].kind != "whole":
@@ -188,9 +197,10 @@ class Newton:
             self.blocks.mend(objective, point, ridge, plan.rows)
             self.preconditioner = self.blocks.factored(objective, ridge)
         else:  # its own step is taken only if it is exact
-            self.preconditioner = preconditioners.whole(objective, point, ridge, plan.rows)
+            with rough_products() if plan.cost > CHEAP else nullcontext():
+                self.preconditioner = preconditioners.whole(objective, point, ridge, plan.rows)
             self.products, self.contraction = 0, float(plan.rows < objective.rows.count)
-        self.plan, self.staleness, self.fallen = plan, 0, 0
+        self.plan, self.ridge, self.staleness, self.fallen = plan, ridge, 0, 0
         self._measure(objective, point)
 
     def _measure(self, objective: Objective, point: Point) -> None:
@@ -249,10 +259,11 @@ class Newton:
             return 2 * duality.rough_gap(objective, point, iterate.residual) <= accuracy.gap
 
         precondition = partial(self.preconditioner.solve, objective.family)
+        target = -point.gradient.to(dtype)
         # A rough step is only a slower one, since the gradient where it lands is exact.
         with rough_products():
             solved = conjugate_gradients(
-                times, precondition, -point.gradient.to(dtype), enough, self._descent
+                times, precondition, target, enough, self._descent, burst=plans.burst(objective)
             )
         self.products = solved.products
         return Step(solved.solution, gain * point.scale) if gain > 0 else None

@@ -16,6 +16,7 @@ Kind = Literal["diagonal", "rotated", "blocks", "whole"]  # from the roughest to
 
 _CALLS = 2e7  # the Python around one product or one block, in the unit of `ELEMENTWISE`
 
+_DEARER_THAN_A_WAIT = 1e9  # a product's work
 CHEAP = 10  # the most that a preconditioner may cost before any work has shown the need
 _LARGEST_BLOCK = 6_100  # its side: an unpenalised fit's Hessian must fit
 _BLOCK_ROWS = 6  # for each feature, in a block's sample; half as many if that is most of the rows
@@ -52,6 +53,11 @@ def ladder(objective: Objective) -> list[Plan]:
     if whole.cost < math.inf:
         plans.append(whole)
     return plans
+
+
+def burst(objective: Objective) -> int:
+    """Return how many products a GPU makes before the host waits, at the risk of wasting some."""
+    return 3 if _product(objective) < _DEARER_THAN_A_WAIT else 1
 
 
 def hessian_cost(objective: Objective, columns: int, rows: int) -> float:

@@ -4,7 +4,7 @@ Each centres the columns under the rows' curvature, which frees the bias from th
 a mean that a well-fitted outlier has dragged away.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,9 +16,12 @@ from torchlogit.matrix.protocol import Matrix
 from torchlogit.model.families import Family
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Local, Objective, Point
+from torchlogit.objective.precision import is_small
+from torchlogit.runtime.devices import rough_products
 from torchlogit.runtime.vectors import in_slices
 from torchlogit.solvers.linear_algebra import cholesky, cholesky_solve, eigenvectors
 
+_LEAST_LEFT = 1e-3  # of a diagonal that a weaker ridge may leave, as less would be its rounding
 _CANCELLATION = 16  # roundings: a variance below this, against the mean square, is noise
 
 
@@ -29,7 +32,7 @@ class Preconditioner:
     One for a batch has a dimension for the fit in front of the others, and no factors.
     """
 
-    centre: Tensor  # (outputs, features + 1), with 0 for the bias
+    centre: Tensor | None  # (outputs, features + 1), with 0 for the bias; None is all zeros
     scale: Tensor  # the inverse of a diagonal, or what multiplies the factors' solution; 0 if held
     factors: Tensor | None = None  # Cholesky's, (blocks, size, size)
     basis: Tensor | None = None  # (features, features), whose columns the diagonal is then along
@@ -46,10 +49,12 @@ class Preconditioner:
         elif self.basis is not None:
             along = with_bias(feature_part(step) @ self.basis, bias_part(step)).mul_(self.scale)
             step = with_bias(feature_part(along) @ self.basis.mT, bias_part(along))
-        bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
+        if self.centre is not None:
+            bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
         return family.centre(step)
 
     def _solve_diagonal(self, family: Family, gradient: Tensor) -> Tensor:
+        assert self.centre is not None
         by_bias, step = bias_part(gradient)[..., None], torch.empty_like(gradient)
 
         def solve(step: Tensor, gradient: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
@@ -62,16 +67,27 @@ class Preconditioner:
         bias_part(step).sub_(family.centre(sum(others, first), dim=-1))
         return step
 
+    def with_more_ridge(self, more: Tensor) -> "Preconditioner":
+        """Return the same stand-in with this added to its diagonal. It may be negative."""
+        more = more.to(self.scale.dtype)
+        if self.factors is not None:
+            hessian = self.factors @ self.factors.mT
+            hessian.diagonal(dim1=1, dim2=2).view(-1, len(more)).add_(more)
+            factors, sound = cholesky(hessian, hessian.dtype)
+            return replace(self, factors=factors, sound=sound)
+        if self.basis is not None:
+            more = with_bias(feature_part(more) @ self.basis.square(), bias_part(more))
+        ratio = torch.addcmul(more.new_ones(()), self.scale, more).clamp_(min=_LEAST_LEFT)
+        return replace(self, scale=self.scale / ratio)
+
     def cast(self, dtype: torch.dtype) -> "Preconditioner":
-        factors, basis = (
-            each if each is None else each.to(dtype) for each in (self.factors, self.basis)
-        )
-        return Preconditioner(
-            self.centre.to(dtype), self.scale.to(dtype), factors, basis, self.sound
-        )
+        tensors = {name: v.to(dtype) for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **tensors)
 
     def centred(self, gradient: Tensor) -> Tensor:
         """Return the gradient by the weights of the centred columns."""
+        if self.centre is None:
+            return gradient
         return torch.addcmul(gradient, self.centre, bias_part(gradient)[..., None], value=-1)
 
 
@@ -167,7 +183,8 @@ def rotated(objective: Objective, point: Point, ridge: Tensor, shared: Tensor) -
         squares = chunk.x.times(narrow).sub_(origin).square_()
         return (kernels.backward(squares, weighted_curvature(objective, chunk, local)).double(),)
 
-    squares = rows.summed(objective.across(point, turned))[0].div_(rows.total)
+    with rough_products():
+        squares = rows.summed(objective.across(point, turned))[0].div_(rows.total)
     offsets = (found.mean - found.centre) @ basis
     spread = spread_about_mean(squares, found.total[:, None] * offsets.square(), rows.dtype)
     spread += feature_part(ridge) @ basis.square()
@@ -200,24 +217,32 @@ def of_hessian(
     exact: Tensor | None = None,
 ) -> Preconditioner:
     """Factor the Hessian by the bias and some `columns`, or all. `exact` is for `raise_missed`."""
-    dtype = objective.rows.dtype
-    centre = objective.rows.zeros(0)
-    if columns is None or len(columns):
-        (centre,) = survey(objective, point, spread=False, shared=True).mean
+    dtype, coordinates = objective.rows.dtype, objective.coordinates
     if columns is not None:
-        centre, ridge = centre[columns], ridge[objective.coordinates.places(columns)]
-    hessian = objective.hessian(point, centre, columns)
-    objective = objective if columns is None else objective.restricted(columns)
-    own = hessian.diagonal(dim1=1, dim2=2).view(objective.shape)
-    if exact is not None:
-        raise_missed(feature_part(own), exact)
-    own += ridge
-    objective.family.fill_flat_directions(hessian, ridge)
-    factors, sound = cholesky(hessian, dtype)
-    if not objective.coordinates.as_stored:
-        centre = (centre - objective.coordinates.centre) * objective.coordinates.gain
-    centre, scale = with_bias(centre, 0.0)[None].to(dtype), objective.coordinates.free.to(dtype)
-    return Preconditioner(centre, scale, factors.to(dtype), sound=sound)
+        ridge, coordinates = ridge[coordinates.places(columns)], coordinates.of_columns(columns)
+
+    def factored(centre: Tensor | None) -> Preconditioner:
+        hessian = objective.hessian(point, centre, columns)
+        own = hessian.diagonal(dim1=1, dim2=2).view(-1, len(ridge))
+        if exact is not None:
+            raise_missed(feature_part(own), exact)
+        own += ridge
+        objective.family.fill_flat_directions(hessian, ridge)
+        factors, sound = cholesky(hessian, dtype)
+        if centre is not None:
+            centre = with_bias((centre - coordinates.centre) * coordinates.row_gain, 0.0)[None].to(
+                dtype
+            )
+        return Preconditioner(centre, coordinates.free.to(dtype), factors.to(dtype), sound=sound)
+
+    if len(ridge) == 1:
+        return factored(None)
+    # In a small problem, centring would take as long as all the rest. float64 seldom needs it.
+    small = dtype == torch.float64 and exact is None and is_small(objective.rows, len(point.theta))
+    if small and (uncentred := factored(None)).sound:
+        return uncentred
+    (centre,) = survey(objective, point, spread=False, shared=True).mean
+    return factored(centre if columns is None else centre[columns])
 
 
 def raise_missed(sampled: Tensor, exact: Tensor) -> None:

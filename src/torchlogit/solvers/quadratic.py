@@ -1,118 +1,79 @@
-"""Quadratic models of an objective, and their minimum under a penalty that has kinks."""
+"""Quadratic models of an objective on a working set, and their minimum under an L1 penalty.
 
-from collections.abc import Iterator
+Each `minimum` is of gradient . d + d . H d / 2 + the L1 term at theta + d. It may leave a `share`
+of the violation that theta has. Its arguments are (outputs, coefficients), with the bias last.
+"""
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.objective import sparse_hessian
-from torchlogit.objective.coordinates import with_bias
-from torchlogit.objective.objective import Objective
-from torchlogit.objective.penalty import Penalty
-from torchlogit.runtime.vectors import inner, read, scalar
-from torchlogit.solvers.linear_algebra import (
-    Iterate,
-    cholesky,
-    conjugate_gradients,
-    largest_eigenvalue,
-)
-from torchlogit.solvers.preconditioners import survey
+from torchlogit.matrix.chunk import Chunk
+from torchlogit.matrix.sparse import Sparse
+from torchlogit.objective.coordinates import feature_part
+from torchlogit.objective.objective import Local, Objective, Point
+from torchlogit.objective.penalty import Lasso
+from torchlogit.runtime.lanes import across
+from torchlogit.solvers.linear_algebra import cholesky
+from torchlogit.solvers.preconditioners import weighted_curvature
 
-_TINY = 1e-30  # keeps the diagonal of an empty column positive
-_FACE_SHARE, _FACE_PRODUCTS = 0.0025, 60  # conjugate gradients on the nonzeros end at either
-_LENGTHS = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first zero
-_ROUNDS = 30  # of finding the nonzeros and solving for them
-_DESCENT_STEPS = 10  # in one round, unless the nonzeros settle sooner
-_POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
-_LARGEST_ON_HOST = 2**20  # entries; for fewer, a GPU's many small steps each end in a wait
-_PIVOT_ROUNDS = 6  # of dropping at once every coefficient that would change its sign
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+TINY = 1e-30  # keeps the diagonal of an empty column positive
+ROUNDS = 30  # of finding the nonzeros and solving for them
+_SWEEPS = 100  # of coordinate descent, after which it is taken to be crawling
+_FREE_SWEEPS = 4e6  # more, divided by the Hessian's entries, take less time than one exact step
 
 
-class ImplicitModel:
-    """The Hessian as a product that costs a pass over the data."""
+@dataclass(frozen=True)
+class WrittenOut:
+    """The Hessian as matrices on the host, so that the data is read once."""
 
-    def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
-        self.objective, self.point = objective, objective.evaluate(theta)
-        total, mean, spread = survey(objective, self.point, spread=True)
-        coordinates = objective.coordinates
-        squares = (spread + total[:, None] * (mean - coordinates.centre) ** 2) * coordinates.gain**2
-        self.diagonal = with_bias(squares, total) + objective.penalty.l2 + _TINY
-        self._damping = damping * self.diagonal
-
-    def times(self, direction: Tensor) -> Tensor:
-        product = self.objective.hessian_product(self.point, direction)
-        return product.addcmul_(self._damping, direction)
-
-    def face_points(
-        self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
-    ) -> Iterator[Tensor]:
-        """Points to try, which keep theta's `signs` or become zero, and differ only on `face`."""
-
-        def enough(iterate: Iterate) -> bool:
-            return iterate.products >= _FACE_PRODUCTS or read(iterate.share)[0] <= _FACE_SHARE
-
-        step = conjugate_gradients(
-            lambda v: self.times(v) * face, lambda v: v / self.diagonal, -slope * face, enough
-        ).solution
-        reach = _reach(theta, step, signs)
-        # Up to the first zero the model surely falls; further often pays too.
-        first = min(1.0, float(reach.min()))
-        for size in [*(size for size in _LENGTHS if size > first), first]:
-            yield (theta + size * step).where(reach > size, 0)
-
-
-class ExplicitModel:
-    """The Hessian as a matrix, so that the data is read once."""
-
-    def __init__(self, blocks: Tensor, outputs: int) -> None:
-        self.blocks = blocks.cpu() if blocks.numel() <= _LARGEST_ON_HOST else blocks
-        self.diagonal = self.blocks.diagonal(dim1=1, dim2=2).reshape(outputs, -1)
+    blocks: Tensor
 
     @classmethod
-    def of(cls, objective: Objective, theta: Tensor, damping: float) -> "ExplicitModel":
-        if sparse_hessian.pays(objective):
-            blocks = sparse_hessian.penalised_hessian(objective, theta)
-        else:
-            blocks = objective.penalised_hessian(theta)
-        blocks.diagonal(dim1=1, dim2=2).mul_(1 + damping).add_(_TINY)
-        return cls(blocks, len(theta))
+    def of(cls, objective: Objective, point: Point, places: Tensor, damping: float) -> "WrittenOut":
+        columns = feature_part(places)
+        blocks = objective.hessian(point, columns=columns if len(columns) > 1 else columns[0])
+        diagonal = blocks.diagonal(dim1=1, dim2=2).view_as(places)
+        diagonal.add_(objective.penalty.l2[places]).mul_(1 + damping).add_(TINY)
+        return cls(blocks.cpu())
 
-    def times(self, direction: Tensor) -> Tensor:
-        return (direction.reshape(len(self.blocks), 1, -1) @ self.blocks).view_as(direction)
-
-    def face_points(
-        self, theta: Tensor, signs: Tensor, face: Tensor, slope: Tensor
-    ) -> Iterator[Tensor]:
-        for method in (_drop_crossers, _follow_active_set):
-            point = theta.clone(memory_format=torch.contiguous_format)
-            parts = (each.reshape(len(self.blocks), -1) for each in (point, signs, face, slope))
-            for block, values, sign, free, pull in zip(self.blocks, *parts, strict=True):
-                index = free.nonzero()[:, 0]
-                values[index] = method(
-                    _within(block, index), values[index], sign[index], pull[index]
-                )
-            yield point
+    def minimum(self, penalty: Lasso, theta: Tensor, gradient: Tensor, share: float) -> Tensor:
+        parts = torch.stack([penalty.l1, theta, gradient]).cpu().view(3, len(self.blocks), -1)
+        list(
+            across(lambda at: _solve(self.blocks[at], *parts[:, at], share), range(parts.shape[1]))
+        )
+        return parts[1].view_as(theta).to(theta.device, non_blocking=True)
 
 
-def _within(matrix: Tensor, index: Tensor) -> Tensor:
-    return matrix.index_select(0, index).index_select(1, index)
+def _solve(hessian: Tensor, l1: Tensor, theta: Tensor, gradient: Tensor, share: float) -> None:
+    """Move theta by coordinate descent. Where that crawls, solve for the nonzeros exactly."""
+    from torchlogit.solvers.sweeps import over_hessian
 
-
-def _drop_crossers(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
-    """Solve, zero all that changed sign, and solve again. It is quick, but may not descend."""
-    kept = torch.arange(len(theta), device=theta.device)
-    point = theta
-    for _ in range(_PIVOT_ROUNDS):
-        factor = cholesky(_within(hessian, kept), torch.float64)[0]
-        point = torch.zeros_like(theta)
-        point[kept] = theta[kept]
-        pull = torch.addmv(slope, hessian, point - theta)[kept, None]
-        point[kept] -= torch.cholesky_solve(pull, factor)[:, 0]
-        crossed = point * signs < 0
-        if not crossed.any():
-            break
-        kept = kept[~crossed[kept]]
-    return point
+    arrays = [each.numpy() for each in (hessian, l1, theta, gradient)]
+    most = _SWEEPS + int(_FREE_SWEEPS / hessian.numel())
+    first = theta.clone(), gradient.clone()
+    if over_hessian(*arrays, share**2, most):
+        return
+    penalty, scale = Lasso(torch.zeros_like(l1), l1), hessian.diagonal().rsqrt()
+    goal = share * (penalty.violation(*first) * scale).norm()
+    for _ in range(ROUNDS):
+        free, signs, slope = penalty.face(theta)
+        index = free.nonzero()[:, 0]
+        rows = hessian.index_select(0, index)
+        within, pull = rows.index_select(1, index), (gradient + slope)[index]
+        step = _follow_active_set(within, theta[index], signs[index], pull) - theta[index]
+        if step @ (pull + within @ step / 2) < 0:
+            theta.index_add_(0, index, step)
+            gradient += step @ rows
+        if (penalty.violation(theta, gradient) * scale).norm() <= goal:
+            return
+        over_hessian(*arrays, share**2, _SWEEPS)
 
 
 def _follow_active_set(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
@@ -121,7 +82,7 @@ def _follow_active_set(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Ten
     step = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
     inverse = turns = None
     for pinned in range(len(theta)):
-        size, place = _reach(theta, step, signs).min(0)
+        size, place = reach_of(theta, step, signs).min(0)
         if size >= 1:
             break
         if inverse is None or turns is None:
@@ -137,70 +98,100 @@ def _follow_active_set(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Ten
     return theta + step
 
 
-def _reach(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
+def reach_of(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
     """How much of the step takes each coefficient to zero."""
     return torch.where(step * signs < 0, -theta / step, torch.inf)
 
 
-Model = ImplicitModel | ExplicitModel
+@dataclass
+class ByColumns:
+    """The Hessian of independent outputs, left as the sparse columns that it is made of."""
 
+    objective: Objective
+    point: Point
+    places: Tensor
+    damping: float
+    crawled: bool = False  # whether the last `minimum` ran out of sweeps
 
-class Subproblem:
-    """Minimise gradient . d + d . H d / 2 + the penalty's kinks at start + d, over d.
+    @staticmethod
+    def serves(objective: Objective) -> bool:
+        rows = objective.rows
+        here = rows.device.type == "cpu" and rows.ranks.size == 1 and not rows.streamed
+        independent = objective.family.blocks == objective.family.outputs
+        return here and independent and isinstance(rows.chunks[0].x, Sparse)
 
-    Proximal gradient steps find which coefficients are nonzero; Newton steps then solve for those.
-    """
+    def minimum(self, penalty: Lasso, theta: Tensor, gradient: Tensor, share: float) -> Tensor:
+        objective, target = self.objective, theta.clone()
 
-    def __init__(self, model: Model, penalty: Penalty, start: Tensor, gradient: Tensor) -> None:
-        device, self.home = model.diagonal.device, start.device
-        self.model, self.penalty = model, penalty.to(device)
-        self.theta, self.gradient = start.to(device), gradient.to(device)
-        root = model.diagonal.rsqrt()
-        self.rate = root**2 / largest_eigenvalue(
-            lambda v: root * model.times(root * v), self.theta, _POWER_ROUNDS
+        def curved(chunk: Chunk, local: Local) -> Tensor:
+            return weighted_curvature(objective, chunk, local).T
+
+        curvature = torch.cat(list(objective.across(self.point, curved)), 1).double()
+        parts = (self.places, curvature / objective.rows.total, penalty.l2, penalty.l1, gradient)
+        arrays = [each.numpy() for each in (*parts, target)]
+
+        def solve(output: int) -> bool:
+            return self._solve(*(each[output] for each in arrays), share)
+
+        self.crawled = not all(list(across(solve, range(len(theta)))))
+        return target
+
+    def _solve(
+        self,
+        places: np.ndarray,
+        curvature: np.ndarray,
+        l2: np.ndarray,
+        l1: np.ndarray,
+        gradient: np.ndarray,
+        theta: np.ndarray,
+        share: float,
+    ) -> bool:
+        """Move one output's theta. Centred under the curvature, the columns leave the bias free."""
+        from torchlogit.solvers.sweeps import over_columns
+
+        coordinates, columns = self.objective.coordinates, places[:-1]
+        gain = coordinates.gain.numpy()[columns]
+        x = self._columns(columns)
+        x.data *= gain.repeat(np.diff(x.indptr))
+        total = curvature.sum() + TINY
+        sums, squares = x @ curvature, x.power(2) @ curvature
+        means = sums / total * coordinates.intercept
+        ridge = l2[:-1] + self.damping * squares + TINY
+        offsets = means - coordinates.centre.numpy()[columns] * gain
+        weights, start, pulls = theta[:-1], theta[:-1].copy(), np.zeros_like(curvature)
+        solved = over_columns(
+            x.indptr.astype(np.uint64),  # Numba checks every signed index for being negative
+            x.indices.astype(np.uint32),
+            x.data,
+            curvature,
+            means,
+            (squares - means * sums).clip(min=0) + ridge,
+            ridge,
+            l1[:-1],
+            weights,
+            start,
+            gradient[:-1] - offsets * gradient[-1],
+            pulls,
+            share**2,
+            2 * _SWEEPS,
         )
+        if coordinates.intercept:
+            theta[-1] -= gradient[-1] / total + offsets @ (weights - start)
+        return solved
 
-    def solve(self, tolerance: float) -> Tensor:
-        goal = tolerance * self._distance()
-        for _ in range(_ROUNDS):
-            self._descend()
-            self._solve_nonzeros()
-            if self._distance() <= goal:
-                break
-        return self.theta.to(self.home, non_blocking=True)
+    def _columns(self, columns: np.ndarray) -> "csr_array":
+        """Return a copy of some columns of all the chunks, as the rows of a matrix."""
+        from scipy import sparse
 
-    def _distance(self) -> float:
-        violation = self.penalty.violation(self.theta, self.gradient)
-        return float((violation.square() / self.model.diagonal).sum().sqrt())
+        rows = self.objective.rows
+        # A stored chunk keeps its transpose from one step to the next, and a converted one may not.
+        as_stored = rows.columns is None and rows.in_own_units
 
-    def _try(self, theta: Tensor) -> bool:
-        """Move to `theta` if that lowers the model."""
-        step = theta - self.theta
-        product = self.model.times(step)
-        kinks = self.penalty.kink_rise(self.theta, theta)
-        if lower := bool(inner(step, self.gradient + product / 2) + scalar(kinks) <= 0):
-            self.theta, self.gradient = theta, self.gradient + product
-        return lower
+        def of_chunk(at: int) -> "csr_array":
+            x = (rows.stored(at) if as_stored else rows.converted(at)).x
+            assert isinstance(x, Sparse)
+            return x.transpose.scipy()[columns]
 
-    def _descend(self) -> None:
-        """Accelerated proximal gradient, restarted if it overshoots (Beck and Teboulle, 2009)."""
-        run, theta, gradient = 0, self.theta, self.gradient
-        for _ in range(_DESCENT_STEPS):
-            momentum = run / (run + 3)
-            ahead = self.theta + momentum * (self.theta - theta)
-            slope = self.gradient + momentum * (self.gradient - gradient)
-            theta, gradient = self.theta, self.gradient
-            if self._try(self.penalty.proximal(ahead - self.rate * slope, self.rate)):
-                run += 1
-                if run > 1 and torch.equal(theta.sign(), self.theta.sign()):
-                    return
-            elif run:
-                run = 0
-            else:
-                self.rate = self.rate / 2
-
-    def _solve_nonzeros(self) -> None:
-        free, signs, slope = self.penalty.face(self.theta)
-        for point in self.model.face_points(self.theta, signs, free, self.gradient + slope):
-            if self._try(point):
-                break
+        first, *others = rows.each(of_chunk, rows.indices)
+        joined = sparse.hstack([first, *others], format="csr") if others else first
+        return joined.astype(np.float64, copy=False)

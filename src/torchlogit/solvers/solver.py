@@ -13,7 +13,6 @@ from torchlogit.errors import ConvergenceError
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.precision import Accuracy
 from torchlogit.runtime import progress
-from torchlogit.runtime.lanes import lanes
 from torchlogit.solvers import line_search
 from torchlogit.solvers.duality import duality_gap
 from torchlogit.solvers.line_search import Step
@@ -30,6 +29,9 @@ class Direction(Protocol):
     @property
     def too_coarse(self) -> bool:
         """Whether the Hessian has directions that the products' dtype cannot see."""
+
+    def carried(self, objective: Objective) -> "Direction":
+        """Return a direction for the same rows under another penalty, with what this has learnt."""
 
     def begin(self, objective: Objective, point: Point) -> float:
         """Estimate the relative distance from the optimum, at the start or in a new dtype."""
@@ -76,7 +78,6 @@ class Solver:
         return self.theta
 
     @torch.inference_mode()  # which takes a quarter off the cost of each small operation
-    @lanes()
     def step(self) -> None:
         if not self.estimates:
             self._judge(self.direction.begin(self.objective, self.point))

@@ -1,6 +1,7 @@
 """Where a fit starts: at a guess, or at the optimum of a smaller problem."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,36 +23,38 @@ from torchlogit.runtime import progress
 from torchlogit.solvers import plans, preconditioners
 from torchlogit.solvers.linear_algebra import cholesky
 from torchlogit.solvers.newton import Newton
-from torchlogit.solvers.solver import Solver
+from torchlogit.solvers.solver import Direction, Solver
 
 _SAMPLE_SHARE = 10  # a sample has at most one row in this many
 _SAMPLE_ROWS = 30  # for each parameter; with fewer, its optimum is not near that of all the rows
 _ROUGH = Accuracy(math.inf, 1e-5, proved=False)  # so that its Hessian serves all the rows well
 _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without it takes
+_SPAN_MARGIN = 100
 _EPOCHS = 60  # a smaller problem that needs more is given up
 
 
 def solver_for(
     problem: Problem,
     strengths: Strengths,
-    guess: Tensor,
+    guesses: Sequence[Tensor] = (),
     accuracy: Accuracy | None = None,
-    neighbour: Solver | None = None,
+    earlier: Direction | None = None,
 ) -> Solver:
-    """Return a solver that starts at the `guess`, unless that is no better than no features.
+    """Return a solver that starts at the best guess, unless that is no better than no features.
 
-    A `neighbour` has solved a similar problem of the same columns, and lends its preconditioner.
+    An `earlier` direction has solved the same problem at other strengths, and is used up.
     """
     objective, cold = problem.objective(strengths), problem.start()
     accuracy = accuracy or problem.precision.accuracy
+    warm = (Solver(objective, guess, accuracy) for guess in guesses if feature_part(guess).any())
+    solver = min(warm, key=lambda each: each.point.value, default=None)
     if not objective.sums_over_rows:  # then its value cannot be had from losses, or from a sample
-        return Solver(objective, guess, accuracy)
-    if feature_part(guess).any():
-        solver = Solver(objective, guess, accuracy)
-        if neighbour and isinstance(neighbour.direction, Newton):
-            solver.direction = neighbour.direction.lent(neighbour.objective, objective)
-        if solver.point.value <= problem.base_loss:
-            return solver
+        return solver or Solver(objective, cold, accuracy)
+    if solver and solver.point.value <= problem.base_loss:
+        if earlier:
+            with torch.inference_mode():
+                solver.direction = earlier.carried(objective)
+        return solver
     if objective.penalty.smooth:
         with suppress(ConvergenceError):
             if start := _from_sample(objective, cold, accuracy) or _from_span(
@@ -83,7 +86,7 @@ def _from_sample(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solv
     if plan.kind == "whole":
         with torch.inference_mode():
             hessian = preconditioners.of_hessian(few.objective, few.point, objective.penalty.l2)
-        solver.direction = Newton(plan, hessian)
+        solver.direction = Newton(plan, hessian, ridge=objective.penalty.l2)
     return solver
 
 
@@ -102,21 +105,23 @@ def _from_span(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver
     chunk = join(list(rows))
     x = chunk.x.dense()
     mean = x.mean(0) * stored.intercept
-    scale = l2.rsqrt() * stored.gain
+    scale = l2.rsqrt() * feature_part(stored.free)
     scaled = (x - mean).mul_(scale.to(x.dtype))
     factor = cholesky(kernels.gram(scaled.T), x.dtype)[0].contiguous()
 
     zeros, few = rows.zeros(len(x)), rows.with_chunks([chunk.with_x(Dense(factor))])
     spanned = Objective(
-        replace(few, width=len(x), columns=None, shift=None),
+        replace(few, width=len(x), columns=None, shift=None, gain=None),
         objective.family,
         Penalty(with_bias(zeros + 1, bias_part(objective.penalty.l2))),
-        Coordinates.stored(zeros, zeros == 0, intercept=stored.intercept),
+        Coordinates.stored(zeros, zeros + 1, intercept=stored.intercept),
         means=with_bias(zeros, 0.0),
         variances=with_bias(factor.square().mean(0).double(), 1.0),
     )
     start = with_bias(feature_part(cold)[:, : len(x)], bias_part(cold))
-    theta = Solver(spanned, start, accuracy._replace(proved=False)).run(_EPOCHS)
+    # The whole problem estimates its distance more roughly, and should find nothing left to do.
+    inner = Accuracy(accuracy.gap, accuracy.estimate / _SPAN_MARGIN, proved=False)
+    theta = Solver(spanned, start, inner).run(_EPOCHS)
     shares = torch.linalg.solve_triangular(factor.T.double(), feature_part(theta).T, upper=True)
     weight = (shares.T.to(x.dtype) @ scaled).double() * scale
     return Solver(objective, with_bias(weight, bias_part(theta) - weight @ mean.double()), accuracy)

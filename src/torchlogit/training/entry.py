@@ -1,6 +1,7 @@
 """The way into training. Lightning is imported only by a fit that has work for a Trainer."""
 
 from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime.lanes import library_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.training.job import Job, Trained
 
@@ -20,7 +21,8 @@ def train(job: Job, options: TrainingOptions) -> Trained:
         return _solve(job, options.epochs)
     from torchlogit.training.trainer import under_trainer
 
-    return under_trainer(job, options)
+    with library_threads():  # as a Trainer runs the user's own code
+        return under_trainer(job, options)
 
 
 def _solve(job: Job, epochs: int) -> Trained:

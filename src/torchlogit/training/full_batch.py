@@ -1,14 +1,15 @@
 """How `fit` runs the full-batch solver under a Trainer: one step, on all the rows, each epoch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from torchlogit.model.regression import LogisticRegression
-from torchlogit.objective.problem import Problem
 from torchlogit.options.groups import TrainingOptions
+from torchlogit.runtime.lanes import lanes
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.solvers.solver import Solver
 from torchlogit.training.job import Job
@@ -17,9 +18,10 @@ from torchlogit.training.loaders import AllRows
 
 class FullBatch:
     def __init__(self, job: Job, model: LogisticRegression, options: TrainingOptions) -> None:
-        self.solver = job.solver(shortcuts=not options.patience)
+        with _cores(job):
+            self.solver = job.solver(shortcuts=not options.patience)
         self.loader = AllRows(job.problem.rows)
-        self.optimiser = _SolverSteps(self.solver, job.problem, model)
+        self.optimiser = _SolverSteps(self.solver, job, model)
 
     def end_epoch(self, ranks: Ranks) -> float:
         return self.solver.losses[-1]
@@ -35,16 +37,21 @@ class FullBatch:
         self.solver.load_state_dict(state)
 
 
+def _cores(job: Job) -> AbstractContextManager[None]:
+    """Take the lanes up again, for between the steps the user's code has the threads."""
+    return lanes(job.prepared.work if job.problem.rows.device.type == "cpu" else 0)
+
+
 class _SolverSteps(Optimizer):
     """Takes the solver's next step, and puts the result in the model."""
 
-    def __init__(self, solver: Solver, problem: Problem, model: LogisticRegression) -> None:
+    def __init__(self, solver: Solver, job: Job, model: LogisticRegression) -> None:
         super().__init__(model.parameters(), {"lr": 1.0})  # a Newton step is taken whole
-        self.solver, self.problem, self.model = solver, problem, model
+        self.solver, self.job, self.model = solver, job, model
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is not None:  # Lightning always passes one
             closure()
-        with torch.no_grad():
+        with torch.no_grad(), _cores(self.job):
             self.solver.step()
-            self.model.assign(*self.problem.coefficients(self.solver.theta))
+            self.model.assign(*self.job.problem.coefficients(self.solver.theta))

@@ -23,6 +23,7 @@ class Prepared:
 
     encoder: Encoder
     problem: Problem
+    work: float  # as `LabelledData` has it
 
     @property
     def family(self) -> Family:
@@ -62,8 +63,14 @@ class Validation:
 class Job:
     prepared: Prepared
     strengths: Strengths
-    start: Tensor  # a theta
+    init: Tensor | None = None  # the theta that the user asked to begin at
+    guess: Tensor | None = None  # a theta from a search, which only a fit to the optimum may use
     validation: Validation | None = None
+
+    @property
+    def start(self) -> Tensor:
+        """Where a fit begins if its result depends on that."""
+        return self.problem.start() if self.init is None else self.init
 
     @property
     def problem(self) -> Problem:
@@ -75,7 +82,8 @@ class Job:
     def solver(self, *, shortcuts: bool = True) -> Solver:
         """Early stopping needs the whole way from the start, so it takes no `shortcuts`."""
         if shortcuts:
-            return solver_for(self.problem, self.strengths, self.start)
+            guesses = [each for each in (self.guess, self.init) if each is not None]
+            return solver_for(self.problem, self.strengths, guesses)
         accuracy = self.problem.precision.accuracy
         return Solver(self.objective(), self.start, accuracy, long_steps=False)
 

@@ -2,19 +2,21 @@
 
 import torch
 
+from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import TrainingOptions
-from torchlogit.runtime.devices import CPU, resolve_device
-from torchlogit.runtime.ranks import Ranks
+from torchlogit.runtime.devices import resolve_device
 
 
-def device_for(options: TrainingOptions, ranks: Ranks, home: torch.device = CPU) -> torch.device:
-    name = device_name(options)
-    if ranks.size > 1 and name not in ("auto", "cpu", "cuda"):
+def device_for(options: TrainingOptions, data: LabelledData) -> torch.device:
+    name, ranks = device_name(options), data.source.ranks
+    if ranks.size == 1:
+        return resolve_device(name, data.source.device, data.work)
+    if name not in ("auto", "cpu", "cuda"):
         raise ConfigError('With several processes each has its own GPU, so device must be "cuda".')
-    return resolve_device(name, home if ranks.size == 1 else CPU)
+    return resolve_device(name)
 
 
 def device_name(options: TrainingOptions) -> str:

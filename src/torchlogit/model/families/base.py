@@ -151,7 +151,8 @@ class Family(ABC):
     def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
         """Write out the second derivative of dense rows' weighted loss. It may overwrite `x`.
 
-        (rows, columns) -> (blocks, size, size), where a block has its outputs' columns in turn.
+        `x` is (rows, columns), or (rows, outputs, columns) if each output has its own. The result
+        is (blocks, size, size), where a block has its outputs' columns in turn.
         """
 
     def fill_flat_directions(self, hessian: Tensor, ridge: Tensor) -> None:  # noqa: B027

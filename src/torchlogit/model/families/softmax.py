@@ -73,15 +73,18 @@ class Softmax(Family):
         return torch.addcmul(curvature, curvature, curvature, value=-1)
 
     def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
-        classes, width = self.classes, x.shape[1]
+        classes, width, shared = self.classes, x.shape[-1], x.ndim == 2
         # The floor keeps products of probabilities from being denormal, and so slow.
         floor = _DENORMAL_MARGIN * torch.finfo(x.dtype).tiny ** 0.5
-        p = curvature.clamp(min=floor) * weights.sqrt()[:, None]
-        spread = (p[:, :, None] * x[:, None, :]).flatten(1)
-        blocks = kernels.gram(spread).neg_().reshape(classes, width, classes, width)
-        # Each block row sums to zero, which gives the diagonal blocks without cancellation.
-        diagonal = blocks.diagonal(dim1=0, dim2=2).zero_()
-        diagonal.copy_(-blocks.sum(2).permute(1, 2, 0))
+        p, roots = curvature.clamp(min=floor), weights.sqrt()[:, None]
+        spread = (x[:, None] if shared else x) * (p * roots)[:, :, None]
+        blocks = kernels.gram(spread.flatten(1)).neg_().reshape(classes, width, classes, width)
+        diagonal = blocks.diagonal(dim1=0, dim2=2).zero_().permute(2, 0, 1)
+        if shared:  # each block row sums to zero, which gives the diagonal without cancellation
+            diagonal.copy_(-blocks.sum(2))
+        else:
+            own = x.mul_((self.variances(p).sqrt_() * roots)[:, :, None]).permute(1, 0, 2)
+            diagonal.copy_(own.mT @ own)
         return blocks.view(1, classes * width, classes * width)
 
     def fill_flat_directions(self, hessian: Tensor, ridge: Tensor) -> None:

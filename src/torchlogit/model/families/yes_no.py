@@ -26,8 +26,6 @@ from torchlogit.model.families.base import (
 if TYPE_CHECKING:
     from torchlogit.features.graph import Graph
 
-_LINEAR_SOFTPLUS = 40  # from here on softplus(z) equals z, even in float64
-
 
 @dataclass(frozen=True)
 class YesNo(Family):
@@ -65,7 +63,8 @@ class YesNo(Family):
         roots = (curvature * weights[:, None]).sqrt_()
         if self.outputs == 1:
             return kernels.gram(x.mul_(roots))[None]
-        return torch.stack([kernels.gram(x * root[:, None]) for root in roots.T])
+        own = x.unbind(1) if x.ndim == 3 else [x] * self.outputs
+        return torch.stack([kernels.gram(own[at] * roots[:, at, None]) for at in range(len(own))])
 
     def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:
         # The rarer outcome's, as only a small chance can change by much of itself.
@@ -103,7 +102,7 @@ class _Thresholded(YesNo):
     def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
         if not self._is_certain(targets):
             return super().derivatives(logits, targets)
-        against = targets.reshape(logits.shape).to(logits.dtype).mul(-2).add_(1)
+        against = _signs(logits, targets)
         losses, wrong, right = _mistakes(logits * against)
         return Derivatives(_row_sums(losses), against.mul_(wrong), right.mul_(wrong))
 
@@ -286,15 +285,21 @@ def _splits(tree: Tree) -> list[tuple[list[int], list[int]]]:
     return [(leaves(first), leaves(second)), *_splits(first), *_splits(second)]
 
 
+def _signs(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return 1 for a no and -1 for a yes, in the shape and dtype of the logits."""
+    return torch.ones_like(logits).add_(targets.reshape(logits.shape), alpha=-2)
+
+
 def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the loss, and the chances of being wrong and right, for logits of the wrong outcome.
 
     Working out each chance by itself keeps the digits that 1 - p would lose.
     """
     least = NEGLIGIBLE_LOGIT[logits.dtype]
-    losses = F.softplus(logits.clamp(min=least), threshold=_LINEAR_SOFTPLUS)
-    bounded = logits.clamp(least, -least)
-    return losses, bounded.sigmoid(), bounded.neg_().sigmoid_()
+    odds = logits.clamp(least, -least).exp_()
+    # Beyond the bound, the loss equals the logit even in float64.
+    losses, right = odds.log1p().clamp_(min=logits), odds.add(1).reciprocal_()
+    return losses, odds.mul_(right), right
 
 
 def _row_sums(values: Tensor) -> Tensor:
