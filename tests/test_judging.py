@@ -104,9 +104,11 @@ def test_each_subgroup_has_the_metrics_of_its_own_rows():
     data = mixed_table().with_columns(region=pl.Series(["North", "south", None] * 100))
     fitted = torchlogit.fit(data, target="bought", ignore=["region"])
     found = fitted.evaluate(data, by="city")["groups"]
-    assert found == {
-        city: fitted.evaluate(data.filter(city=city)) for city in ("Lima", "Oslo", "Pune")
-    }
+    assert list(found) == ["Lima", "Oslo", "Pune"]
+    for city, metrics_there in found.items():
+        alone = fitted.evaluate(data.filter(city=city))
+        rounded = {key: approx(v, rel=1e-12) for key, v in alone.items() if isinstance(v, float)}
+        assert metrics_there == alone | rounded
     assert list(fitted.evaluate(data, by="region")["groups"]) == ["North", "south", None]
     x, y = problem()
     assert torchlogit.fit(x, y).evaluate(x, y, by=y)["groups"][1]["rows"] == y.sum()

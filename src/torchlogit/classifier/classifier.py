@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchlogit import limits
 from torchlogit.classifier import storage
 from torchlogit.classifier.layers import class_names, read_layer
-from torchlogit.classifier.scoring import logit_chunks, score, subgroups_of
+from torchlogit.classifier.scoring import logit_chunks, score, scoring_lanes, subgroups_of
 from torchlogit.classifier.thresholds import (
     chosen_rule,
     fixed_rule,
@@ -174,7 +174,11 @@ class Classifier:
     ) -> Tensor:
         """(rows, outputs), on the device of the data."""
         with own_modes():
-            chunks = list(self.logit_chunks(self.open(data, read), offset))
+            source = self.open(data, read)
+            with scoring_lanes(source, len(self.weight)):
+                chunks = list(self.logit_chunks(source, offset))
+            if len(chunks) == 1:
+                return chunks[0]
             return torch.cat(chunks) if chunks else self.weight.new_zeros(0, len(self.weight))
 
     def predict_proba(

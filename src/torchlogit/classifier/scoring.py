@@ -1,6 +1,8 @@
 """From a source's rows to their logits, in float64."""
 
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -10,32 +12,18 @@ from torch import Tensor
 from torchlogit.data.labelled import LabelledData, row_index
 from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.matrix.chunk import logits_of, rows_in_cache
-from torchlogit.matrix.dense import Dense
-from torchlogit.matrix.protocol import Matrix
 from torchlogit.metrics.evaluation import Subgroups
-from torchlogit.sources.arrays import require_finite
+from torchlogit.runtime.lanes import across, in_lanes, lanes
+from torchlogit.sources.arrays import Array, require_finite
 from torchlogit.sources.protocol import Source
+
+_LANE_ENTRIES = 2**22  # times the outputs; fewer are scored before the lanes would have started
 
 
 class Scores(NamedTuple):
     logits: Tensor
     targets: Tensor
     weights: Tensor | None
-
-
-class _Widener:
-    """Casts dense chunks to float64 in one buffer, as fresh memory costs more than the product."""
-
-    def __init__(self) -> None:
-        self.buffer: Tensor | None = None
-
-    def __call__(self, x: Matrix) -> Matrix:
-        if not isinstance(x, Dense) or x.values.dtype == torch.float64:
-            return x.cast(torch.float64)
-        if self.buffer is None or self.buffer.shape != x.values.shape:
-            self.buffer = x.values.double()
-            return Dense(self.buffer)
-        return Dense(self.buffer.copy_(x.values))
 
 
 def logit_chunks(
@@ -47,17 +35,28 @@ def logit_chunks(
     active: np.ndarray | None = None,
 ) -> Iterator[tuple[range | Tensor, Tensor]]:
     """Row ids and their logits, computed where the data is."""
-    weight, widen = encoder.extend(weight), _Widener()
-    # A sparse product copies the weights, which must not cost more than its logits.
-    step = max(rows_in_cache(len(weight)), weight.shape[1])
-    for ids, x in _at_most(encoder.encode(source, active, scoring=True), step):
-        device, offset = x.values.device, None
+    weight = encoder.extend(weight)
+
+    def scored(piece: Encoded) -> tuple[range | Tensor, Tensor]:
+        (ids, x), device, offset = piece, piece.x.values.device, None
         if offsets is not None:
             offset = torch.from_numpy(offsets[row_index(ids)]).to(device)
-        logits = logits_of(widen(x), weight.to(device), bias.to(device), offset)
-        if not logits.sum().isfinite():  # which spares clean rows a pass of their own
+        logits = logits_of(x.cast(torch.float64), weight.to(device), bias.to(device), offset)
+        if not math.isfinite(logits.sum()):  # which spares clean rows a pass of their own
             require_finite(x, ids, source.name)
-        yield ids, logits
+        return ids, logits.contiguous()
+
+    # A sparse product copies the weights, which must not cost more than its logits.
+    step = max(rows_in_cache(len(weight)), weight.shape[1])
+    pieces = _at_most(encoder.encode(source, active, scoring=True), step)
+    are_views = isinstance(source, Array) and source.x.values.is_cpu and active is None
+    return across(scored, list(pieces)) if are_views and in_lanes() else map(scored, pieces)
+
+
+def scoring_lanes(source: Source, outputs: int) -> AbstractContextManager[None]:
+    """Open the lanes for an array that has a chunk for each. A table's time goes on encoding."""
+    entries = source.x.values.numel() if isinstance(source, Array) else 0
+    return lanes() if entries * outputs >= _LANE_ENTRIES else nullcontext()
 
 
 def _at_most(pieces: Iterable[Encoded], rows: int) -> Iterator[Encoded]:
@@ -82,9 +81,12 @@ def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) ->
     """Of all ranks' active rows, on the CPU."""
     places = np.flatnonzero(data.mask)
     logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
-    for ids, chunk in logit_chunks(encoder, weight, bias, data.source, data.offsets, data.active):
-        start = int(places.searchsorted(int(ids[0])))
-        logits[start : start + len(chunk)] = chunk
+    with scoring_lanes(data.source, len(weight)):
+        for ids, part in logit_chunks(
+            encoder, weight, bias, data.source, data.offsets, data.active
+        ):
+            start = int(places.searchsorted(int(ids[0])))
+            logits[start : start + len(part)] = part
     ranks = data.source.ranks
     (logits,) = ranks.sum(logits)  # each row is zero on the other ranks
     weights = None if data.weights is None else torch.from_numpy(data.weights[data.index])

@@ -3,8 +3,9 @@
 The methods are those of Platt (1999) and of Guo and others (2017). Each minimises the log loss.
 """
 
-from dataclasses import dataclass
-from functools import lru_cache
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,25 +13,32 @@ import torch
 from torch import Tensor, nn
 
 from torchlogit.errors import ConvergenceError, DataError, SeparationError, listing
+from torchlogit.matrix.chunk import rows_in_cache
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.logits import scored_logits
 from torchlogit.model.families import Family
+from torchlogit.objective.precision import NOISE
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Vector
 from torchlogit.runtime.devices import own_modes
+from torchlogit.runtime.lanes import across, even_slices, lanes
+from torchlogit.solvers.line_search import TRIES, allowed_rise
+from torchlogit.solvers.linear_algebra import Iterate, conjugate_gradients
 
 _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
 _MASK = 500  # times an ordinary logit
 _CERTAIN = 1e3  # a logit
-#: Worked on at once, so that each step finds them in cache. Pieces as large as a fit's chunks
-#: (`rows_in_cache`) take up to 40% longer.
-_PIECE_LOGITS = 2**17
 _ROUNDING = 1e-12  # of the logits' mean: a spread that averaging alone could leave
 _FLAT = 1e-9  # a gradient at which to stop
+_ROUGH = 3e-3  # one for a sample
 _SOLVED = 1e-6  # and one that will do, if rounding stops the search first
 _SEPARATED = 1e-6  # a log loss that only rows which are all right can have
+_SAMPLE_ROWS, _LEAST_STRIDE = 1000, 4  # for each parameter; a larger share would save little
+_MOST_STEPS = 200
+_FIRST_REACH = 4.0  # of a standardised parameter: a flat loss gives a boundless step
+_LOOSEST = 0.1  # the share of its squared residual that a step may leave
 
 
 class Calibrator(nn.Module):
@@ -72,7 +80,9 @@ def calibrate(
         scored = scored_logits(logits, y, sample_weight)
         if kind != "temperature":
             _require_every_class(scored, kind)
-        scale, shift = _Scaling.of(scored, kind).solve()
+        scaling = _Scaling.of(scored, kind)
+        with lanes() if scaling.pieces[1:] else nullcontext():
+            scale, shift = scaling.solve()
     if kind != "vector" and scale <= 0:
         raise DataError("These logits are no better than chance. Do the labels match their order?")
     if scored.family.has_positive and np.shape(logits)[1:][-1:] == (
@@ -104,7 +114,7 @@ def _below_largest(logits: Tensor) -> Tensor:
 def _masks(scored: Scored) -> Tensor | None:
     """Zero, or a certainty for each logit that only rules a class out, as -1e9 or -inf does."""
     logits = scored.logits
-    if logits.abs().max() <= _MASK / 2:  # so that no two are far enough apart
+    if torch.stack(logits.aminmax()).abs().max() <= _MASK / 2:  # so no two are far enough apart
         return None
     if scored.family.relative:
         logits = _below_largest(logits)
@@ -131,9 +141,10 @@ class _Piece(NamedTuple):
 
 
 class _Point(NamedTuple):
+    parameters: Tensor
     loss: float
-    gradient: np.ndarray
-    curvatures: list[Tensor]  # of each piece
+    gradient: Tensor
+    curvatures: tuple[Tensor, ...]  # of each piece
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,79 +168,110 @@ class _Scaling:
             logits = logits.masked_fill(fixed != 0, torch.nan)
         shifted = kind != "temperature"
         centre = logits.nanmean(0).nan_to_num_() if shifted else logits.new_zeros(outputs)
-        z = (logits - centre).nan_to_num_()
+        z = logits - centre if fixed is None else (logits - centre).nan_to_num_()
         unmasked = z.numel() - (0 if fixed is None else int(fixed.count_nonzero()))
         spread = z.norm() / max(1, unmasked) ** 0.5
         if unmasked and spread <= _ROUNDING * centre.abs().max():
             raise DataError("These logits do not vary, so there is nothing to calibrate.")
         z /= spread.clamp_(min=torch.finfo(z.dtype).tiny)
         shares = weights / weights.sum()
-        step = max(1, _PIECE_LOGITS // outputs)
         pieces = [
             _Piece(z[at], None if fixed is None else fixed[at], scored.targets[at], shares[at])
-            for at in (slice(start, start + step) for start in range(0, rows, step))
+            for at in even_slices(rows, rows_in_cache(outputs))
         ]
         sizes = (outputs if kind == "vector" else 1, outputs if shifted else 0)
         return cls(scored.family, pieces, centre, spread, sizes)
 
     def solve(self) -> tuple[Tensor, Tensor]:
-        """The scale and shift of the logits themselves, by Steihaug's trust-region method."""
-        from scipy.optimize import minimize
-
-        evaluated = lru_cache(1)(self._evaluated)
-
-        @lru_cache(1)  # with a temperature alone, every direction is along one line
-        def along(point: tuple[float, ...], unit: tuple[float, ...]) -> np.ndarray:
-            return self._hessian_product(evaluated(point), np.array(unit))
-
-        def value(point: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradient, _ = evaluated(tuple(point))
-            return loss, gradient
-
-        def times(point: np.ndarray, direction: np.ndarray) -> np.ndarray:
-            length = np.linalg.norm(direction) or 1
-            return length * along(tuple(point), tuple(direction / length))
-
-        start = np.repeat([1.0, 0.0], self.sizes)
-        found = minimize(value, start, method="trust-ncg", jac=True, hessp=times, tol=_FLAT)
-        if found.fun < _SEPARATED:
+        """Return the scale and shift of the logits themselves."""
+        start = torch.from_numpy(np.repeat([1.0, 0.0], self.sizes))
+        guess = self._from_sample(start)
+        point = self._minimum(self._evaluated(guess), _FLAT)
+        if point.loss < _SEPARATED:
             raise SeparationError(
                 "The logits can get every one of these rows right, so the best temperature is 0. "
                 "Calibrate on more rows, which did not train the network."
             )
-        if abs(found.jac).max() > _SOLVED:
-            raise ConvergenceError(f"The calibration did not reach its optimum: {found.message}")
-        scale, shift = torch.from_numpy(found.x).split(self.sizes)
+        if point.gradient.abs().max() > _SOLVED:
+            raise ConvergenceError("The calibration did not reach its optimum.")
+        scale, shift = point.parameters.split(self.sizes)
         scale = scale / self.spread
         shift = (shift if len(shift) else 0) - scale * self.centre
         return scale.squeeze(0), shift.squeeze(0)
 
-    def _evaluated(self, parameters: tuple[float, ...]) -> _Point:
-        point = np.array(parameters)
-        loss, gradient, curvatures = _RIDGE / 2 * float(point @ point), _RIDGE * point, []
-        for piece in self.pieces:
-            logits = self._logits(piece, point)
+    def _from_sample(self, start: Tensor) -> Tensor:
+        """Return the rough optimum of every so many rows, if that leaves enough of them."""
+        stride = sum(len(piece.z) for piece in self.pieces) // (_SAMPLE_ROWS * len(start))
+        if stride < _LEAST_STRIDE:
+            return start
+        z, fixed, targets, shares = (
+            None if parts[0] is None else torch.cat([each[::stride] for each in parts])
+            for parts in zip(*self.pieces, strict=True)
+        )
+        assert z is not None and targets is not None and shares is not None
+        few = replace(self, pieces=[_Piece(z, fixed, targets, shares * stride)])
+        point = few._minimum(few._evaluated(start), _ROUGH)  # noqa: SLF001
+        return point.parameters if point.loss > _ROUGH else start
+
+    def _minimum(self, point: _Point, flat: float) -> _Point:
+        """Take truncated Newton steps until the gradient is `flat`, or no step helps."""
+        reach = _FIRST_REACH  # the longest move allowed, which doubles whenever it is reached
+        for _ in range(_MOST_STEPS):
+            if (steepest := point.gradient.abs().max().item()) <= flat or point.loss < _SEPARATED:
+                break
+            solved = self._newton_step(point, min(_LOOSEST, steepest**2))
+            step = solved.solution
+            if (longest := step.abs().max().item()) ** 2 <= flat:  # about the error that it leaves
+                return point._replace(parameters=point.parameters + step, gradient=-solved.residual)
+            if longest > reach:
+                step *= reach / longest
+                reach *= 2
+            slope, noise = (point.gradient @ step).item(), NOISE[torch.float64] * point.loss
+            for length in (0.5**halvings for halvings in range(TRIES)):
+                trial = self._evaluated(point.parameters.add(step, alpha=length))
+                if trial.loss - point.loss <= allowed_rise(length * slope, noise):
+                    break
+            else:
+                break
+            point = trial
+        return point
+
+    def _newton_step(self, point: _Point, share: float) -> Iterate:
+        def enough(iterate: Iterate) -> bool:
+            return iterate.products >= 2 * len(point.gradient) - 1 or bool(iterate.share <= share)
+
+        times = partial(self._hessian_product, point)
+        return conjugate_gradients(times, torch.clone, -point.gradient, enough)
+
+    def _evaluated(self, parameters: Tensor) -> _Point:
+        def of_piece(piece: _Piece) -> tuple[float, Tensor, Tensor]:
+            logits = self._logits(piece, parameters)
             if piece.fixed is not None:
                 logits += piece.fixed
             losses, residual, curvature = self.family.derivatives(logits, piece.targets)
-            loss += float(losses @ piece.shares)
-            gradient += self._gradient(piece, residual)
-            curvatures.append(curvature)
-        return _Point(loss, gradient, curvatures)
+            return (losses @ piece.shares).item(), self._gradient(piece, residual), curvature
 
-    def _hessian_product(self, point: _Point, direction: np.ndarray) -> np.ndarray:
-        product = _RIDGE * direction
-        for piece, curvature in zip(self.pieces, point.curvatures, strict=True):
-            curved = self.family.hessian_product(curvature, self._logits(piece, direction))
-            product += self._gradient(piece, curved)
-        return product
+        losses, gradients, curvatures = zip(*across(of_piece, self.pieces), strict=True)
+        ridge = _RIDGE * parameters
+        loss = sum(losses) + (ridge @ parameters).item() / 2
+        return _Point(parameters, loss, sum(gradients, ridge), curvatures)
 
-    def _logits(self, piece: _Piece, point: np.ndarray) -> Tensor:
-        scale, shift = torch.from_numpy(point).split(self.sizes)
-        return torch.addcmul(shift, piece.z, scale) if len(shift) else piece.z * scale
+    def _hessian_product(self, point: _Point, direction: Tensor) -> Tensor:
+        def of_piece(at: int) -> Tensor:
+            piece = self.pieces[at]
+            change = self._logits(piece, direction)
+            return self._gradient(piece, self.family.hessian_product(point.curvatures[at], change))
 
-    def _gradient(self, piece: _Piece, by_logits: Tensor) -> np.ndarray:
-        """By the parameters, from that by the logits, which its last product overwrites."""
-        by_shift = piece.shares @ by_logits[:, : self.sizes[1]]
+        return sum(across(of_piece, range(len(self.pieces))), _RIDGE * direction)
+
+    def _logits(self, piece: _Piece, parameters: Tensor) -> Tensor:
+        if not self.sizes[1]:
+            return piece.z * parameters
+        scale, shift = parameters.split(self.sizes)
+        return torch.addcmul(shift, piece.z, scale)
+
+    def _gradient(self, piece: _Piece, by_logits: Tensor) -> Tensor:
+        """Return that by the parameters, from that by the logits, which it overwrites."""
+        by_shift = [piece.shares @ by_logits] if self.sizes[1] else []
         by_scale = (piece.shares @ by_logits.mul_(piece.z)).sum_to_size(self.sizes[0])
-        return torch.cat([by_scale, by_shift]).numpy()
+        return torch.cat([by_scale, *by_shift]) if by_shift else by_scale

@@ -37,11 +37,13 @@ class Dense:
     def halved(self) -> "_Halved":
         x = self.values
         centre = x[:: 1 + len(x) // _CENTRE_ROWS].median(0).values
-        return _Halved(torch.sub(x, centre, out=torch.empty_like(x, dtype=torch.bfloat16)), centre)
+        return _Halved(torch.sub(x, centre, out=kernels.scratch_like(x, torch.bfloat16)), centre)
 
     def squared(self, centre: Tensor | None = None) -> "Dense":
-        x = self.values
-        return Dense(x * x if centre is None else (x - centre).square_())
+        x, squares = self.values, kernels.scratch_like(self.values)
+        if centre is None:
+            return Dense(torch.mul(x, x, out=squares))
+        return Dense(torch.sub(x, centre, out=squares).square_())
 
     def occupied(self) -> Tensor:
         return self.values.new_ones(self.shape[1], dtype=torch.bool)
@@ -69,10 +71,11 @@ class Dense:
         return Dense(self.values.gather(1, index.expand(self.shape[0], -1)))
 
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Dense":
+        x = self.values
         if shift is None:
-            return Dense(self.values.to(dtype))
-        wide = torch.float64 if self.values.element_size() > 4 else dtype
-        return Dense((self.values.to(wide) - shift.to(wide)).to(dtype))
+            return self if x.dtype == dtype else Dense(kernels.scratch_like(x, dtype).copy_(x))
+        wide = torch.float64 if x.element_size() > 4 else dtype
+        return Dense(kernels.scratch_like(x, wide).copy_(x).sub_(shift.to(wide))).cast(dtype)
 
     def dense(self, rows: slice = slice(None)) -> Tensor:
         return self.values[rows]

@@ -4,6 +4,7 @@ NumPy's BLAS serves only within lanes. Elsewhere it has threads of its own, whic
 torch's when the two alternate.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -77,6 +78,19 @@ def add_gram(total: Tensor, x: Tensor, sign: int) -> None:
             total.add_(part, alpha=sign)
     elif len(x):
         total.addmm_(x.T, x, alpha=sign)
+
+
+def scratch_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return uninitialised memory in the shape and layout of `x`, for a chunk's temporary.
+
+    On the CPU it is NumPy's. torch's aligned blocks fragment the heap, so that each large one is
+    mapped afresh, which costs more than a product with it.
+    """
+    dtype = dtype or x.dtype
+    if x.numel() < _NUMPY_ENTRIES or not x.is_cpu:
+        return torch.empty_like(x, dtype=dtype)
+    flat = torch.from_numpy(np.empty(x.numel() * dtype.itemsize, np.uint8)).view(dtype)
+    return flat.view(x.shape) if x.stride(-1) == 1 else flat.view(x.shape[::-1]).t()
 
 
 def product_work(rows: float, entries: float, outputs: int, *, dense: bool) -> float:

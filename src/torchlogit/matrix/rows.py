@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import Dense
+from torchlogit.matrix.kernels import scratch_like
 from torchlogit.runtime import lanes
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.runtime.vectors import add_scaled
@@ -99,8 +100,9 @@ class Rows:
         chunk = self.stored(at)
         x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
         if self.gain is not None:  # before a narrower dtype could lose the values
-            x = x.cast(torch.promote_types(x.values.dtype, self.dtype), self.shift)
-            return chunk.with_x(Dense(x.dense() * self.gain.to(x.values.dtype)).cast(self.dtype))
+            wide = x.cast(torch.promote_types(x.values.dtype, self.dtype), self.shift).dense()
+            lifted = torch.mul(wide, self.gain.to(wide.dtype), out=scratch_like(wide))
+            return chunk.with_x(Dense(lifted).cast(self.dtype))
         return chunk.with_x(x.cast(self.dtype, self.shift))
 
     @property

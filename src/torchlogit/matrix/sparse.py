@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.matrix.dense import share_memory
+from torchlogit.matrix.kernels import scratch_like
 from torchlogit.runtime.process import ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
@@ -72,7 +73,7 @@ class Sparse:
 
     def transposed_times(self, residual: Tensor) -> Tensor:
         if self._scatters(residual):
-            return self._scattered(self.values.double(), residual)
+            return self._scattered(_cast(self.values, torch.float64), residual)
         return self._columns.sums(residual)
 
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
@@ -100,7 +101,8 @@ class Sparse:
     def squared(self, centre: Tensor | None = None) -> "Sparse":
         flipped = self._transpose_if_made()
         flipped = flipped and replace(flipped, values=flipped.values.square(), known_transpose=None)
-        return Sparse(self.starts, self.indices, self.values.square(), self.width, flipped)
+        squares = torch.square(self.values, out=scratch_like(self.values))
+        return Sparse(self.starts, self.indices, squares, self.width, flipped)
 
     @cached_property
     def _columns(self) -> "_Runs":
@@ -160,7 +162,7 @@ class Sparse:
             return self
         flipped = self._transpose_if_made()
         flipped = flipped and flipped.cast(dtype)
-        return Sparse(self.starts, self.indices, self.values.to(dtype), self.width, flipped)
+        return Sparse(self.starts, self.indices, _cast(self.values, dtype), self.width, flipped)
 
     def dense(self, rows: slice = slice(None)) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
@@ -247,6 +249,10 @@ class _Runs:
             return sums.T
         places = self.owners[:, None].expand_as(sums)
         return sums.new_zeros(self.columns, sums.shape[1]).scatter_add_(0, places, sums).T
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype == dtype else scratch_like(values, dtype).copy_(values)
 
 
 def _offsets(lengths: Tensor) -> Tensor:

@@ -148,7 +148,10 @@ def _restore_precision(backend: Any, precision: str) -> None:
 @contextmanager
 def own_modes() -> Iterator[None]:
     """Step out of a caller's inference mode and autocast, and record no gradients."""
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
+    with ExitStack() as modes:
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.set_grad_enabled(False))
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 modes.enter_context(torch.autocast(kind, enabled=False))

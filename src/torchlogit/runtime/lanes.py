@@ -98,9 +98,10 @@ def lane_count() -> int:
 
 def even_slices(length: int, most: int) -> list[slice]:
     """Cut a range into equal parts of at most `most`. Several come in an even number."""
+    if length <= most:
+        return [slice(0, length)] if length else []
     parts = math.ceil(length / most)
-    if parts > 1:
-        parts = min(length, parts + parts % 2)
+    parts = min(length, parts + parts % 2)
     return [slice(length * at // parts, length * (at + 1) // parts) for at in range(parts)]
 
 

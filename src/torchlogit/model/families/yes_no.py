@@ -153,7 +153,7 @@ class Binary(_Thresholded):
         return values if order == [0, 1] else -values
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return torch.cat([(-logits).sigmoid(), logits.sigmoid()], -1)
+        return torch.cat([logits.neg(), logits], -1).sigmoid()
 
     def decide(
         self, logits: Tensor, thresholds: list[float], class_weights: list[float] | None
