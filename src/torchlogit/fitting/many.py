@@ -18,13 +18,14 @@ from torchlogit.data.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.together import ABSENT_BIAS, solve_together, with_absent_classes
+from torchlogit.matrix.kernels import product_work
 from torchlogit.model.families import family_of
 from torchlogit.objective.batch import is_shared
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import ManyKeywords, Strength, Vector
-from torchlogit.runtime.devices import own_modes, resolve_device
+from torchlogit.runtime.devices import computing, own_modes, resolve_device
 
 _MARGIN = 100  # times as near as the tolerance asks, since `fit` too goes further on small problems
 _BATCHED = {"standardize", "intercept", "device", "seed", "label_smoothing", "tolerance"}
@@ -76,7 +77,9 @@ def fit_all(
     their softmax. With `every_class` it is that softmax, and even one class will do.
     """
     models, decays = _blank(data, options), list(decays) * (len(data) // len(decays))
-    device = resolve_device(options.device, data.x.device)
+    rows, width = data.x.shape[-2:]
+    work = len(data) * product_work(rows, rows * width, models.family.outputs, dense=True)
+    device = resolve_device(options.device, data.x.device, work)
     present = (data.class_totals > 0).sum(1).cpu()
     pairs = (present == 2) & (data.classes > 2)
     decay = _strengths(data, decays)
@@ -84,13 +87,13 @@ def fit_all(
     done = torch.zeros_like(suited)
     if suited.any() and _is_batched(data, options, device):
         strengths = decay.where(suited, 1) * (1 if every_class else 1 + pairs)
-        for group in solve_together(
-            data, strengths, options, device, gap or options.tolerance / _MARGIN
-        ):
-            models.weight[group.fits], models.bias[group.fits] = group.weight, group.bias
-            models.feature_means[group.fits] = group.mean
-            models.feature_deviations[group.fits] = group.deviation
-            done[group.fits] = group.solved
+        gap = gap or options.tolerance / _MARGIN
+        with computing(device, work):
+            for group in solve_together(data, strengths, options, device, gap):
+                models.weight[group.fits], models.bias[group.fits] = group.weight, group.bias
+                models.feature_means[group.fits] = group.mean
+                models.feature_deviations[group.fits] = group.deviation
+                done[group.fits] = group.solved
     models.weight_decay.copy_(decay)
     for index in (~(done & suited)).nonzero()[:, 0].tolist():
         if every_class and present[index] == 1:

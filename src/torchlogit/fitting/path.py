@@ -69,15 +69,15 @@ class Path:
         return [fold.validation.rows.total for fold in self.folds]
 
     def start_for(self, prepared: Prepared, value: float) -> Tensor | None:
-        """For the final fit: the folds' mean solution, if their features are its own."""
+        """For the final fit: a solution from the folds, if their features are its own."""
         pairs = zip(self.folds, self.solutions[value], strict=True)
         known = [
             prepared.problem.theta_from(fold.prepared.problem, theta)
             for fold, theta in pairs
             if fold.prepared.has_features_of(prepared)
         ]
-        if not known or (self.name == "l1" and len(known) > 1):  # a mean would not be sparse
-            return None
+        if not known or self.strengths(value).l1:  # then a mean would not be sparse
+            return known[0] if known else None
         return torch.stack(known).mean(0)
 
     def look_ahead(self, values: list[float]) -> None:

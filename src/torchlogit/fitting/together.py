@@ -1,5 +1,6 @@
 """Solving small L2 problems side by side, in groups that bound the memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torchlogit.objective.batch_coordinates import Frame
 from torchlogit.objective.coordinates import bias_part
 from torchlogit.options.groups import ModelOptions
 from torchlogit.runtime.devices import free_bytes
+from torchlogit.runtime.lanes import across, even_slices, lane_count
 from torchlogit.solvers.batched import minimise
 
 ABSENT_BIAS = -30.0  # of a class with no rows: its probability is under 1e-13, and its loss finite
@@ -22,7 +24,8 @@ _RIDGE_GAP, _PILOT_GAP = 1e-9, 1e-2  # of the objective
 _FEW = 10  # fits, which would not repay a pilot
 _BYTES_PER_ENTRY = 40  # of a fit's own rows: five float64 copies
 _BYTES_PER_LOGIT = 120  # and fifteen arrays like the logits, or like theta
-_CPU_GROUP = 2**26  # bytes; larger groups leave the cache, and smaller ones are mostly Python
+_CPU_GROUP = 2**27  # bytes; larger groups leave the cache, and smaller ones are mostly Python
+_LANE_GROUP = 2**23  # bytes; less is not worth a lane of its own
 _GPU_GROUP, _GPU_SHARE = 2**32, 0.5  # bytes, and the share of what is free
 
 
@@ -41,20 +44,26 @@ def solve_together(
     data: ManyData, decay: Tensor, options: ModelOptions, device: torch.device, gap: float
 ) -> Iterator[Group]:
     """`decay` is (fits,). A fit that is `solved` is within `gap` of its optimum, relatively."""
-    resampled = is_shared(data.x) and len(data) > _FEW and decay.min() == decay.max()
-    pilot = None
-    for fits, some, frame in _framed(data, options, device):
-        own_decay = decay[fits].to(device)
+    shared = is_shared(data.x)
+    if shared:  # then the rows are sent and framed once
+        data = data.to(device)
+        whole = _frame_of(data, options)
+    resampled = shared and len(data) > _FEW and decay.min() == decay.max() and data.labels_shared
+    pilot = _pilot(data, whole, decay.to(device), options) if resampled else None
+
+    def solve(fits: slice) -> Group:
+        some, own_decay = data.take(fits).to(device), decay[fits].to(device)
+        frame = whole.take(fits) if shared else _frame_of(some, options)
         batch = _batch_of(some, frame, own_decay, options)
-        if pilot is None and resampled and data.labels_shared:
-            pilot = _pilot(data, frame, own_decay, options)
         theta, value, residual, solved = minimise(batch, _start(batch, some, pilot), gap)
         # The ridge acts as a tiny feature for each row, which must not have mattered.
         solved &= frame.ridge * dot(residual, residual) / own_decay <= _RIDGE_GAP * value
         weight, bias = frame.coefficients(theta)
         if batch.family.relative:
             weight, bias = with_absent_classes(weight, bias, batch.present[..., 0])
-        yield Group(fits, weight, bias, frame.mean[:, 0], frame.deviation[:, 0], solved)
+        return Group(fits, weight, bias, frame.mean[:, 0], frame.deviation[:, 0], solved)
+
+    return (across if device.type == "cpu" else map)(solve, _groups(data, device))
 
 
 def _batch_of(data: ManyData, frame: Frame, decay: Tensor, options: ModelOptions) -> Batch:
@@ -64,37 +73,21 @@ def _batch_of(data: ManyData, frame: Frame, decay: Tensor, options: ModelOptions
     return Batch(frame.x, data.targets, data.shares, l2, family, present, options.intercept)
 
 
-def _framed(
-    data: ManyData, options: ModelOptions, device: torch.device
-) -> Iterator[tuple[slice, ManyData, Frame]]:
-    """Each group on the device. Rows that the fits share are sent and framed once."""
-
-    def frame_of(some: ManyData) -> Frame:
-        return Frame.of(
-            some.x, some.shares, standardize=options.standardize, intercept=options.intercept
-        )
-
-    if not is_shared(data.x):
-        for fits in _groups(data, device):
-            some = data.take(fits).to(device)
-            yield fits, some, frame_of(some)
-        return
-    data = data.to(device)
-    frame = frame_of(data)
-    for fits in _groups(data, device):
-        yield fits, data.take(fits), frame.take(fits)
+def _frame_of(data: ManyData, options: ModelOptions) -> Frame:
+    standardize, intercept = options.standardize, options.intercept
+    return Frame.of(data.x, data.shares, standardize=standardize, intercept=intercept)
 
 
-def _groups(data: ManyData, device: torch.device) -> Iterator[slice]:
-    """Of about equal sizes."""
+def _groups(data: ManyData, device: torch.device) -> list[slice]:
+    """Cut the fits into groups of about equal sizes."""
     rows, width = data.x.shape[-2:]
     size = _BYTES_PER_LOGIT * family_of(data.classes).outputs * (rows + min(rows, width))
     size += _BYTES_PER_ENTRY * width * (data.classes if is_shared(data.x) else rows)
-    room = _CPU_GROUP if device.type == "cpu" else min(_GPU_GROUP, _GPU_SHARE * free_bytes(device))
-    fits = len(data)
-    groups = min(fits, 1 + int(fits * size / room))
-    for group in range(groups):
-        yield slice(fits * group // groups, fits * (group + 1) // groups)
+    if device.type == "cpu":
+        room = min(_CPU_GROUP, max(_LANE_GROUP, size * math.ceil(len(data) / lane_count())))
+    else:
+        room = min(_GPU_GROUP, int(_GPU_SHARE * free_bytes(device)))
+    return even_slices(len(data), max(1, room // size))
 
 
 def with_absent_classes(weight: Tensor, bias: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:

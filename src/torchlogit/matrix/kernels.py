@@ -4,6 +4,9 @@ NumPy's BLAS serves only within lanes. Elsewhere it has threads of its own, whic
 torch's when the two alternate.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -89,8 +92,23 @@ def scratch_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
     if x.numel() < _NUMPY_ENTRIES or not x.is_cpu:
         return torch.empty_like(x, dtype=dtype)
-    flat = torch.from_numpy(np.empty(x.numel() * dtype.itemsize, np.uint8)).view(dtype)
-    return flat.view(x.shape) if x.stride(-1) == 1 else flat.view(x.shape[::-1]).t()
+    return _scratch(x.shape, dtype) if x.stride(-1) == 1 else _scratch(x.shape[::-1], dtype).t()
+
+
+def _scratch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
+
+
+def stacked(parts: list[Tensor]) -> Tensor:
+    """Join rows, as `torch.cat` does, but with many of them copied by the lanes."""
+    first, sizes = parts[0], [len(part) for part in parts]
+    if not first.is_cpu or sum(sizes) * first.shape[1] < _NUMPY_ENTRIES * len(parts):
+        return torch.cat(parts)
+    whole = _scratch((sum(sizes), first.shape[1]), first.dtype)
+    places = whole.split(sizes)
+    list(across(lambda at: places[at].copy_(parts[at]), range(len(parts))))
+    return whole
 
 
 def product_work(rows: float, entries: float, outputs: int, *, dense: bool) -> float:

@@ -105,12 +105,14 @@ class Blocks:
 
         self.triangles.diagonal(dim1=1, dim2=2).copy_(self.sampled)
         most = max(rows.entries_at_once(_GATHERED), self.triangles.numel() // 8)
-        waiting, now_held = [], []
+        waiting, size, now_held = [], 0, []
         for mending in picked(rows, mark, gather):
             waiting.append(mending[:2])
             now_held += [mending.held] * objective.keeps_logits
-            if sum(x.numel() + weights.numel() for x, weights in waiting) > most:
+            size += mending.x.numel() + mending.weights.numel()
+            if size > most:
                 self._add(rows, waiting)
+                size = 0
         self._add(rows, waiting)
         self.held, self.sampled = now_held, self.triangles.diagonal(dim1=1, dim2=2).clone()
 
@@ -121,7 +123,8 @@ class Blocks:
         """
         if not waiting:
             return
-        x, weights = torch.cat([x for x, _ in waiting]), torch.cat([w for _, w in waiting], 1)
+        x = kernels.stacked([x for x, _ in waiting])
+        weights = torch.cat([weights for _, weights in waiting], 1)
         waiting.clear()
         signs = torch.stack([weights > 0, weights < 0], 1)
         sizes = signs.count_nonzero(2).tolist()

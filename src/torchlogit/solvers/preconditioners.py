@@ -81,8 +81,11 @@ class Preconditioner:
         return replace(self, scale=self.scale / ratio)
 
     def cast(self, dtype: torch.dtype) -> "Preconditioner":
-        tensors = {name: v.to(dtype) for name, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, **tensors)
+        centre, factors, basis = (
+            each if each is None else each.to(dtype)
+            for each in (self.centre, self.factors, self.basis)
+        )
+        return Preconditioner(centre, self.scale.to(dtype), factors, basis, self.sound)
 
     def centred(self, gradient: Tensor) -> Tensor:
         """Return the gradient by the weights of the centred columns."""

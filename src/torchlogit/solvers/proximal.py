@@ -4,13 +4,13 @@ The method is that of Lee, Sun and Saunders (2014). It wants standardised coordi
 """
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchlogit.objective.coordinates import feature_part
+from torchlogit.objective.coordinates import feature_part, with_bias
 from torchlogit.objective.objective import Objective, Point
 from torchlogit.objective.penalty import Lasso
 from torchlogit.objective.precision import Accuracy
@@ -24,10 +24,13 @@ Model = WrittenOut | ByColumns | ByProducts
 
 _LARGEST_WRITTEN = 4000  # coefficients; factoring a larger Hessian costs more than its products
 _STEP_PRODUCTS = 300  # about what a step takes if the Hessian is not written out
-_SMALLEST_SET = 30  # columns; fewer would save nothing but cost more epochs
+_FEWEST_JOINING = 30  # columns; fewer would save nothing but cost more epochs
 _FIRST_SHARE = 10  # one in this many of the columns that want to be in use may always join
 _LOOSEST, _TIGHTEST = 0.1, 1e-3  # the share of a model's violation that its solution may leave
 _STILL = 1e-3  # a step that gains less, and leaves less of its violation, needs no new Hessian
+_COUPLED_GROWTH = 0.3  # of a working set, if all outputs share one Hessian; otherwise it doubles
+_FLOAT32_GAIN = 1e-10  # a step that gains less is mostly the rounding of float32's gradient
+_RIDGE_DECAY = 3  # for each whole step
 _LEAST_DAMPING = {torch.float32: 1e-6, torch.float64: 1e-12}  # of the diagonal: about the rounding
 _MOST_DAMPING = 1e-4  # far from the optimum, where it keeps conjugate gradients short
 
@@ -37,9 +40,13 @@ class Proximal:
     gain: float = math.inf  # that the last step promised, relative to the objective
     places: Tensor | None = None  # the last working set, if its Hessian will serve again
     hessian: Tensor | None = None
+    ridge: float = 0  # that shortens steps after one has flung some rows (Levenberg, 1944)
     crawled: bool = False  # whether coordinate descent on sparse columns has proved too slow
-    too_coarse = False
     _violation: Tensor | None = field(default=None, repr=False)  # at the present point; not saved
+
+    @property
+    def too_coarse(self) -> bool:
+        return self.gain < _FLOAT32_GAIN
 
     def carried(self, objective: Objective) -> "Proximal":
         return Proximal(crawled=self.crawled)
@@ -51,6 +58,10 @@ class Proximal:
     def propose(self, objective: Objective, point: Point, accuracy: Accuracy) -> Step:
         if self._violation is None:
             self._violation = objective.penalty.violation(point.theta, point.gradient)
+        if self.ridge:  # which only the model reads
+            more = self.ridge * with_bias(feature_part(objective.variances), 0.0)
+            damped = replace(objective.penalty, l2=objective.penalty.l2 + more)
+            objective = replace(objective, penalty=damped)
         places, model = self._model(objective, point, self._violation)
         theta, gradient = point.theta.gather(1, places), point.gradient.gather(1, places)
         penalty, share = objective.penalty.at(places), min(_LOOSEST, max(_TIGHTEST, self.gain**0.5))
@@ -70,6 +81,14 @@ class Proximal:
         was, now = read(inner(earlier, earlier), inner(self._violation, self._violation))
         if not (self.gain < _STILL and now <= _STILL * was):
             self.places = self.hessian = None
+        if 0 < length < 1 and self.gain > _STILL:
+            taken = point.theta - before.theta
+            (size,) = read(inner(taken, taken))
+            # This much more curvature along the step would have given it that length.
+            missing = 2 * self.gain * before.scale * length * (1 - length) / size
+            self.ridge = max(self.ridge * _RIDGE_DECAY, missing)
+        else:
+            self.ridge = self.ridge / _RIDGE_DECAY if self.gain > _STILL**2 else 0
         return self.gain * now / was if was else 0.0
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,7 +106,7 @@ class Proximal:
         if known is not None and hessian is not None and _covers(known, urgency):
             return known, WrittenOut(hessian)
         self.places = self.hessian = None
-        columns = _working_set(urgency, used, objective.rows.count)
+        columns = _working_set(objective, urgency, used)
         places, damping = (
             objective.coordinates.places(columns),
             _LEAST_DAMPING[objective.rows.dtype],
@@ -108,14 +127,16 @@ def _covers(places: Tensor, urgency: Tensor) -> bool:
     return not urgency.scatter(1, feature_part(places), 0).any()
 
 
-def _working_set(urgency: Tensor, used: Tensor, rows: int) -> Tensor:
-    """Return for each output its columns in use, and as many again of those that most want to be.
+def _working_set(objective: Objective, urgency: Tensor, used: Tensor) -> Tensor:
+    """Return for each output its columns in use, and some of those that most want to be.
 
     All outputs get as many as the one that needs most. (outputs, columns)
     """
     in_use, wanted = torch.stack([used.sum(1), urgency.count_nonzero(1)]).amax(1).tolist()
-    least = max(_SMALLEST_SET, min(rows, wanted // _FIRST_SHARE)) // len(used) ** 0.5
-    size = int(max(1, min(wanted, max(2 * in_use, least))))
+    together = objective.family.outputs / objective.family.blocks  # which share one Hessian
+    first = max(_FEWEST_JOINING, min(objective.rows.count, wanted // _FIRST_SHARE))
+    joining = max(first / together**0.5, in_use * (1 if together == 1 else _COUPLED_GROWTH))
+    size = max(1, min(wanted, in_use + math.ceil(joining)))
     return urgency.topk(size, sorted=False).indices.sort().values
 
 

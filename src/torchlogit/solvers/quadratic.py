@@ -45,17 +45,20 @@ class WrittenOut:
 
     def minimum(self, penalty: Lasso, theta: Tensor, gradient: Tensor, share: float) -> Tensor:
         parts = torch.stack([penalty.l1, theta, gradient]).cpu().view(3, len(self.blocks), -1)
-        list(
-            across(lambda at: _solve(self.blocks[at], *parts[:, at], share), range(parts.shape[1]))
-        )
-        return parts[1].view_as(theta).to(theta.device, non_blocking=True)
+        l1, target, slope = parts
+
+        def solve(at: int) -> None:
+            _solve(self.blocks[at], l1[at], target[at], slope[at], share)
+
+        list(across(solve, range(len(self.blocks))))
+        return target.view_as(theta).to(theta.device, non_blocking=True)
 
 
 def _solve(hessian: Tensor, l1: Tensor, theta: Tensor, gradient: Tensor, share: float) -> None:
     """Move theta by coordinate descent. Where that crawls, solve for the nonzeros exactly."""
     from torchlogit.solvers.sweeps import over_hessian
 
-    arrays = [each.numpy() for each in (hessian, l1, theta, gradient)]
+    arrays = hessian.numpy(), l1.numpy(), theta.numpy(), gradient.numpy()
     most = _SWEEPS + int(_FREE_SWEEPS / hessian.numel())
     first = theta.clone(), gradient.clone()
     if over_hessian(*arrays, share**2, most):
@@ -131,20 +134,20 @@ class ByColumns:
         arrays = [each.numpy() for each in (*parts, target)]
 
         def solve(output: int) -> bool:
-            return self._solve(*(each[output] for each in arrays), share)
+            return self._solve(share, *(each[output] for each in arrays))
 
         self.crawled = not all(list(across(solve, range(len(theta)))))
         return target
 
     def _solve(
         self,
+        share: float,
         places: np.ndarray,
         curvature: np.ndarray,
         l2: np.ndarray,
         l1: np.ndarray,
         gradient: np.ndarray,
         theta: np.ndarray,
-        share: float,
     ) -> bool:
         """Move one output's theta. Centred under the curvature, the columns leave the bias free."""
         from torchlogit.solvers.sweeps import over_columns
