@@ -18,8 +18,9 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 
 #: The ratio to the fastest peer that each race aims for.
-TARGETS = {"fashion": 12, "meanings": 5, "glosses": 25, "reviews": 4, "flights": 12, "adult": 2.5}
-TARGETS |= {"spambase": 2.5, "sms": 1.5, "voices": 1, "tall": 8, "wide": 6, "probe": 15, "text": 5}
+TARGETS = {"fashion": 12, "meanings": 6, "glosses": 25, "reviews": 3, "flights": 12, "adult": 2.5}
+TARGETS |= {"spambase": 2, "sms": 1.5, "voices": 1.5}
+TARGETS |= {"tall": 10, "wide": 8, "probe": 20, "text": 8}
 DEFAULT = "default_"  # before a problem's name, for the call with no keywords
 PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 
@@ -27,6 +28,7 @@ PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 def main() -> None:
     from benchmarks import (
         chart,
+        cores,
         default_call,
         formulas,
         interfaces,
@@ -34,24 +36,26 @@ def main() -> None:
         many,
         real_data,
         resources,
+        searches,
         tasks,
     )
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
-    timings = (
-        interfaces.ALL | many.ALL | judging.ALL | {"adult_formula": (formulas.adult_formula, 3)}
-    )
-    others = tasks.ALL | resources.ALL | {"splines": formulas.splines, "growth": judging.growth}
+    timings = interfaces.ALL | searches.ALL | many.ALL | judging.ALL
+    timings["adult_formula"] = formulas.adult_formula, 3
+    others = tasks.ALL | resources.ALL | cores.ALL
+    others |= {"splines": formulas.splines, "growth": judging.growth}
     groups = {
         "real": list(real_data.PROBLEMS),
         "default": [f"{DEFAULT}{name}" for name in default_call.NAMES],
         "synthetic": list(SYNTHETIC),
         "interfaces": list(interfaces.ALL),
+        "searches": list(searches.ALL),
         "many": list(many.ALL),
         "formulas": ["adult_formula", "splines"],
         "judging": [*judging.ALL, "growth"],
-        "others": list(tasks.ALL | resources.ALL),
+        "others": list(tasks.ALL | resources.ALL | cores.ALL),
     }
     arguments = parse(groups)
     warnings.simplefilter("ignore")

@@ -6,6 +6,7 @@ import torch
 from pytest import approx
 from sklearn import metrics as peer
 from sklearn.linear_model import LogisticRegression
+from support import problem
 from torch.nn import functional as F
 
 import torchlogit
@@ -127,3 +128,11 @@ def test_logits_that_are_all_certain_and_right_have_no_temperature():
     _, y = overconfident(5)
     with pytest.raises(torchlogit.SeparationError):
         torchlogit.calibrate(1e9 * F.one_hot(y), y)
+
+
+def test_a_calibrator_has_float64_only_if_the_logits_do():
+    x, y = problem(6000, 4, 4)
+    logits = torch.from_numpy(x + np.eye(4)[y])
+    wide, narrow = (torchlogit.calibrate(each, y, "vector") for each in (logits, logits.float()))
+    assert {each.dtype for each in narrow.buffers()} == {torch.float32}  # which MPS can hold
+    torch.testing.assert_close(narrow.scale.double(), wide.scale, atol=1e-5, rtol=0)

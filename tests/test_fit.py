@@ -213,7 +213,7 @@ def test_start_up_loads_only_what_is_needed():
             torchlogit.cli.main(["train", "--help"])
         assert not {"torch", "numpy"} & sys.modules.keys()
         torchlogit.fit([[0.], [1], [2]], [0, 1, 0]).predict([[1.]])
-        assert not {"polars", "lightning", "torch._dynamo"} & sys.modules.keys()
+        assert not {"polars", "lightning", "torch._dynamo", "numba"} & sys.modules.keys()
         """
     predict = """if True:
         import sys, torchlogit.cli

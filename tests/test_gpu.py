@@ -346,3 +346,42 @@ def test_a_cpu_fits_sums_go_by_way_of_the_gpu_under_nccl():
     with SimulatedGpu(), mock.patch.multiple(torch.distributed, **nccl):
         (total,) = Ranks(0, 2).sum(torch.ones(3))
         assert total.is_cpu and total.tolist() == [2, 2, 2]
+
+
+def test_a_group_made_with_no_backend_sums_on_the_gpu_only_if_it_must():
+    for config, device in (
+        ("cuda:nccl", "cuda"),
+        ("cpu:gloo,cuda:nccl", "cpu"),
+        ("cpu:gloo", "cpu"),
+    ):
+        group = {"get_backend": lambda: "undefined", "get_backend_config": lambda c=config: c}
+        with mock.patch.multiple(torch.distributed, **group):
+            assert Ranks(0, 2).device.type == device
+
+
+def test_a_large_card_takes_a_fit_in_few_kernels_and_a_small_one_in_little_memory():
+    x, y = problem(20_000, 200, 10)
+    kernels = []
+    for capacity in (80 * 2**30, 8 * x.nbytes):
+        with SimulatedGpu(capacity) as gpu:
+            fitted = fit(x, y)
+        kernels.append(gpu.kernels)
+        assert_the_cpus_answer(fitted, x, y)
+    assert kernels[0] < min(3000, kernels[1] / 2)
+
+
+def test_auto_leaves_small_data_on_the_cpu_and_so_does_a_full_card_or_a_fork(monkeypatch):
+    def kernels(shape, capacity=2**40):
+        with SimulatedGpu(capacity) as gpu:
+            fit(*problem(*shape), "auto")
+        return gpu.kernels
+
+    assert kernels((125_000, 100)) and not kernels((6000, 12, 3))
+    assert not kernels((125_000, 100), 10 * MIB)
+    with monkeypatch.context() as patch:
+        patch.setattr("torchlogit.runtime.devices.is_forked", lambda: True)
+        assert not kernels((125_000, 100))
+    # The card fills up after it was chosen.
+    for module in ("runtime.devices", "matrix.placement"):
+        monkeypatch.setattr(f"torchlogit.{module}.free_bytes", lambda device: 2**40)
+    assert not kernels((125_000, 100), MIB // 4)

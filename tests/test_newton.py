@@ -16,11 +16,12 @@ from scipy import optimize, sparse, special
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
-from support import newton_gap, plain_fit, problem
+from support import newton_gap, objective, plain_fit, problem
 
 import torchlogit
 from torchlogit.data.loading import load_training
 from torchlogit.fitting.preparation import chosen_family, prepare
+from torchlogit.matrix.dense import Dense
 from torchlogit.objective.objective import Objective
 from torchlogit.options.groups import Options
 from torchlogit.solvers import plans, preconditioners
@@ -278,3 +279,38 @@ def test_an_unpenalised_fit_does_not_wander_in_float32s_rounding():
     axes = np.linalg.qr(random.standard_normal((40, 40)))[0]
     x = ((z * np.geomspace(1, 0.01, 40)) @ axes).astype(np.float32) + 2
     assert len(plain_fit(x, y, weight_decay=0, inference=False).history) < 30
+
+
+@pytest.mark.parametrize("spoil", [0, 5, 1e4], ids=["plain", "off centre", "an outlier"])
+def test_bfloat16_products_reach_the_same_optimum(monkeypatch, spoil):
+    x, y = problem(3000, 24, 32)
+    x[0 if spoil > 10 else slice(None)] += spoil
+    x, halved, used = x.astype("f4"), Dense.halved, []
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(Dense, "halved", lambda self: used.append(1) or halved(self))
+    fitted = torchlogit.fit(x, y, weight_decay=1e-4, standardize=False)
+    assert used and newton_gap(x, y, fitted) < 1e-6
+
+
+def test_columns_too_small_for_float32_do_not_send_a_fit_to_float64(monkeypatch):
+    x, y = problem(20_000, 40, 4)
+    units = np.where(np.arange(40) < 3, 1e-30, 1)
+    expected, evaluate, dtypes = torchlogit.fit(x.astype("f4"), y), Objective.evaluate, set()
+    monkeypatch.setattr(
+        Objective, "evaluate", lambda self, *a: dtypes.add(self.rows.dtype) or evaluate(self, *a)
+    )
+    fitted = torchlogit.fit((x * units).astype("f4"), y)
+    assert dtypes == {torch.float32}
+    assert fitted.weight.numpy() * units == approx(expected.weight.numpy(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"l1": 1e-3}, {"weight_decay": 0}, {"weight_decay": [1e-3, 1e-4]}, {"intercept": False}],
+)
+def test_columns_too_small_for_float32_give_the_same_predictions(options):
+    x, y = problem(20_000, 40, 4)
+    tiny = (x * np.where(np.arange(40) < 3, 1e-30, 1)).astype("f4")
+    ours, expected = (torchlogit.fit(each, y, **options) for each in (tiny, x.astype("f4")))
+    losses = [objective(a, y, m.weight, m.bias) for a, m in ((tiny, ours), (x, expected))]
+    assert losses[0] == approx(losses[1], rel=1e-5)

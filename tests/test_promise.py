@@ -12,6 +12,7 @@ from support import ROOT, objective, plain_fit, problem
 
 import torchlogit
 from torchlogit.data.loading import load_training
+from torchlogit.fitting.path import Path as PenaltyPath
 from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.precision import Accuracy
@@ -236,3 +237,32 @@ def test_a_fit_that_fails_ends_its_bar(capsys):
     assert capsys.readouterr().err.endswith("\n")
     torchlogit.fit(*problem())
     assert not capsys.readouterr().err
+
+
+def searched(x, y, **options):
+    validation = (x[-2000:], y[-2000:])
+    return torchlogit.fit(x[:-2000], y[:-2000], validation=validation, standardize=False, **options)
+
+
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+def test_a_searchs_losses_are_those_of_exact_fits_and_closest_near_the_best(store):
+    x, y = problem(3500, 300, 4, signal=3)
+    x = store((x * (x > 0.5)).astype("f4"))
+    path = searched(x, y, weight_decay="auto").path
+    best = min(line["val_loss"] for line in path)
+    for line in path:
+        exact = searched(x, y, weight_decay=line["weight_decay"]).history[-1]["val_loss"]
+        assert line["val_loss"] == approx(exact, rel=2e-3 if exact < 1.03 * best else 2e-2)
+    assert len(path) > 3
+
+
+def test_a_folds_own_held_out_rows_never_reach_its_solution(monkeypatch):
+    x, y = problem(3000, 200, signal=3)
+    paths, start_for = [], PenaltyPath.start_for
+    monkeypatch.setattr(PenaltyPath, "start_for", lambda *a: paths.append(a[0]) or start_for(*a))
+    torchlogit.fit(x, y, weight_decay=[1e-1, 1e-2, 1e-3])
+    held = paths[0].folds[2].held.active
+    torchlogit.fit(np.where(held[:, None], -x, x), y, weight_decay=[1e-1, 1e-2, 1e-3])
+    before, after = (path.solutions[1e-3] for path in paths)
+    torch.testing.assert_close(after[2], before[2], atol=1e-12, rtol=0)
+    assert not after[1].allclose(before[1], atol=1e-2)

@@ -1,5 +1,7 @@
 """The optimum is reached, against scikit-learn and against exact Newton steps."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -266,3 +268,23 @@ def test_early_stopping_restores_the_best_epoch(solver):
     losses = [epoch["val_loss"] for epoch in fitted.history]
     assert fitted.best_epoch == np.argmin(losses) == len(losses) - 4
     assert fitted.evaluate(x[80:], y[80:])["log_loss"] == approx(min(losses))
+
+
+@given(seeds, st.sampled_from(["ovr", "softmax"]), st.booleans(), st.booleans())
+@settings(max_examples=8)
+def test_each_of_the_lassos_models_meets_the_conditions_for_an_optimum(
+    seed, multiclass, intercept, elastic
+):
+    x, y = problem(400, 30, 3, seed, signal=3)
+    x[x < 0.3] = 0
+    options = {"l1": 0.005, "weight_decay": 0.01 * elastic, "intercept": intercept}
+    with mock.patch("torchlogit.solvers.proximal._is_worth_writing_out", lambda *_: False):
+        fits = [plain_fit(x, y, multiclass=multiclass, **options)]
+    for rows in (x, sparse.csr_array(x)):
+        fits.append(plain_fit(rows, y, multiclass=multiclass, **options))
+    for fitted in fits:
+        logits, weight = fitted.logits(x), fitted.weight.numpy()
+        chances = logits.sigmoid() if multiclass == "ovr" else logits.softmax(1)
+        pull = (np.eye(3)[y] - chances.numpy()).T @ x / len(y) - fitted.weight_decay * weight
+        assert pull[weight != 0] == approx(0.005 * np.sign(weight[weight != 0]), abs=1e-7)
+        assert abs(pull).max() < 0.005 + 1e-7 and (weight == 0).any()

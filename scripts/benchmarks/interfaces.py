@@ -3,14 +3,10 @@
 Unless a line says so, scikit-learn runs at its default tolerance, which stops it short of ours.
 """
 
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,16 +19,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import torchlogit
 from benchmarks import real_data
-from benchmarks.race import race
 from benchmarks.timing import Result, best_time, peer_time
 from benchmarks.workloads import SYNTHETIC
-
-_GLMNET = """
-suppressMessages(library(glmnet))
-rows <- as.matrix(read.csv(commandArgs(TRUE)[1], header = FALSE))
-fit <- function() cv.glmnet(rows[, -1], rows[, 1], family = "binomial", nfolds = 5, nlambda = 30)
-cat(min(replicate(5, system.time(fit())[["elapsed"]])))
-"""
 
 
 def versus(
@@ -138,26 +126,6 @@ def no_penalty() -> Result:
     return versus("no penalty, 1,000,000 x 100", ours, partial(peer.fit, tall.x, tall.y))
 
 
-def _lasso(name: str) -> Result:
-    """At a 50th of the penalty that keeps every weight at zero, and at equal objective."""
-    data = real_data.workload(name)
-    largest = np.abs(data.x.T @ (data.y - data.y.mean())).max() / len(data.y)
-    result = race(replace(data, weight_decay=0.0, l1=largest / 50), 30, ["liblinear"]).result()
-    return replace(result, work=f"`l1` on {name}")
-
-
-def l1_auto() -> Result:
-    data = real_data.workload("voices")
-    ours = best_time(partial(torchlogit.fit, data.x, data.y, l1="auto"))[0]
-    if not shutil.which("Rscript"):
-        return Result('`l1="auto"` on voices', ours, "R is not installed")
-    with tempfile.TemporaryDirectory() as folder:
-        np.savetxt(rows := Path(folder, "rows.csv"), np.c_[data.y, data.x], delimiter=",")
-        (script := Path(folder, "time.R")).write_text(_GLMNET)
-        printed = subprocess.run(["Rscript", script, rows], capture_output=True, check=True).stdout
-    return Result('`l1="auto"` on voices', ours, "R's cv.glmnet", float(printed))
-
-
 def new_process() -> Result:
     fit = "import torchlogit; x = torch.randn(100, 5); torchlogit.fit(x, x[:, 0] > 0)"
     ours, theirs = (
@@ -173,9 +141,6 @@ ALL: dict[str, tuple[Callable[[], Result], float]] = {
     for timing, target in (
         *((score_many, 1), (score_row, 2), (score_frame_row, 5)),
         *((frame_credit, 2), (frame_flights, 4), (frame_tall, 6), (raw_text, 3)),
-        *((auto_spambase, 5), (auto_credit, 5), (no_penalty, 4), (l1_auto, 1), (new_process, 0.77)),
+        *((auto_spambase, 5), (auto_credit, 5), (no_penalty, 4), (new_process, 0.77)),
     )
-} | {
-    f"l1_{name}": (partial(_lasso, name), target)
-    for name, target in {"spambase": 1, "voices": 1, "sms": 1, "reviews": 3}.items()
 }

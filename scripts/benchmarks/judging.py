@@ -286,7 +286,7 @@ def growth() -> str:
 
 #: By name: the timing, and the ratio aimed for.
 ALL: dict[str, tuple[Callable[[], Result], float]] = {
-    f"{timing.__name__}_{size}": (partial(timing, size), 1)
+    f"{timing.__name__}_{size}": (partial(timing, size), 1.2)
     for timing in (
         *(folds, subgroups, reasons, drift, term_tests, intervals, margins, probes, temperature),
         *(cv_command, sweep_command, reasons_command, drift_command),
@@ -294,7 +294,7 @@ ALL: dict[str, tuple[Callable[[], Result], float]] = {
     for size in _TABLES
 }
 ALL |= {
-    f"bare_{timing.__name__}_{size}": (partial(timing, size, " --report false"), 1)
+    f"bare_{timing.__name__}_{size}": (partial(timing, size, " --report false"), 1.2)
     for timing in (cv_command, sweep_command)
     for size in _TABLES
 }

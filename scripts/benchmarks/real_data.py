@@ -152,6 +152,12 @@ def voices() -> Labelled:
     return np.ascontiguousarray(scale(table), np.float32), diagnosis
 
 
+def genes() -> Labelled:
+    table = r_table("ISLR/NCI60")
+    common = table.pop("labs").isin(["RENAL", "NSCLC", "MELANOMA", "BREAST"])
+    return np.ascontiguousarray(table, np.float64), common
+
+
 #: Each problem's builder, and scikit-learn's C for it.
 PROBLEMS: dict[str, tuple[Callable[[], Labelled], float]] = {
     build.__name__: (build, c)
@@ -164,7 +170,7 @@ PROBLEMS: dict[str, tuple[Callable[[], Labelled], float]] = {
             (reviews, 10),
             (flights, 1),
         ),
-        *((adult, 1), (spambase, 1), (sms, 10), (voices, 0.1)),
+        *((adult, 1), (spambase, 1), (sms, 10), (voices, 0.1), (genes, 1)),
     )
 }
 
