@@ -1,5 +1,7 @@
 """Lanes give the same answers however many there are, and leave every thread setting as it was."""
 
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +99,49 @@ def test_a_fit_puts_every_setting_back(monkeypatch, error):
                 first, *others = pool.map(lambda _: torchlogit.fit(x, y), range(4))
             assert all(each.weight.equal(first.weight) for each in others)
         assert settings() == before
+
+
+def test_the_last_thread_out_puts_back_what_the_first_one_changed():
+    def stay(inside, leave):
+        with lanes():
+            inside.set()
+            assert leave.wait(20)
+
+    with threads(2), ThreadPoolExecutor(2) as pool:
+        before, stays = settings()[:4], []
+        for _ in range(2):
+            inside, leave = threading.Event(), threading.Event()
+            stays.append((pool.submit(stay, inside, leave), leave))
+            assert inside.wait(20)
+        torch.set_num_threads(3)  # which the threads that are leaving must not undo
+        for staying, leave in stays:
+            leave.set()
+            staying.result()
+        assert settings()[:4] == (3, 3, *before[2:])
+
+
+def test_a_fit_outlives_the_main_thread_and_a_fork_beside_it_starts_afresh():
+    code = """if True:
+        import os, threading, torch, torchlogit
+        from threadpoolctl import threadpool_info
+        from torchlogit.runtime.lanes import lanes
+        torch.set_num_threads(2)
+        before, inside, x = threadpool_info(), threading.Event(), torch.randn(30_000, 60)
+
+        def fit():
+            with lanes():
+                inside.set()
+                threading.main_thread().join()
+                print(len(torchlogit.fit(x, x[:, :3].argmax(1)).classes))
+
+        torchlogit.fit
+        threading.Thread(target=fit).start()
+        inside.wait()
+        if not os.fork():
+            os._exit(threadpool_info() != before)
+        print(os.wait()[1])
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60).split() == [b"0", b"3"]
 
 
 def test_a_callback_runs_with_the_users_threads():

@@ -285,9 +285,9 @@ def test_an_unpenalised_fit_does_not_wander_in_float32s_rounding():
 def test_bfloat16_products_reach_the_same_optimum(monkeypatch, spoil):
     x, y = problem(3000, 24, 32)
     x[0 if spoil > 10 else slice(None)] += spoil
-    x, halved, used = x.astype("f4"), Dense.halved, []
+    x, rough, used = x.astype("f4"), Dense.rough, []
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setattr(Dense, "halved", lambda self: used.append(1) or halved(self))
+    monkeypatch.setattr(Dense, "rough", lambda self: used.append(1) or rough(self))
     fitted = torchlogit.fit(x, y, weight_decay=1e-4, standardize=False)
     assert used and newton_gap(x, y, fitted) < 1e-6
 

@@ -90,9 +90,8 @@ def calibrate(
     ):  # fitted as their difference
         shift = torch.stack([-shift, shift]) / 2
     # MPS has no float64, so a network's calibrator must not need it.
-    dtype = (
-        torch.float64 if str(getattr(logits, "dtype", "float64")).endswith("64") else torch.float32
-    )
+    is_narrow = isinstance(logits, Tensor) and logits.dtype != torch.float64
+    dtype = torch.float32 if is_narrow else torch.float64
     return Calibrator(scale.to(dtype), shift.to(dtype))
 
 
@@ -186,15 +185,15 @@ class _Scaling:
         """Return the scale and shift of the logits themselves."""
         start = torch.from_numpy(np.repeat([1.0, 0.0], self.sizes))
         guess = self._from_sample(start)
-        point = self._minimum(self._evaluated(guess), _FLAT)
-        if point.loss < _SEPARATED:
+        parameters, loss, solved = self._minimum(self._evaluated(guess), _FLAT)
+        if loss < _SEPARATED:
             raise SeparationError(
                 "The logits can get every one of these rows right, so the best temperature is 0. "
                 "Calibrate on more rows, which did not train the network."
             )
-        if point.gradient.abs().max() > _SOLVED:
+        if not solved:
             raise ConvergenceError("The calibration did not reach its optimum.")
-        scale, shift = point.parameters.split(self.sizes)
+        scale, shift = parameters.split(self.sizes)
         scale = scale / self.spread
         shift = (shift if len(shift) else 0) - scale * self.centre
         return scale.squeeze(0), shift.squeeze(0)
@@ -210,19 +209,21 @@ class _Scaling:
         )
         assert z is not None and targets is not None and shares is not None
         few = replace(self, pieces=[_Piece(z, fixed, targets, shares * stride)])
-        point = few._minimum(few._evaluated(start), _ROUGH)  # noqa: SLF001
-        return point.parameters if point.loss > _ROUGH else start
+        parameters, loss, _ = few._minimum(few._evaluated(start), _ROUGH)  # noqa: SLF001
+        return parameters if loss > _ROUGH else start
 
-    def _minimum(self, point: _Point, flat: float) -> _Point:
-        """Take truncated Newton steps until the gradient is `flat`, or no step helps."""
+    def _minimum(self, point: _Point, flat: float) -> tuple[Tensor, float, bool]:
+        """Take truncated Newton steps until the gradient is `flat`, or no step helps.
+
+        Return the parameters, the last loss that was evaluated, and whether that is the optimum.
+        """
         reach = _FIRST_REACH  # the longest move allowed, which doubles whenever it is reached
         for _ in range(_MOST_STEPS):
             if (steepest := point.gradient.abs().max().item()) <= flat or point.loss < _SEPARATED:
                 break
-            solved = self._newton_step(point, min(_LOOSEST, steepest**2))
-            step = solved.solution
+            step = self._newton_step(point, min(_LOOSEST, steepest**2))
             if (longest := step.abs().max().item()) ** 2 <= flat:  # about the error that it leaves
-                return point._replace(parameters=point.parameters + step, gradient=-solved.residual)
+                return point.parameters + step, point.loss, True
             if longest > reach:
                 step *= reach / longest
                 reach *= 2
@@ -234,14 +235,14 @@ class _Scaling:
             else:
                 break
             point = trial
-        return point
+        return point.parameters, point.loss, point.gradient.abs().max().item() <= _SOLVED
 
-    def _newton_step(self, point: _Point, share: float) -> Iterate:
+    def _newton_step(self, point: _Point, share: float) -> Tensor:
         def enough(iterate: Iterate) -> bool:
             return iterate.products >= 2 * len(point.gradient) - 1 or bool(iterate.share <= share)
 
         times = partial(self._hessian_product, point)
-        return conjugate_gradients(times, torch.clone, -point.gradient, enough)
+        return conjugate_gradients(times, torch.clone, -point.gradient, enough).solution
 
     def _evaluated(self, parameters: Tensor) -> _Point:
         def of_piece(piece: _Piece) -> tuple[float, Tensor, Tensor]:

@@ -51,6 +51,7 @@ class Path:
         self.ahead: dict[float, list[Tensor]] = {}  # solutions from the batch, perhaps never needed
         self.scores: dict[float, dict[str, float]] = {}
         self.solutions: dict[float, list[Tensor]] = {}  # each fold's theta, in its own coordinates
+        self.coarse: set[float] = set()  # the strengths whose solutions are only `_COARSE`
         self.directions: dict[int, Direction] = {}  # each fold's latest, for its preconditioner
 
     @property
@@ -85,11 +86,16 @@ class Path:
             self.ahead |= self.batch.solve(values)
 
     def score(self, value: float) -> float:
-        """Solve every fold at this strength, and return the held-out loss."""
-        coarse = self.hasty and value not in self.ahead and self._is_foreseen_as_poor(value)
+        """Solve every fold at this strength, and return the held-out loss.
+
+        A poor candidate may be left `coarse`. Scoring it again makes it like the others.
+        """
+        is_new = value not in self.ahead and value not in self.solutions
+        coarse = self.hasty and is_new and self._is_foreseen_as_poor(value)
         losses = self._losses(value, _COARSE if coarse else _ROUGH)
         if coarse and not self._is_poor(float(np.average(losses, weights=self._sizes))):
-            losses = self._losses(value, _ROUGH)
+            coarse, losses = False, self._losses(value, _ROUGH)
+        (self.coarse.add if coarse else self.coarse.discard)(value)
         thetas = self.solutions[value]
         if len(losses) > 1:
             error = np.std(losses, ddof=1) / len(losses) ** 0.5

@@ -177,7 +177,11 @@ class Search:
         in_play = value <= _IN_PLAY * (narrow if self.path.name == "l1" else narrow**2)
         # Sparse columns are narrow because they are rare, and rare ones seldom repay the walk.
         dense = self.problem.rows.dense
-        return (dense and not in_play and excess < _FAR_WORSE) or self._holds_back(value)
+        if dense and not in_play and excess < _FAR_WORSE:
+            return True
+        if value in self.path.coarse and self._holds_back(value):  # which may be only its error
+            self.path.score(value)
+        return self._holds_back(value)
 
     def _holds_back(self, value: float) -> bool:
         """Whether a column plainly has more to give: Rao's score test, on the first fold."""

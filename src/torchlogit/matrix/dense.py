@@ -34,10 +34,10 @@ class Dense:
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
         return kernels.backward(self.values, residual)
 
-    def halved(self) -> "_Halved":
+    def rough(self) -> "_Rough":
         x = self.values
         centre = x[:: 1 + len(x) // _CENTRE_ROWS].median(0).values
-        return _Halved(torch.sub(x, centre, out=kernels.scratch_like(x, torch.bfloat16)), centre)
+        return _Rough(torch.sub(x, centre, out=kernels.scratch_like(x, torch.bfloat16)), centre)
 
     def squared(self, centre: Tensor | None = None) -> "Dense":
         x, squares = self.values, kernels.scratch_like(self.values)
@@ -91,7 +91,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class _Halved:
+class _Rough:
     """Rows in bfloat16, centred first so that its few digits go on how they differ."""
 
     centred: Tensor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlogit.runtime.lanes import across, even_slices, in_lanes
+from torchlogit.runtime.lanes import across, even_slices, numpy_is_held
 
 # Times, as so many operations of a large float32 matrix product. Only their ratios matter.
 ELEMENTWISE = 330  # a few simple operations on one number
@@ -140,7 +140,7 @@ def _prefers_numpy(x: Tensor) -> bool:
 
 
 def _suits_numpy(x: Tensor) -> bool:
-    return x.is_cpu and in_lanes() and x.dtype != torch.bfloat16 and 1 in x.stride()
+    return x.is_cpu and numpy_is_held() and x.dtype != torch.bfloat16 and 1 in x.stride()
 
 
 def _mkl_is_slow() -> bool:

@@ -34,7 +34,7 @@ class Matrix(Multiplier, Protocol):
     def tensor(self) -> Tensor:
         """As `LogisticRegression` takes it: strided, or sparse CSR."""
 
-    def halved(self) -> Multiplier:
+    def rough(self) -> Multiplier:
         """Return products of two or three digits, in bfloat16 if the rows are dense."""
 
     def squared(self, centre: Tensor | None = None) -> Self:

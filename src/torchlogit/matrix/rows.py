@@ -6,7 +6,6 @@ Everything a solver needs is a sum over chunks, then over ranks, divided once at
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.dense import Dense
 from torchlogit.matrix.kernels import scratch_like
 from torchlogit.runtime import lanes
+from torchlogit.runtime.process import cached_property
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 from torchlogit.runtime.vectors import add_scaled
 

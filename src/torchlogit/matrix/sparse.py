@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.nn import functional as F
 
 from torchlogit.matrix.dense import share_memory
 from torchlogit.matrix.kernels import scratch_like
-from torchlogit.runtime.process import ignoring
+from torchlogit.runtime.process import cached_property, ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
 _ENTRIES_PER_COLUMN = 8  # the fewest in a chunk, as each one returns a whole gradient
@@ -81,7 +80,7 @@ class Sparse:
             return self._scattered(self.values, residual)
         return self.transpose.times(residual.T).T
 
-    def halved(self) -> "Sparse":
+    def rough(self) -> "Sparse":
         return self
 
     def _scatters(self, residual: Tensor) -> bool:

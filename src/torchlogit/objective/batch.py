@@ -7,13 +7,13 @@ fits share is one matrix product.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlogit.model.families import Family
+from torchlogit.runtime.process import cached_property
 
 _RULED_OUT = -1e4  # a logit whose probability is zero
 _MATRIX_DIMENSIONS = 2

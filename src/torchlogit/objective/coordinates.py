@@ -10,11 +10,12 @@ constant or collinear column, or the bias of a model with no intercept.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from torchlogit.runtime.process import cached_property
 
 
 def feature_part(values: Tensor) -> Tensor:

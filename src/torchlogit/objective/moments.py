@@ -1,7 +1,6 @@
 """The weighted mean and standard deviation of each column."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.matrix.rows import Rows
+from torchlogit.runtime.process import cached_property
 
 _LARGEST_IN_FLOAT32 = 1e12  # its square, summed over many rows, still fits
 _DENSE_ENTRIES = 2**21  # of sparse rows that are made dense at once

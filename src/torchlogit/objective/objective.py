@@ -140,10 +140,10 @@ class Objective:
     def hessian_product(self, point: Point, direction: Tensor) -> Tensor:
         """Return H v, in one pass. For a `direction` in float32 it is quick, and may be rough."""
         change_of, dtype = self.change_of(direction), direction.dtype
-        halved = dtype == torch.float32 and bfloat16_pays(self.rows.device, len(direction))
+        rough = dtype == torch.float32 and bfloat16_pays(self.rows.device, len(direction))
 
         def sums(chunk: Chunk, local: Local) -> tuple[Tensor, Tensor]:
-            x = chunk.x.halved() if halved else chunk.x
+            x = chunk.x.rough() if rough else chunk.x
             curved = self.family.hessian_product(local.curvature, change_of(x))
             return _pulled(x, chunk.weighted(curved), dtype)
 

@@ -1,13 +1,13 @@
 """The penalties. Each has a strength for every column, (features + 1,), and spares the bias."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchlogit.objective.coordinates import feature_part, with_bias
+from torchlogit.runtime.process import cached_property
 
 _TINY = 1e-300  # stands for a strength of zero, where that would be divided by
 _LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more would overflow

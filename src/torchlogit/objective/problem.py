@@ -1,7 +1,6 @@
 """Measured rows with a family, coordinates and a precision: an objective for any penalty."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torchlogit.objective.objective import Objective
 from torchlogit.objective.occupied import Occupied
 from torchlogit.objective.penalty import Strengths
 from torchlogit.objective.precision import Precision, off_centre
+from torchlogit.runtime.process import cached_property
 
 #: The most that a column too small for float32 is multiplied by. MiniLM's embeddings have some.
 _LARGEST_LIFT = 1e38
@@ -55,13 +55,12 @@ class Problem:
             tiny = moments.too_small_for_float32 & (standardised | unpenalised)
             # With no bias to absorb it, a large mean stays in every product.
             uncentred = not intercept and bool(off_centre(moments, torch.float32).any())
-            if uncentred or moments.too_large_for_float32:
+            lost = tiny.any() and not (stored.dense and moments.gain.max() < _LARGEST_LIFT)
+            if uncentred or moments.too_large_for_float32 or lost:
                 precision = precision.widened()
-            elif tiny.any() and stored.dense and moments.gain.max() < _LARGEST_LIFT:
+            elif tiny.any():
                 lift = _lift(moments.gain.where(tiny, 1))
                 gain, rows = gain * lift, replace(rows, gain=lift, unsettled=None)
-            elif tiny.any():
-                precision = precision.widened()
 
         shift = torch.zeros_like(moments.mean)
         rows = replace(rows, dtype=precision.dtype)

@@ -115,6 +115,7 @@ def rough_products() -> Iterator[None]:
 @shared
 @contextmanager
 def _without_tf32() -> Iterator[None]:
+    """TF32 is on whenever no fit needs it off, so use this within `_callers_precision_kept`."""
     torch.backends.cuda.matmul.allow_tf32 = False  # which sets both of torch's spellings
     try:
         yield

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
 from itertools import islice
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from torchlogit.runtime.process import shared
+from torchlogit.runtime.process import fork_safe_lock, shared
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
@@ -38,7 +38,7 @@ class _Lanes(NamedTuple):
 _OPEN: ContextVar[_Lanes | None] = ContextVar("lanes", default=None)
 #: Within an item, an event for each `across` around it, which is set if that one is abandoned.
 _ABANDONED: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
-_SETTING = threading.RLock()  # held while torch's default number of threads is not the user's
+_SETTING = fork_safe_lock()  # held while torch's default number of threads is not the user's
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def lanes(work: float = math.inf) -> Iterator[None]:
         return
     with _SETTING:
         size = torch.get_num_threads()
-    helpers = ThreadPoolExecutor(max(1, size - 1), "torchlogit", _use_one_thread, (size,))
+    helpers = ThreadPoolExecutor(max(1, size - 1), "torchlogit", _set_own_threads, (1,))
     with ExitStack() as hold, helpers:
         hold.enter_context(_held(_Lanes(size, helpers, hold)))
         yield
@@ -62,18 +62,22 @@ def lanes(work: float = math.inf) -> Iterator[None]:
 def _held(opened: _Lanes) -> Iterator[None]:
     token = _OPEN.set(opened)
     try:
-        _use_one_thread(opened.size)
+        _set_own_threads(1)
         # NumPy would report the overflows in its products, which torch passes on in silence.
         with _one_blas_thread(), np.errstate(all="ignore"):
             yield
     finally:
-        if opened.size > 1:
-            torch.set_num_threads(opened.size)
         _OPEN.reset(token)
+        _set_own_threads(opened.size)
 
 
 def in_lanes() -> bool:
     return _OPEN.get() is not None
+
+
+def numpy_is_held() -> bool:
+    """Say whether NumPy's products now run on the calling thread alone."""
+    return in_lanes() and bool(_blas().lib_controllers)
 
 
 @contextmanager
@@ -147,9 +151,10 @@ class _Crossing(Generic[ItemT, ResultT]):
 
     def _call_helpers(self) -> None:
         self.helping = [each for each in self.helping if not each.done()]
-        while len(self.helping) < min(self.opened.size, len(self.waiting)) - 1:
-            inferring = torch.is_inference_mode_enabled()
-            self.helping.append(self.opened.helpers.submit(self._help, inferring))
+        inferring = torch.is_inference_mode_enabled()
+        with suppress(RuntimeError):  # once the main thread has ended, the caller works alone
+            while len(self.helping) < min(self.opened.size, len(self.waiting)) - 1:
+                self.helping.append(self.opened.helpers.submit(self._help, inferring))
 
     def _help(self, inferring: bool) -> None:
         with torch.inference_mode(inferring), torch.no_grad():
@@ -170,28 +175,54 @@ class _Crossing(Generic[ItemT, ResultT]):
         return True
 
 
-def _use_one_thread(default: int) -> None:
+def _set_own_threads(count: int) -> None:
     """Change torch's setting for this thread alone.
 
-    torch also hands its latest setting to every thread that starts later, for good. So a thread
-    that ends at once sets the `default` again.
+    torch also hands its latest setting to every thread that starts later, for good. So a new
+    thread reads that default first, and sets it again.
     """
+    read, changed = threading.Event(), threading.Event()
+
+    def keep_default() -> None:
+        default = torch.get_num_threads()
+        read.set()
+        changed.wait()
+        torch.set_num_threads(default)
+
     with _SETTING:
-        if torch.get_num_threads() > 1:
-            torch.set_num_threads(1)
-            restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
-            restorer.start()
-            restorer.join()
+        if torch.get_num_threads() == count:
+            return
+        keeper = threading.Thread(target=keep_default)
+        try:
+            with suppress(RuntimeError):  # no thread may start once Python is shutting down
+                keeper.start()
+                read.wait()
+        finally:
+            torch.set_num_threads(count)
+            changed.set()
+            if keeper.is_alive():
+                keeper.join()
 
 
 @shared
 @contextmanager
 def _one_blas_thread() -> Iterator[None]:
-    with _blas().limit(limits=1):
+    limiter = _blas().limit(limits=1)
+    try:
+        _leave_blas_to_any_thread()
         yield
+    finally:
+        limiter.restore_original_limits()
+        _leave_blas_to_any_thread()
+
+
+def _leave_blas_to_any_thread() -> None:
+    """threadpoolctl heeds only the thread that last set a limit, until that one leaves a `with`."""
+    with _blas().limit():
+        pass
 
 
 @cache
 def _blas() -> ThreadpoolController:
-    """Finding the libraries takes milliseconds, and NumPy's is loaded by now."""
-    return ThreadpoolController().select(user_api="blas")
+    """Return the OpenBLAS of NumPy's wheels, whose one setting holds for all the lanes."""
+    return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")

@@ -1,13 +1,13 @@
 """Sharing a process with the caller's threads, and outliving a fork."""
 
+import functools
 import os
 import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from torchlogit.errors import TorchlogitError
 
@@ -16,27 +16,60 @@ _PATIENCE_SECONDS = 2  # for work that takes milliseconds
 
 Context = Callable[[], AbstractContextManager[None]]
 
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """As in Python 3.12. Before that, all instances shared a lock: lanes would wait on it in
+        turn, and a forked child for ever.
+        """
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
+
+
+def fork_safe_lock(in_child: Callable[[], None] = lambda: None) -> threading.Lock:
+    """Return a lock that a fork waits for, since the child would lack the thread that held it."""
+    lock = threading.Lock()
+
+    def after_in_child() -> None:
+        lock.release()
+        in_child()
+
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=after_in_child
+        )
+    return lock
+
 
 def shared(context: Context) -> Context:
     """For a context that changes a process-wide setting: the first thread in enters it, and the
     last one out leaves it. Otherwise one thread would put back what another had changed.
     """
-    lock = threading.Lock()
-    stack = ExitStack()
-    users = 0
+    stack, users = ExitStack(), set[object]()
+
+    def forget_users() -> None:
+        users.clear()
+        stack.close()
+
+    lock = fork_safe_lock(forget_users)
 
     @contextmanager
     def sharing() -> Iterator[None]:
-        nonlocal users
-        with lock:
-            if not users:
-                stack.enter_context(context())
-            users += 1
+        user = object()
         try:
+            with lock:
+                if not users:
+                    stack.enter_context(context())
+                users.add(user)
             yield
         finally:
             with lock:
-                users -= 1
+                users.discard(user)
                 if not users:
                     stack.close()
 
@@ -73,7 +106,7 @@ def require_polars_threads() -> None:
         )
 
 
-@cache
+@functools.cache
 def _polars_answers(process: int) -> bool:
     """Only trying shows whether the parent had started its threads. One try serves a process."""
     import polars as pl

@@ -24,6 +24,11 @@ _POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
 class ByProducts:
     """`objective` and theta are of the working set's columns alone."""
 
+    # Where `minimum` stands.
+    penalty: Lasso
+    theta: Tensor
+    gradient: Tensor
+
     def __init__(self, objective: Objective, theta: Tensor, damping: float) -> None:
         self.objective, self.point = objective, objective.evaluate(theta)
         total, mean, spread = survey(objective, self.point, spread=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchlogit.matrix.chunk import Chunk
 from torchlogit.objective.objective import Local, Objective, Point
 from torchlogit.objective.precision import NOISE
+from torchlogit.runtime.process import cached_property
 from torchlogit.runtime.vectors import Scalar, inner, read, scalar
 
 ScalarT = TypeVar("ScalarT", float, Tensor)

@@ -107,10 +107,8 @@ class Proximal:
             return known, WrittenOut(hessian)
         self.places = self.hessian = None
         columns = _working_set(objective, urgency, used)
-        places, damping = (
-            objective.coordinates.places(columns),
-            _LEAST_DAMPING[objective.rows.dtype],
-        )
+        places = objective.coordinates.places(columns)
+        damping = _LEAST_DAMPING[objective.rows.dtype]
         if not self.crawled and ByColumns.serves(objective):
             return places, ByColumns(objective, point, places, damping)
         if _is_worth_writing_out(objective, columns):
