@@ -20,7 +20,7 @@ from benchmarks.workloads import Workload
 
 _LASSO_SHARE = 50  # of the smallest l1 that keeps every weight at zero
 _IMAGES = 5000
-_LONGEST = 150  # seconds that a peer's search may take
+_LONGEST = 90  # seconds that a peer's search may take
 _GLMNET = """
 suppressMessages(library(glmnet))
 rows <- as.matrix(read.csv(commandArgs(TRUE)[1], header = FALSE))
@@ -47,7 +47,9 @@ def lasso(name: str) -> Result:
 
 def _search(data: Workload, option: str) -> tuple[float, str]:
     """Return the time of a search, and a description that has it in single fits."""
-    torchlogit.fit(data.x[:500], data.y[:500] == data.y[0], **{option: 1e-3})  # warms the imports
+    torchlogit.fit(
+        data.x[:500], np.arange(len(data.y[:500])) % 2, **{option: 1e-3}
+    )  # warms the imports
     seconds, fitted = best_time(partial(torchlogit.fit, data.x, data.y, **{option: "auto"}))
     chosen = {option: getattr(fitted, option)}
     single = best_time(partial(torchlogit.fit, data.x, data.y, **chosen), budget=3)[0]

@@ -153,7 +153,7 @@ class Binary(_Thresholded):
         return values if order == [0, 1] else -values
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return torch.cat([logits.neg(), logits], -1).sigmoid()
+        return torch.cat([logits.neg(), logits], -1).sigmoid_()
 
     def decide(
         self, logits: Tensor, thresholds: list[float], class_weights: list[float] | None
