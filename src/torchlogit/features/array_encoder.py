@@ -155,7 +155,7 @@ def _chunk_rows(source: Array, scoring: bool) -> int:
 
 
 def _active_rows(source: Array, start: int, stop: int, active: np.ndarray | None) -> Encoded:
-    x = source.x if stop - start == source.rows else source.x.take(slice(start, stop))
+    x = source.x.take(slice(start, stop))
     if active is None or active[start:stop].all():
         return Encoded(range(start, stop), x)
     kept = torch.from_numpy(active[start:stop].nonzero()[0]).to(source.device)

@@ -66,9 +66,10 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
     options = Options(sample_weight=weights, standardize=False)
     data = load_training(x, y, options)
     device = resolve_device(str(x.device))
-    problem = prepare(data, chosen_family(data, options), options, device).problem
-    solver = solver_for(problem, Strengths(decay), accuracy=Accuracy.of("digits"))
-    weight, bias = problem.coefficients(solver.run())
+    with computing(device, data.work):
+        problem = prepare(data, chosen_family(data, options), options, device).problem
+        solver = solver_for(problem, Strengths(decay), accuracy=Accuracy.of("digits"))
+        weight, bias = problem.coefficients(solver.run())
     counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)
     present = torch.ones_like(bias, dtype=torch.bool)[None, :, None]
@@ -100,7 +101,7 @@ class _Optimum(torch.autograd.Function):
         x: Tensor, weights: Tensor, decay: Tensor, y: object, classes: int | None
     ) -> tuple[Tensor, Tensor, Labels]:
         decays = checked("weight_decay", _DECAYS, decay)
-        with own_modes(), computing(x.device, x.numel()):
+        with own_modes():
             if x.ndim == 2 and classes is None and len(decays) == 1:
                 return (*_one(x, weights, decays[0], y),)
             return (*_many(x, weights, decays, y, classes),)

@@ -1,6 +1,6 @@
 """Solving and scoring a search's folds at one strength after another, each from the nearest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -160,19 +160,23 @@ class Path:
 
         The path is close to a parabola in the log of a weight decay. A lasso's has corners.
         """
-        nearest = sorted(self.solutions, key=lambda tried: abs(np.log(tried / value)))
+        nearest = _nearest(self.solutions, value)
         smooth = self.name == "weight_decay" and not self.fixed.l1 and value not in nearest
         return _continuation(nearest[: _PARABOLA if smooth else 1], value)
 
     def _is_foreseen_as_poor(self, value: float) -> bool:
-        nearest = sorted(self.scores, key=lambda tried: abs(np.log(tried / value)))[:_PARABOLA]
+        nearest = _nearest(self.scores, value)[:_PARABOLA]
         shares = _continuation(nearest, value).items()
         loss = sum(share * self.scores[tried]["val_loss"] for tried, share in shares)
         return len(nearest) == _PARABOLA and self._is_poor(loss)
 
     def _is_poor(self, loss: float) -> bool:
-        best = self.scores[self.best]
-        return loss > (1 + _POOR) * best["val_loss"]
+        return loss > (1 + _POOR) * self.scores[self.best]["val_loss"]
+
+
+def _nearest(known: Iterable[float], value: float) -> list[float]:
+    """Sort strengths by their distance from this one, in the log."""
+    return sorted(known, key=lambda tried: abs(np.log(tried / value)))
 
 
 def _continuation(known: list[float], value: float) -> dict[float, float]:

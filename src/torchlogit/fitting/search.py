@@ -179,9 +179,11 @@ class Search:
         dense = self.problem.rows.dense
         if dense and not in_play and excess < _FAR_WORSE:
             return True
-        if value in self.path.coarse and self._holds_back(value):  # which may be only its error
+        holds_back = self._holds_back(value)
+        if holds_back and value in self.path.coarse:  # which may be only its error
             self.path.score(value)
-        return self._holds_back(value)
+            return self._holds_back(value)
+        return holds_back
 
     def _holds_back(self, value: float) -> bool:
         """Whether a column plainly has more to give: Rao's score test, on the first fold."""

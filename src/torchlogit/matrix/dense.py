@@ -73,7 +73,7 @@ class Dense:
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Dense":
         x = self.values
         if shift is None:
-            return self if x.dtype == dtype else Dense(kernels.scratch_like(x, dtype).copy_(x))
+            return Dense(kernels.cast(x, dtype))
         wide = torch.float64 if x.element_size() > 4 else dtype
         return Dense(kernels.scratch_like(x, wide).copy_(x).sub_(shift.to(wide))).cast(dtype)
 

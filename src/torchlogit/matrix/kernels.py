@@ -95,6 +95,11 @@ def scratch_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _scratch(x.shape, dtype) if x.stride(-1) == 1 else _scratch(x.shape[::-1], dtype).t()
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x` in this dtype. A copy, if one is needed, is in scratch memory."""
+    return x if x.dtype == dtype else scratch_like(x, dtype).copy_(x)
+
+
 def _scratch(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
     return torch.from_numpy(memory).view(dtype).view(shape)

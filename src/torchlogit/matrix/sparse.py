@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit.matrix.dense import share_memory
-from torchlogit.matrix.kernels import scratch_like
+from torchlogit.matrix.kernels import cast, scratch_like
 from torchlogit.runtime.process import cached_property, ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
@@ -72,7 +72,7 @@ class Sparse:
 
     def transposed_times(self, residual: Tensor) -> Tensor:
         if self._scatters(residual):
-            return self._scattered(_cast(self.values, torch.float64), residual)
+            return self._scattered(cast(self.values, torch.float64), residual)
         return self._columns.sums(residual)
 
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ class Sparse:
             return self
         flipped = self._transpose_if_made()
         flipped = flipped and flipped.cast(dtype)
-        return Sparse(self.starts, self.indices, _cast(self.values, dtype), self.width, flipped)
+        return Sparse(self.starts, self.indices, cast(self.values, dtype), self.width, flipped)
 
     def dense(self, rows: slice = slice(None)) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
@@ -248,10 +248,6 @@ class _Runs:
             return sums.T
         places = self.owners[:, None].expand_as(sums)
         return sums.new_zeros(self.columns, sums.shape[1]).scatter_add_(0, places, sums).T
-
-
-def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values if values.dtype == dtype else scratch_like(values, dtype).copy_(values)
 
 
 def _offsets(lengths: Tensor) -> Tensor:

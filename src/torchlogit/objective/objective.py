@@ -173,11 +173,12 @@ class Objective:
                 own = with_bias(own, len(columns))
             coordinates = coordinates.of_columns(columns)
         size = outputs * width // self.family.blocks
+        spread = size if own is None else outputs * width  # of a row, as it is multiplied
 
         def total(chunk: Chunk, local: Local) -> tuple[Tensor]:
             chunk = chunk if columns is None else chunk.with_x(chunk.x.columns(columns))
             weights, blocks = chunk.row_weights(), None
-            for rows in self._blocks(chunk, max(size, width * outputs * (own is not None))):
+            for rows in self._blocks(chunk, spread):
                 x = coordinates.standardised(chunk.x.dense(rows), centre)
                 x = x if own is None else x.T.contiguous()[own].permute(2, 0, 1)
                 part = self.family.hessian(x, local.curvature[rows], weights[rows])

@@ -108,7 +108,8 @@ class Blocks:
         waiting, size, now_held = [], 0, []
         for mending in picked(rows, mark, gather):
             waiting.append(mending[:2])
-            now_held += [mending.held] * objective.keeps_logits
+            if objective.keeps_logits:
+                now_held.append(mending.held)
             size += mending.x.numel() + mending.weights.numel()
             if size > most:
                 self._add(rows, waiting)

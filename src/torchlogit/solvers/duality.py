@@ -14,6 +14,7 @@ It is enough to move some of the rows. Their Hessian is smaller, so the bound is
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -43,7 +44,8 @@ def duality_gap(
     A fit that is `exhausted` can go no further in float64, so any effort is worth making. Its
     Hessian is believed even if it is singular to that precision.
     """
-    centred = _centred(objective, objective.penalty.violation(point.theta, point.gradient))
+    violation = objective.penalty.violation(point.theta, point.gradient)
+    centred = _centred(objective, violation)
     rough = _penalty_gap(objective, point, centred)
     if rough <= accuracy.gap and not accuracy.proved:
         return rough
@@ -51,12 +53,12 @@ def duality_gap(
     choices = _weak_columns(objective, point, centred, accuracy.gap, spare)
     if rough <= accuracy.gap:
         choices = chain([(objective.penalty.firmness == 0).nonzero()[:, 0]], choices)
-    gap = math.inf
+    gap, proved = math.inf, partial(_proved, objective, point, violation, exhausted=exhausted)
     for columns in islice(choices, None if exhausted else 1):
         stride = _stride(objective, len(columns), spare)
-        gap = _proved(objective, point, columns, stride, exhausted)
+        gap = proved(columns, stride)
         if gap > accuracy.gap and stride > 1 and (exhausted or rough <= accuracy.gap):
-            gap = _proved(objective, point, columns, 1, exhausted)  # some chunks may lack a level
+            gap = proved(columns, 1)  # some chunks may lack a level
         if gap <= accuracy.gap:
             break
     return gap
@@ -114,12 +116,17 @@ def _penalty_gap(
 
 
 def _proved(
-    objective: Objective, point: Point, columns: Tensor, stride: int, exhausted: bool
+    objective: Objective,
+    point: Point,
+    violation: Tensor,
+    columns: Tensor,
+    stride: int,
+    *,
+    exhausted: bool,
 ) -> float:
     """Return the bound from a step on the bias and `columns`, which moves every so many chunks."""
     (few, there), penalty = objective.thinned(point, stride), objective.penalty
     hessian = of_hessian(few, there, penalty.l2, columns)
-    violation = penalty.violation(point.theta, point.gradient)
     places, step = objective.coordinates.places(columns), torch.zeros_like(violation)
     own = hessian.solve(objective.family, violation[:, places].to(few.rows.dtype))
     step.index_copy_(1, places, -own.double())

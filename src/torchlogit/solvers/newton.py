@@ -7,7 +7,7 @@ steps are fast. A better preconditioner is bought once it is likely to save what
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -68,8 +68,7 @@ class Newton:
             ridge = self.ridge
         else:
             known = known.with_more_ridge(ridge - self.ridge)
-        kept = (self.staleness, self.products, self.fallen)
-        return Newton(self.plan, known, self.blocks, ridge, *kept)
+        return replace(self, preconditioner=known, ridge=ridge, contraction=0, damping=0)
 
     def begin(self, objective: Objective, point: Point) -> float:
         self._ladder, known = plans.ladder(objective), self.preconditioner

@@ -40,15 +40,16 @@ class Preconditioner:
 
     def solve(self, family: Family, gradient: Tensor) -> Tensor:
         """Return the step that this takes for the Hessian's inverse times a gradient."""
-        if self.factors is None and self.basis is None:
-            return self._solve_diagonal(family, gradient)
-        step = self.centred(gradient)
         if self.factors is not None:
+            step = self.centred(gradient)
             columns = step.reshape(len(self.factors), -1, self.factors.shape[1]).mT
             step = cholesky_solve(self.factors, columns).mT.reshape(step.shape).mul_(self.scale)
         elif self.basis is not None:
+            step = self.centred(gradient)
             along = with_bias(feature_part(step) @ self.basis, bias_part(step)).mul_(self.scale)
             step = with_bias(feature_part(along) @ self.basis.mT, bias_part(along))
+        else:
+            return self._solve_diagonal(family, gradient)
         if self.centre is not None:
             bias_part(step).sub_(torch.linalg.vecdot(step, self.centre))
         return family.centre(step)

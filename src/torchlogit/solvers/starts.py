@@ -29,7 +29,7 @@ _SAMPLE_SHARE = 10  # a sample has at most one row in this many
 _SAMPLE_ROWS = 30  # for each parameter; with fewer, its optimum is not near that of all the rows
 _ROUGH = Accuracy(math.inf, 1e-5, proved=False)  # so that its Hessian serves all the rows well
 _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without it takes
-_SPAN_MARGIN = 100
+_SPAN_MARGIN = 100  # times nearer, as the whole problem estimates its distance more roughly
 _EPOCHS = 60  # a smaller problem that needs more is given up
 
 
@@ -119,7 +119,6 @@ def _from_span(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver
         variances=with_bias(factor.square().mean(0).double(), 1.0),
     )
     start = with_bias(feature_part(cold)[:, : len(x)], bias_part(cold))
-    # The whole problem estimates its distance more roughly, and should find nothing left to do.
     inner = Accuracy(accuracy.gap, accuracy.estimate / _SPAN_MARGIN, proved=False)
     theta = Solver(spanned, start, inner).run(_EPOCHS)
     shares = torch.linalg.solve_triangular(factor.T.double(), feature_part(theta).T, upper=True)
