@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MANY_COLUMNS = 30
+_FEW_ROWS = 20  # which go through Python's objects sooner than pandas hands out each column
+_NUMBERS = {"float64": pl.Float64, "int64": pl.Int64}
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
@@ -29,16 +31,32 @@ def from_pandas(
     A categorical that is named in `labels` keeps the types of its values.
     """
     names = unique_names([str(name) for name in data.columns])
-    columns = _plain_columns(data, names) if len(data) < len(names) > _MANY_COLUMNS else {}
+    columns: dict[int, pl.Series] = {}
+    if 0 < len(data) <= _FEW_ROWS:
+        columns = _short_columns(data, names)
+    elif len(data) < len(names) > _MANY_COLUMNS:
+        columns = _plain_columns(data, names)
     others = [at for at in range(len(names)) if at not in columns]
     orders = {}
-    rest = data.iloc[:, others] if columns else data
-    for at, (_, column) in zip(others, rest.items(), strict=True):
+    rest = data.iloc[:, others] if columns and others else data
+    for at, (_, column) in zip(others, rest.items(), strict=False):
         name = names[at]
         columns[at] = from_column(column, keep_type=name in labels).alias(name)
         if (order := declared_order(column)) is not None:
             orders[name] = order
     return pl.DataFrame([columns[at] for at in range(len(names))]), orders
+
+
+def _short_columns(data: "pd.DataFrame", names: list[str]) -> dict[int, pl.Series]:
+    """Return the columns of plain numbers and of text by position, from one copy of the cells."""
+    columns = {}
+    by_column = data.to_numpy(object).T.tolist()
+    for at, (dtype, cells) in enumerate(zip(data.dtypes.tolist(), by_column, strict=True)):
+        if (kind := str(dtype)) in _NUMBERS:
+            columns[at] = pl.Series(names[at], cells, _NUMBERS[kind])
+        elif kind in ("object", "str"):
+            columns[at] = from_objects(cells).alias(names[at])
+    return columns
 
 
 def _plain_columns(data: "pd.DataFrame", names: list[str]) -> dict[int, pl.Series]:
@@ -56,6 +74,9 @@ def from_objects(cells: Sequence[object]) -> pl.Series:
     types = set(map(type, cells)) - {type(None)}
     if types == {str}:
         return pl.Series(cells, dtype=pl.String)
+    # pandas marks a missing text with NaN, which is the one value that differs from itself.
+    if types == {str, float} and not any(type(cell) is float and cell == cell for cell in cells):
+        return pl.Series([cell if cell == cell else None for cell in cells], dtype=pl.String)
     cells = [_plain(cell) for cell in cells]
     types = set(map(type, cells)) - {type(None)}
     if types == {int, float}:
@@ -90,20 +111,11 @@ def from_column(column: "pd.Series", *, keep_type: bool) -> pl.Series:
         levels, codes = _levels(column)
         text = _as_text(levels)
         return text.cast(pl.Enum(text.drop_nulls().unique().sort())).gather(codes)
-    if _is_plain_text(column):
+    if dtype.name in ("str", "string"):
         import pyarrow as pa  # here, as polars' frames do not need it; pandas has loaded it
 
         return pl.Series(pa.array(column, pa.large_string(), from_pandas=True))
-    return from_objects(column.astype(object).to_numpy(na_value=None).tolist())
-
-
-def _is_plain_text(column: "pd.Series") -> bool:
-    """pandas also takes an enum's members for text, and gaps that Arrow does not know."""
-    from pandas.api.types import infer_dtype
-
-    if infer_dtype(column) != "string":
-        return False
-    return column.dtype != object or set(map(type, column.to_numpy())) <= {str, float, type(None)}
+    return from_objects(column.astype(object).to_numpy().tolist())
 
 
 def _levels(column: "pd.Series") -> tuple[list[object], np.ndarray]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import polars as pl
@@ -32,6 +32,7 @@ STREAM_CELLS = 2**25  # and so do text files of more cells, however short those 
 ROW_NAMES = "(row names)"  # the first column of a table whose header does not name it
 UNNAMED = "(column "  # and then its place
 _BITS_AS_SPACES = str.maketrans("01", " \N{EN SPACE}")
+_SHARED_CELLS = 2**17  # fewer are coded before the other cores would have started
 FEW_CELLS = 5000  # Python is through so few before a library has planned its work
 
 
@@ -288,7 +289,12 @@ def _few_texts(cells: list[str | None]) -> tuple[list[str | None], np.ndarray]:
 def coded_texts(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     """The different texts in no fixed order, and each cell's index among them, or null."""
     categories = pl.Categories.random()  # of our own, so that none is added to the caller's
-    coded = cells.cast(pl.Categorical(categories))
+    coding = pl.col("cells").cast(pl.Categorical(categories))
+    # The streaming engine shares a long column among the cores.
+    engine: Literal["streaming", "in-memory"] = (
+        "streaming" if len(cells) > _SHARED_CELLS else "in-memory"
+    )
+    coded = cells.to_frame("cells").lazy().select(coding).collect(engine=engine).to_series()
     return categories.to_series(), coded.to_physical()
 
 
