@@ -28,5 +28,19 @@ class Digits(lightning.LightningDataModule):
         return DataLoader(TensorDataset(self.x[1400:], self.y[1400:]), self.batch_size)
 
 
+class CLI(LightningCLI):
+    """Lightning 2.6 calls a method that jsonargparse 5 has renamed. Under 4, this adds nothing."""
+
+    def before_instantiate_classes(self):
+        if not hasattr(self.parser, "instantiate_classes"):
+            self.parser.instantiate_classes = self.parser.instantiate
+
+
 if __name__ == "__main__":
-    cli = LightningCLI(torchlogit.LogisticModule, Digits)
+    # Both of these fail under jsonargparse 5. The module saves its own arguments in any case.
+    cli = CLI(
+        torchlogit.LogisticModule,
+        Digits,
+        load_from_checkpoint_support=False,
+        save_config_callback=None,
+    )

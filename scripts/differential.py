@@ -206,7 +206,8 @@ def gap(case: Case, fitted: torchlogit.Classifier) -> float:
     x, y = torch.tensor(case.x, dtype=torch.float64), torch.tensor(case.y)
     weights = torch.tensor(case.weights / case.weights.sum())
     varying = x.amin(0) < x.amax(0)
-    deviation = (weights @ (x - weights @ x).square()).sqrt().where(varying & case.standardize, 1)
+    scaled = (varying if case.intercept else x.any(0)) & case.standardize
+    deviation = (weights @ (x - weights @ x * case.intercept).square()).sqrt().where(scaled, 1)
     centre = x.median(0).values * case.intercept
     x, weight = (x - centre) / deviation, fitted.weight * deviation
     unreachable = 0.0  # the part of the penalty that no row feels

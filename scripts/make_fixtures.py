@@ -38,7 +38,7 @@ KINDS = {
     ),
     "multilabel": (table, None, {"target": ["first", "large"], "threshold": [0.3, 0.6], **common}),
     "nested": (table, None, {"target": "kind", "multiclass": [["a", "c"], "b"], **common}),
-    "softmax": (x, y, {"weight_decay": 0, "cluster": np.arange(120) % 10, "class_weight": {1: 3}}),
+    "softmax": (x, y, {"weight_decay": 0, "cluster": np.arange(120) % 30, "class_weight": {1: 3}}),
     "ovr": (x.astype(np.float32), y, {"multiclass": "ovr", "solver": "adam"}),
     "general": (
         table.with_columns(trials=5, prior=x[:, 2], wins=pl.Series(y + 1)),
@@ -61,6 +61,12 @@ KINDS = {
         None,
         {"formula": "first ~ spline(size, 3) * large + bins(dose, 3) + poly(log(dose), 2):colour"},
     ),
+    "aliased": (
+        table.with_columns(twice=2 * pl.col("size"), pair=np.arange(120) // 2),
+        None,
+        {"formula": "first ~ size + twice", "weight_decay": 0, "groups": "pair"},
+    ),
+    "labels": (table, None, {"target": ["first", "large"], "weight_decay": "auto", **common}),
     "survey": (x, y == 1, {"weight_decay": 0, "sample_weight": 1.5 + x[:, 2] ** 2}),
     "soft": (x, np.exp(x) / np.exp(x).sum(1)[:, None], {"soft": True, "classes": ["c", "b", "a"]}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),

@@ -9,7 +9,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 import torch
 from pytest import approx
-from scipy import special
+from scipy import linalg, special, stats
 from support import ROOT, curved_table, problem
 
 import torchlogit
@@ -37,13 +37,32 @@ def assert_as_statsmodels(fitted, peer, data, errors=None):
     order = in_our_order(peer, fitted)
     expected = peer.cov_params().to_numpy()[np.ix_(order, order)]
     assert fitted.covariance_of(errors) == approx(expected, rel=1e-6, abs=0)
-    expected = peer.get_prediction(data).summary_frame(alpha=0.1)
-    found = fitted.predict_interval(data, 0.9, errors=errors).to_numpy()
-    assert found == approx(expected[["predicted", "ci_lower", "ci_upper"]].to_numpy(), rel=1e-6)
-    tests = peer.wald_test_terms(scalar=True).table
+    clustered = stats.t(data["school"].nunique() - 1) if errors == "cluster" else None
+    odds = peer.get_prediction(data, which="linear")
+    reach = (clustered or stats.norm).ppf(0.95) * odds.se
+    expected = special.expit(odds.predicted[:, None] + np.outer(reach, [0, -1, 1]))
+    assert fitted.predict_interval(data, 0.9, errors=errors).to_numpy() == approx(
+        expected, rel=1e-6
+    )
+
+    # As `car::Anova` has it: the part of a term's hypothesis that is conjugate to its relatives'.
+    slices, covariance = peer.model.data.model_spec.term_name_slices, peer.cov_params().to_numpy()
+    units = np.eye(len(covariance))
     for term, *numbers in fitted.anova(errors).iter_rows():
-        expected = tests.loc[term, ["df_constraint", "statistic", "pvalue"]].to_list()
-        assert numbers == approx(expected, rel=1e-6, abs=0)
+        wider = [
+            units[at] for name, at in slices.items() if {*term.split(":")} < {*name.split(":")}
+        ]
+        hypothesis = np.vstack([units[slices[term]], *wider])
+        if wider:
+            conjugate = linalg.null_space(np.vstack(wider) @ covariance @ hypothesis.T)
+            hypothesis = conjugate.T @ hypothesis
+        size, statistic = len(hypothesis), peer.wald_test(hypothesis, scalar=True).statistic
+        p = (
+            stats.f.sf(statistic / size, size, *clustered.args)
+            if clustered
+            else stats.chi2.sf(statistic, size)
+        )
+        assert numbers == approx([size, statistic, p], rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("errors", ["classical", "robust", "cluster"])
@@ -79,7 +98,7 @@ def test_public_tables_agree_with_statsmodels(public_data, file, formula, flag):
 def test_margins_follow_a_column_through_all_its_terms():
     data = DATA.assign(w=1 + DATA["k"], o=DATA["k"] / 5)
     formula = "y ~ spline(x, 3) * b + x:log(z) + sqrt(z) + bins(school, 2)"
-    fitted = fit(formula, data, sample_weight="w", offset="o")
+    fitted = fit(formula, data, sample_weight="w", survey=False, offset="o")
     found = fitted.margins(data)
     assert found["term"].to_list() == ["x", "b=s", "b=t", "z", "school=(19.5, inf]"]
 

@@ -81,7 +81,7 @@ def test_any_logits_get_the_full_table(classes):
 
 def test_logits_beside_a_matrix_of_labels_are_multilabel():
     logits, y = overconfident(3)
-    found = metrics.evaluate(logits, F.one_hot(y), threshold=0.9, intervals=True)
+    found = metrics.evaluate(logits, F.one_hot(y), soft=False, threshold=0.9, intervals=True)
     assert found["f1"] == approx(
         peer.f1_score(F.one_hot(y), logits.sigmoid() > 0.9, average="macro")
     )

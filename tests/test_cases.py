@@ -73,7 +73,7 @@ def test_class_weights_move_decisions_and_leave_probabilities_true():
 def test_row_weights_equal_repeated_rows_and_zero_equals_absent(g, scale):
     x, y = np.vstack([g[0], [[1000]]]), [*g[1], 0]
     weights = scale * np.array([2, 1, 1, 1, 1, 3, 1, 1, 0])
-    fitted = plain_fit(x, y, sample_weight=weights)
+    fitted = plain_fit(x, y, sample_weight=weights, survey=False)
     assert coefficients(fitted) == close([-math.log(4), math.log(20)])
     assert fitted.summary()["se"][1] == close(1.5652475842 / math.sqrt(scale))
     penalised = plain_fit(x, y, sample_weight=weights, weight_decay=0.125)

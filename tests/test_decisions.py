@@ -120,7 +120,8 @@ def test_an_order_that_puts_no_after_yes_does_not_name_a_goals_class():
 def test_a_rate_with_no_mistakes_has_the_exact_binomial_interval(weight, copies):
     x, y = np.arange(50.0)[:, None], np.arange(50) >= 30
     weights = None if weight is None else np.full(50, weight)
-    found = torchlogit.fit(x, y).evaluate(x, y, sample_weight=weights, intervals=0.9)["intervals"]
+    how = {"sample_weight": weights, "survey": False if copies > 1 else None}
+    found = torchlogit.fit(x, y).evaluate(x, y, intervals=0.9, **how)["intervals"]
     counts = {"recall": (20, 20), "precision": (20, 20), "fpr": (0, 30), "accuracy": (50, 50)}
     for name, (hits, trials) in counts.items():
         exact = binomtest(hits * copies, trials * copies).proportion_ci(0.9)
@@ -208,7 +209,7 @@ def test_evaluate_equals_scikit_learns_metrics(classes, multiclass):
 def test_bootstrap_intervals_have_the_binomial_width(weight):
     x, y = problem(1000)
     results = torchlogit.fit(x, y).evaluate(
-        x, y, intervals=True, sample_weight=weight and [weight] * 1000
+        x, y, intervals=True, sample_weight=weight and [weight] * 1000, survey=False
     )
     accuracy, (low, high) = results["accuracy"], results["intervals"]["accuracy"]
     assert low < accuracy < high

@@ -67,6 +67,7 @@ SURVEY = {"x": ROW * 7 % 11, "y": ROW * 5 % 7 > 2, "w": 100 + ROW * 13 % 17 * 10
         ({"cluster": ROW % 8}, [0.4354659111931, 0.0949195876565]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:With only 8 clusters")
 def test_survey_weights_give_the_errors_of_rs_svyglm(options, errors):
     options = {"target": "y", "sample_weight": "w", "weight_decay": 0, **options}
     fitted = torchlogit.fit(SURVEY, **options)
@@ -82,7 +83,10 @@ def test_survey_weights_give_the_errors_of_rs_svyglm(options, errors):
     whole = SURVEY | {"w": 2 * SURVEY["w"]}
     declared = torchlogit.fit(whole, **options, survey=True)
     assert declared.summary()["se"].to_list() == approx(errors, rel=1e-6)
-    assert torchlogit.fit(whole, **options).statistics["observations"] == whole["w"].sum()
+    assert (
+        torchlogit.fit(whole, **options, survey=False).statistics["observations"]
+        == whole["w"].sum()
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"firth": True}])
@@ -283,6 +287,11 @@ def test_a_value_that_cannot_be_used_is_refused(options):
         {"folds": 3, "weight_decay": "auto", "validation": 0.2},
         {"groups": np.arange(400) % 20},
         {"read": {"sheet": "a"}},
+        {"cluster": np.arange(400) % 20},
+        {"select": "accuracy"},
+        {"soft": True},
+        {"text": ["city"], "formula": "age"},
+        {"categorical": ["city"], "formula": "age"},
     ],
 )
 def test_an_option_with_no_effect_is_named(options):

@@ -172,3 +172,48 @@ def test_text_columns_are_refused_by_name():
     fitted = torchlogit.fit(mixed_table(), target="bought", text=["city"])
     with pytest.raises(torchlogit.ConfigError, match='cannot be exported to ONNX: "city"'):
         torchlogit.export_onnx(fitted, "model.onnx")
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.DataWarning")
+def test_a_selector_pairs_a_mixed_frames_columns_with_their_own_weights():
+    from sklearn.feature_selection import SelectFromModel
+
+    random = np.random.default_rng(0)
+    signal, groups = random.normal(size=300), random.choice(["u", "v"], 300)
+    frame = pl.DataFrame({"g": groups, "signal": signal, "row": np.arange(300)})
+    selector = SelectFromModel(LogisticClassifier(), max_features=1, threshold=-np.inf)
+    selector.fit(frame, signal + random.normal(size=300) > 0)
+    assert selector.get_feature_names_out().tolist() == ["signal"]
+
+
+def test_the_adapter_takes_scikit_learns_defaults_and_coefficients_set_by_hand():
+    from sklearn.linear_model import LogisticRegression
+
+    x, y = problem(100, 2)
+    ours = LogisticClassifier(**LogisticRegression(warm_start=True).get_params())
+    ours.coef_, ours.intercept_, ours.classes_ = np.array([[1.0, 0]]), np.zeros(1), np.arange(2)
+    assert ours.decision_function(x) == approx(x[:, 0])
+    assert ours.fit(x, y).coef_ == approx(LogisticRegression(tol=1e-10).fit(x, y).coef_, rel=1e-5)
+
+
+def test_onnx_knows_the_marks_that_mean_missing():
+    import onnxruntime
+
+    x, y = problem(120, 1)
+    rows = {
+        "x": np.where(np.arange(120) % 9, x[:, 0], -999),
+        "c": np.resize(["a", "b", "unk"], 120),
+    }
+    fitted = torchlogit.fit(rows, y, read={"missing": [-999, "unk"]})
+    torchlogit.export_onnx(fitted, "model.onnx")
+    found = onnxruntime.InferenceSession("model.onnx").run(
+        None, rows | {"c": rows["c"].astype(object)}
+    )
+    assert found[0] == approx(fitted.predict_proba(rows).numpy())
+
+
+def test_any_sequence_counts_as_a_list():
+    from collections import UserList
+
+    fitted = torchlogit.fit(*problem(), weight_decay=UserList([0.1]), classes=UserList([1, 0]))
+    assert (fitted.weight_decay, fitted.positive) == (0.1, 0)

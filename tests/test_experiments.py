@@ -91,3 +91,44 @@ def test_a_run_with_no_report_leaves_none_of_the_run_that_it_replaces(cli):
     assert sorted(file.name for file in Path("run").iterdir()) == [
         *("config.yaml", "history.csv", "metrics.json", "model.safetensors")
     ]
+
+
+def test_a_sweep_that_was_cut_short_goes_on(cli, monkeypatch):
+    from torchlogit.cli import runs
+
+    mixed_table().write_csv("rows.csv")
+    sweep = ["train", "rows.csv", "--target", "bought", "--report", "false", "--out", "grid"]
+    sweep += ["--sweep", "{seed: [0, 1, 2]}"]
+    seeds, fit = [], runs.fit_labelled
+
+    def interrupted(data, run, *rest, **how):
+        seeds.append(run.seed)
+        if run.seed and seeds.count(run.seed) == 1:
+            raise KeyboardInterrupt
+        return fit(data, run, *rest, **how)
+
+    monkeypatch.setattr(runs, "fit_labelled", interrupted)
+    assert [cli(*sweep)[0], cli(*sweep)[0]] == [130, 130]
+    before = Path("rows.csv").read_bytes()
+    mixed_table(seed=1).write_csv("rows.csv")
+    assert "already has" in cli("train", "--resume", "grid")[2]
+    Path("rows.csv").write_bytes(before)
+    assert cli("train", "--resume", "grid")[0] == 0
+    assert seeds == [0, 1, 1, 2, 2] and len(list(Path("grid").iterdir())) == 3
+    assert "already has" in cli(*sweep)[2]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["export", "model"],
+        ["evaluate", "model", "rows.csv", "--report"],
+        ["threshold", "model", "rows.csv", "--threshold", "f1", "--out"],
+    ],
+)
+def test_no_command_replaces_a_file_of_another_kind(cli, words):
+    mixed_table().write_csv("rows.csv")
+    Path("other.csv").write_text("kept")
+    torchlogit.fit("rows.csv", target="bought").save("model")
+    assert "exists, and is no" in cli(*words, "other.csv")[2]
+    assert Path("other.csv").read_text() == "kept"

@@ -72,7 +72,7 @@ def test_tied_knots_are_rs_and_a_weight_counts_as_rows():
     rows = pl.DataFrame({"x": x, "y": y})
     counted = rows.group_by("x", "y").len()
     for data, weights in ((rows, None), (counted, "len")):
-        fitted = fit("y ~ spline(x, 4)", data, weight_decay=0, sample_weight=weights)
+        fitted = fit("y ~ spline(x, 4)", data, weight_decay=0, sample_weight=weights, survey=False)
         assert fitted.statistics["deviance"] == approx(56.5060525806)
 
 
@@ -98,7 +98,7 @@ def test_an_unpenalised_design_has_full_rank_and_spans_all_its_cells(seed):
         ("y~x:a+A:X+x", ["x", "x:a"]),
         ("y ~ . - X - b - c - k + log(`x`)", ["z", "a", "log(x)"]),
         ("y ~ (a + b + x)^2 - a:b", ["a", "b", "x", "a:x", "b:x"]),
-        ("y ~ 0 + x + x:(a + 1)", ["x", "x:a"]),
+        ("y ~ x + x:(a + 1) + 0", ["x", "x:a"]),
         ("y ~ bins(log( z ), count = 3) + poly(x,2)", ["bins(log(z), 3)", "poly(x, 2)"]),
     ],
 )

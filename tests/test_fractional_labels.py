@@ -194,7 +194,7 @@ def test_log_loss_of_fractions_equals_torchs_losses():
     logits, shares = 80 * logits - 40, soft / soft.sum(1, keepdim=True)
     bce = F.binary_cross_entropy_with_logits
     assert metrics.log_loss(logits[:, 0], soft[:, 0]) == approx(bce(logits[:, 0], soft[:, 0]))
-    assert metrics.log_loss(logits, shares) == approx(bce(logits, shares))
+    assert metrics.log_loss(logits, shares, soft=False) == approx(bce(logits, shares))
     assert metrics.log_loss(logits, shares, soft=True) == approx(F.cross_entropy(logits, shares))
     assert metrics.log_loss([0.0, 0.0], [0.3, 0.6]) == approx(math.log(2))
     assert metrics.log_loss([[0, 0, -math.inf]], [[0.5, 0.5, 0]], soft=True) == approx(math.log(2))
@@ -236,9 +236,9 @@ def test_swapped_arguments_are_caught_unless_soft_is_given(metric, labels):
         (metrics.f1, [0, 1], [0.3, 1], {}, "needs hard labels; Classifier.evaluate"),
         (metrics.accuracy, [[0, 1]], [[0.3, 1]], {}, "needs hard labels; Classifier.evaluate"),
         (metrics.brier, [1.0, 1.0], [0.2, 0.9], {}, "The order is"),
-        (metrics.brier, [0.2, 0.9], [0.3, 1.5], {}, "or a fraction between, but has 1.5"),
-        (metrics.brier, [0.2, 0.9], [0.3, math.nan], {}, "NaN at row 1"),
-        (metrics.log_loss, [[1.0, 2, 3]], [0.5], {}, "indices from 0 to 2"),
+        (metrics.brier, [0.2, 0.9], [0.3, 1.5], {}, "or a probability between, not 1.5"),
+        (metrics.brier, [0.2, 0.9], [math.nan] * 2, {}, "no labelled rows"),
+        (metrics.log_loss, [[1.0, 2, 3]], [0.5], {}, "index from 0 to 2"),
         (metrics.log_loss, [[1.0, 2]], [[0.5, 0.7]], {"soft": True}, "add up to 1"),
         (metrics.log_loss, [[1.0, 2]], [[1, math.nan]], {"soft": True}, "NaN at row 0"),
     ],

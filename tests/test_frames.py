@@ -125,7 +125,9 @@ def orders_of(data):
 @pytest.mark.parametrize("order", [SIZES, [3, 1, 2], [2.5, 0.5], [True, False]])
 def test_an_ordered_pandas_categorical_declares_its_order_in_its_own_types(order):
     ordered = pd.Categorical(order[1:], order, ordered=True)
-    frame = pd.DataFrame({"ordered": ordered, "unordered": ordered.as_unordered()})
+    frame = pd.DataFrame(
+        {"ordered": ordered, "unordered": pd.Categorical(order[1:], sorted(order))}
+    )
     assert list(orders_of(frame)) == ["ordered"]
     for found in (orders_of(frame)["ordered"], *map(declared_order, (ordered, frame["ordered"]))):
         assert [(type(each), each) for each in found] == [(type(each), each) for each in order]

@@ -12,7 +12,6 @@ import torch
 from pytest import approx
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 from support import coefficients, mixed_table, plain_fit, problem
 from torch import nn
 from torch.nn import functional as F
@@ -120,7 +119,7 @@ def test_no_intercept_equals_scikit_learn_with_a_constant_and_a_far_column(store
 
 def test_with_no_intercept_columns_are_scaled_but_not_centred():
     x = np.c_[X * [1, 100, 0.01, 1] + 2, np.ones(300)]
-    scaled = StandardScaler(with_mean=False).fit_transform(x)
+    scaled = x / np.sqrt(np.mean(x**2, 0))
     peer = LogisticRegression(fit_intercept=False, **CONVERGED).fit(scaled, Y)
     fitted = torchlogit.fit(x, Y, intercept=False)
     assert fitted.predict_proba(x).numpy() == approx(peer.predict_proba(scaled), abs=1e-7)
@@ -365,7 +364,8 @@ def test_the_last_of_two_declared_classes_is_positive(cli):
     labels = pd.Categorical(np.where(Y, "case", "control"), ["control", "case"], ordered=True)
     assert torchlogit.fit(X, labels, threshold="f1").positive == "case"
     assert torchlogit.fit(X, labels, positive="control").positive == "control"
-    assert torchlogit.fit(X, labels.as_unordered()).positive == "control"
+    assert torchlogit.fit(X, labels.as_unordered()).positive == "case"
+    assert torchlogit.fit(X, np.asarray(labels)).positive == "control"
     pl.DataFrame({"x": X[:, 0], "y": Y}).write_csv("rows.csv")
     cli("train", "rows.csv", "--target", "y", "--classes", "[1, 0]", "--out", "run")
     assert torchlogit.load("run").classes == [1, 0]
@@ -442,7 +442,11 @@ def test_a_run_on_counts_scores_its_holdout_by_trials(cli):
     ("y", "options", "message"),
     [
         (Y3, {"offset": OFFSET}, "one logit of two classes"),
-        (Y, {"offset": np.where(GAPS, np.nan, 0)}, r"row 0 \(from 0\): offset is missing"),
+        (
+            Y,
+            {"offset": np.where(GAPS, np.nan, 0)},
+            r"row 0 \(from 0\): an offset must be a finite number, not missing",
+        ),
         (Y, {"offset": OFFSET[:5]}, "300 rows, but offset has 5"),
         (Y, {"offset": "prior"}, "names a column"),
         (Y, {"offset": OFFSET, "validation": (X, Y)}, "trained with an offset"),

@@ -28,7 +28,7 @@ CLUSTERS = np.arange(400) % 23
     [
         ("classical", {}),
         ("robust", {"cov_type": "HC0"}),
-        ("cluster", {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}}),
+        ("cluster", {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}, "use_t": True}),
     ],
 )
 def test_a_saved_models_summary_equals_statsmodels(errors, peer):

@@ -188,8 +188,8 @@ def test_what_cannot_be_split_is_refused():
         torchlogit.fit(data, target="bought", split_by="city", validation=0.2)
     with pytest.raises(DataError, match='"age": split_by is missing'):
         torchlogit.fit(data, target="bought", split_by="age", validation=0.2)
-    with pytest.raises(ConfigError, match="takes no split_by"):
-        torchlogit.cross_validate(data, target="bought", split_by="income")
+    with pytest.raises(DataError, match="no period of split_by has every class before it"):
+        torchlogit.cross_validate(data, target="bought", split_by=np.zeros(len(data)))
 
 
 def test_groups_that_all_span_the_latest_rows_and_an_init_that_knows_the_folds_are_refused():

@@ -360,3 +360,31 @@ def test_the_lightning_cli_config_trains_and_its_checkpoint_opens(monkeypatch):
     assert cli.trainer.callback_metrics["val_accuracy"] > 0.85
     loaded = LogisticModule.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
     assert loaded.metrics == cli.model.metrics
+
+
+def test_a_reused_early_stopping_starts_afresh():
+    def best_weights(signal, stopper):
+        rows = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+        batches = DataLoader([(rows, (rows @ signal > rows[:, 3]).long())], batch_size=None)
+        head = LogisticModule(4, lr=0.1)
+        torch.nn.init.zeros_(head.model.linear.weight)
+        torch.nn.init.zeros_(head.model.linear.bias)
+        trainer(max_epochs=3, callbacks=[stopper]).fit(head, batches, batches)
+        return head.to_classifier().weight
+
+    used, weak = torchlogit.EarlyStopping(2), torch.tensor([0.0, 0.3, 0, 1])
+    best_weights(torch.tensor([9.0, 0, 0, 0]), used)
+    assert best_weights(weak + 0.01, used).equal(
+        best_weights(weak + 0.01, torchlogit.EarlyStopping(2))
+    )
+
+
+def test_row_numbers_are_not_taken_for_weights():
+    rows, labels = torch.ones(4, 3), torch.tensor([0, 1, 0, 1])
+    counted, indexed = LogisticModule(3), LogisticModule(3)
+    with pytest.raises(torchlogit.DataError, match="as row numbers are"):
+        for numbers in torch.arange(40).split(4):
+            counted.training_step((rows, labels, numbers % 5))
+            counted.training_step((rows, labels, numbers.float()))
+            indexed.training_step((rows, labels, numbers))
+    assert numbers[-1] == 11

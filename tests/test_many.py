@@ -126,8 +126,8 @@ def spoilt(name, place, value):
     [
         (spoilt("x", (1, 5, 2), np.nan), DataError, "Fit 1 .*row 5, column 2.* is NaN"),
         (spoilt("y", 2, 1), DataError, "Fit 2 .*fewer than two classes"),
-        (spoilt("y", (2, 3), 0.5), DataError, "Fit 2, row 3 .*class index"),
-        (spoilt("sample_weight", (1, 0), -1), DataError, "Fit 1, row 0 .*0 or more"),
+        (spoilt("y", (2, 3), 1.5), DataError, "fit 2, row 3 .*class index"),
+        (spoilt("sample_weight", (1, 0), -1), DataError, "fit 1, row 0 .*0 or more"),
         (spoilt("sample_weight", 1, 0), DataError, "Fit 1 .*fewer than two classes"),
         (spoilt("x", 0, 0) | {"weight_decay": [1, 2]}, DataError, "weight_decay has 2"),
         (spoilt("x", 0, 0) | {"y": np.zeros((3, 19))}, DataError, "the 20 rows of x"),
@@ -223,3 +223,42 @@ def test_few_shot_scores_no_row_that_it_fitted():
     assert table["accuracy"][0] == approx(0.25, abs=0.06)
     with pytest.raises(ConfigError, match="only 0 of the classes have more than 5 rows"):
         torchlogit.few_shot(x, y)
+
+
+def test_rows_whose_sizes_differ_too_much_for_the_batch_are_fitted_alone():
+    """The ridge that lets wide rows be factored would here be as large as the small rows."""
+    x, y = problems(2, 12, 40, 2)
+    x[:, 0, 0] = 1e7
+    many = torchlogit.fit_many(x, y, weight_decay=1e-3, standardize=False)
+    alone = torchlogit.fit(x[0], y[0], weight_decay=1e-3, standardize=False)
+    assert many[0].predict_proba(x[0]) == approx(alone.predict_proba(x[0]), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torchlogit.fit_many(np.eye(2, 9000), [0, 1], num_classes=10_000),
+        lambda: torchlogit.fit_many(np.eye(2, 9000), [0, 1], weight_decay=[1.0] * 50_000),
+        lambda: torchlogit.few_shot(np.eye(8), np.arange(8) % 2, 1, 2, episodes=10**9),
+        lambda: torchlogit.fit(
+            dict(zip("abc", np.random.default_rng(0).random((3, 1000)), strict=True)),
+            np.arange(1000) % 2,
+            formula="spline(a, 100):spline(b, 100):spline(c, 100)",
+        ),
+    ],
+)
+def test_small_arguments_that_would_fill_the_memory_are_refused(call):
+    with pytest.raises(torchlogit.TorchlogitError, match="limit|from 2 to"):
+        call()
+
+
+@pytest.mark.parametrize("shape", [(12,), (12, 3)])
+def test_gradients_reach_soft_labels(shape):
+    random = torch.Generator().manual_seed(0)
+    x, scores = (torch.randn(size, generator=random).double() for size in ((12, 2), shape))
+
+    def fit(scores):
+        y = scores.sigmoid() if len(shape) == 1 else scores.softmax(1)
+        return torchlogit.differentiable_fit(x, y, soft=True)
+
+    assert torch.autograd.gradcheck(fit, [scores.requires_grad_()], fast_mode=True)

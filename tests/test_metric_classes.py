@@ -129,3 +129,10 @@ def test_classes_take_soft_labels_and_unlabelled_cells():
     known = shares > 0.1
     found = over_batches(ours.LogLoss(), logits, actual.double().where(known, math.nan))
     assert found == approx(log_loss(logits[known], actual[known], "binary").item())
+
+
+def test_the_classes_say_which_way_is_better_and_take_torchmetrics_keywords():
+    from torchlogit.torchmetrics import F1, LogLoss
+
+    assert (F1.higher_is_better, LogLoss.higher_is_better) == (True, False)
+    assert not F1(sync_on_compute=False, average="macro").sync_on_compute

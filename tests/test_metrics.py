@@ -124,13 +124,12 @@ def test_a_weight_of_two_is_the_row_twice_and_zero_is_no_row(seed, task):
     scores = [
         "auroc",
         "average_precision",
-        "log_loss",
         "brier",
         "prediction_bias",
         "calibration_error",
         "bias_by_bucket",
     ]
-    for names, predicted in ((decisions, decided), (scores, p)):
+    for names, predicted in ((decisions, decided), (scores, p), (["log_loss"], p - 0.5)):
         for metric in (getattr(metrics, name) for name in names):
             repeated = (each.repeat_interleave(weights, 0) for each in (predicted, actual))
             same(metric(predicted, actual, sample_weight=weights), metric(*repeated))
@@ -203,8 +202,8 @@ def test_undefined_is_nan_and_a_constant_predictor_has_no_correlation():
         (metrics.accuracy, [math.nan, 1], [0, 1], "NaN at row 0"),
         (metrics.auroc, [0.2, 0.9], [0, 1, 1], "2 predictions, but actual has 3"),
         (metrics.auroc, [0, 1], [0.2, 0.9], "must hold 0 or 1"),
-        (metrics.log_loss, [1.0, 2.0], [-1, 1], "must hold 0 or 1, but has -1"),
-        (metrics.log_loss, [[1.0, 2, 3]], [3], "indices from 0 to 2"),
+        (metrics.log_loss, [1.0, 2.0], [-1, 1], "row 0 .*must be 0 or 1, not -1"),
+        (metrics.log_loss, [[1.0, 2, 3]], [3], "index from 0 to 2"),
     ],
 )
 def test_bad_input_is_refused(metric, predicted, actual, message):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from copy import deepcopy
 from pathlib import Path
 
 import polars as pl
@@ -45,7 +46,7 @@ def test_a_model_comes_back_whole(saved):
 
 
 @pytest.mark.parametrize(
-    "labels", [[False, True], [-1, 7], [0.5, 1.5], ["1", "no"], ["<b>", "é\n"]]
+    "labels", [[False, True], [-1, 7], [0.5, 1.5], ["1", "nine"], ["<b>", "é\né"]]
 )
 def test_labels_keep_their_type(labels):
     x, y = problem()
@@ -67,7 +68,7 @@ def test_models_from_every_released_format_open_and_agree(file):
         expected["probabilities"], abs=1e-12
     )
     assert loaded.predict(data).tolist() == expected["predictions"]
-    assert loaded.summary()["se"].to_list() == approx(expected["se"])
+    assert loaded.summary()["se"].to_list() == approx(expected["se"], nan_ok=True)
     assert (loaded.feature_names, loaded.threshold) == (expected["features"], expected["threshold"])
 
 
@@ -82,7 +83,7 @@ def test_the_current_format_has_fixtures():
         (lambda content: b"", "damaged"),
         (lambda content: content[:-2] + bytes([content[-2] ^ 1]) + content[-1:], "checksum"),
         (lambda content: content.replace(b"Oslo", b"Osla"), "checksum"),
-        (lambda content: content.replace(b'version\\": 4', b'version\\": 9'), "version 9.*Upgrade"),
+        (lambda content: content.replace(b'version\\": 5', b'version\\": 9'), "version 9.*Upgrade"),
         (lambda content: safetensors.torch.save({"a": torch.ones(1)}), "not a torchlogit model"),
     ],
 )
@@ -103,3 +104,34 @@ def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(saved, monkeypat
     with pytest.raises(torchlogit.TorchlogitError, match="No space left"):
         saved.save("model.safetensors")
     assert [file.read_bytes() for file in Path().iterdir()] == [before]
+
+
+def edits_of(value):
+    """Yield copies with one part taken out, or given another type."""
+    yield from (None, "text", [])
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield {other: each for other, each in value.items() if other != key}
+            yield from (value | {key: edit} for edit in edits_of(part))
+    elif isinstance(value, list) and value:
+        yield value[1:]
+        yield from ([edit, *value[1:]] for edit in edits_of(value[0]))
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+def test_a_file_that_was_edited_and_signed_again_works_or_gives_our_error(monkeypatch):
+    from torchlogit.classifier import model_file
+
+    rows = mixed_table(60)
+    torchlogit.fit(rows, formula="bought ~ city + spline(income, 2)", weight_decay=0).save("model")
+    tensors, model = model_file.read("model")
+    refused = 0
+    for edited in edits_of(model):
+        monkeypatch.setattr(model_file, "read", lambda _, own=edited: (tensors, deepcopy(own)))
+        try:
+            loaded = torchlogit.load("model")
+            loaded.predict(rows[:2])
+            loaded.summary()
+        except torchlogit.TorchlogitError:
+            refused += 1
+    assert refused > 200

@@ -392,3 +392,47 @@ def test_a_mask_that_only_an_inner_module_sees_is_found():
     together, _ = torchlogit.extract(model, [F.pad(padded(TEXTS, "right"), (0, 1))], **how)
     apart, _ = torchlogit.extract(model, [text[None] for text in TEXTS], **how)
     torch.testing.assert_close(together, apart)
+
+
+class Turning(nn.Module):
+    """It puts the tokens first, as torch's recurrent layers do by default."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.after, self.idle = nn.LSTM(3, 5), nn.Tanh(), nn.Dropout()
+
+    def forward(self, x):
+        return self.after(self.lstm(x.transpose(0, 1))[0])[-1]
+
+
+@pytest.mark.parametrize("tokens", [6, 9])
+def test_a_layer_that_puts_the_tokens_first_is_pooled_over_them(tokens):
+    network, x = Turning(), torch.randn(6, tokens, 3)
+    features, _ = torchlogit.extract(network, [x], layers="lstm", pool="last")
+    assert features["lstm", "last"].tanh().allclose(network(x))
+    if tokens == len(x):
+        with pytest.raises(torchlogit.DataError, match="another batch size"):
+            torchlogit.extract(network, [x], layers="after", pool="last")
+    else:
+        features, _ = torchlogit.extract(network, [x], layers="*", pool="last")
+        assert list(features) == [("lstm", "last"), ("after", "last")]  # and none that never ran
+        assert features["after", "last"].allclose(network(x))
+
+
+def test_a_convolution_and_its_activation_are_pooled_over_their_places():
+    network, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU()), torch.randn(8, 2, 6)
+    features, _ = torchlogit.extract(network, [x], layers="*", pool="mean")
+    assert features["0", "mean"].allclose(network[0](x).mean(2))
+    assert features["1", "mean"].allclose(network(x).mean(2))
+
+
+def test_a_compiled_network_that_has_run_can_be_tapped():
+    network, x = (
+        nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 2)).eval(),
+        torch.randn(4, 5),
+    )
+    compiled = torch.compile(network, backend="eager")
+    with torch.no_grad():
+        compiled(x)
+    features, _ = torchlogit.extract(compiled, [x], layers="_orig_mod.1")
+    assert features["_orig_mod.1", None].allclose(network[:2](x))

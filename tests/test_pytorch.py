@@ -51,7 +51,7 @@ def test_the_modules_weighted_loss_does_not_depend_on_the_batch_size(size):
 
 @pytest.mark.parametrize(
     "batch",
-    [(X, F.one_hot(Y)), (X[:, :2], Y), (X, Y + 1), (X, Y, -torch.ones(300)), {"x": X, "y": Y}],
+    [(X, F.one_hot(Y, 4)), (X[:, :2], Y), (X, Y + 1), (X, Y, -torch.ones(300)), {"x": X, "y": Y}],
 )
 def test_the_module_refuses_a_malformed_batch(batch):
     with pytest.raises(torchlogit.DataError, match="must"):
@@ -112,7 +112,7 @@ def test_the_module_is_an_ordinary_layer(multiclass):
 
 
 @pytest.mark.parametrize(
-    "labels", [Y[:14] % 2, Y[:14], F.one_hot(Y[:14])], ids=["binary", "softmax", "multilabel"]
+    "labels", [Y[:14] % 2, Y[:14], 1 - F.one_hot(Y[:14])], ids=["binary", "softmax", "multilabel"]
 )
 def test_the_differentiable_fit_passes_gradcheck(labels):
     x = F.pad(X[:14, :2].double(), (0, 1), value=2.0).requires_grad_()  # with a constant column

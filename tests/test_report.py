@@ -186,7 +186,7 @@ def test_a_model_trained_elsewhere_has_no_learning_curves_and_no_known_penalty()
 
 def test_the_report_and_the_plots_take_the_keywords_of_evaluate():
     x, y = problem(width=2)
-    fitted, how = torchlogit.fit(x, y), {"sample_weight": 1 + y, "threshold": 0.3}
+    fitted, how = torchlogit.fit(x, y), {"sample_weight": 1 + y, "survey": False, "threshold": 0.3}
     results = fitted.evaluate(x, y, **how)
     torchlogit.write_report(fitted, x, y, path="report.html", **how)
     assert f'id="tp">{results["tp"]:g}<' in Path("report.html").read_text(encoding="utf-8")

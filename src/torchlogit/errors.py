@@ -84,9 +84,9 @@ def warn(category: type[TorchlogitWarning], message: str) -> None:
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    """Give none of our warnings, in this thread alone."""
-    token = _MUTED.set(True)
+def muted(condition: bool = True) -> Iterator[None]:
+    """Give none of our warnings, in this thread alone, if the condition holds."""
+    token = _MUTED.set(condition or _MUTED.get())
     try:
         yield
     finally:

@@ -48,7 +48,8 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
     existing calls run. They steer scikit-learn's solvers, and the optimum depends on none of them.
 
     A data frame with columns that are not numbers is encoded as `torchlogit.fit` would, and `text`
-    names those that hold sentences. `coef_` then follows `classifier_.feature_names`.
+    names those that hold sentences. scikit-learn pairs `coef_` with the columns, so there is one
+    only if each column gives one feature. Otherwise `feature_importances_` has a size for each.
 
     The fitted `torchlogit.Classifier` is `classifier_`; its labels are indices into `classes_`.
     """
@@ -108,6 +109,7 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         l2, l1 = self._strengths()
         keywords: FitKeywords = {
             "sample_weight": weights,
+            "survey": False,
             "weight_decay": l2 / total,
             "l1": l1 / total,
             "standardize": self.standardize,
@@ -118,13 +120,21 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         }
         self.classifier_ = _finite_fit(X, codes, keywords)
         dtype = np.float32 if self.classifier_.float32 else np.float64
-        self.coef_, self.intercept_ = (each.astype(dtype) for each in self._coefficients())
+        coef, self.intercept_ = (each.astype(dtype) for each in self._coefficients())
+        for stale in ("coef_", "feature_importances_"):
+            self.__dict__.pop(stale, None)
+        owners = self._columns_of_features(X)
+        if owners == list(range(X.shape[1])):
+            self.coef_ = coef
+        else:
+            self.feature_importances_ = np.bincount(owners, np.abs(coef).sum(0), X.shape[1])
         self.n_iter_ = np.array([len(self.classifier_.history)])
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        if isinstance(self.classifier_.encoder, ArrayEncoder):
+        # There is no `classifier_` if the user has set the coefficients without fitting.
+        if not hasattr(self, "classifier_") or isinstance(self.classifier_.encoder, ArrayEncoder):
             X = validate_data(self, X, accept_sparse="csr", reset=False)
             logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
         else:
@@ -155,6 +165,7 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         if self.penalty is None or math.inf == self.C:
             return 0.0, 0.0
         shares = {"l2": 0, "l1": 1, "elasticnet": self.l1_ratio or 0}
+        shares["deprecated"] = shares["elasticnet"]  # which is scikit-learn's own default
         share = shares[checked("penalty", checks.choice(*shares), self.penalty)]
         if self.l1_ratio and self.l1_ratio != share:
             warn(
@@ -177,9 +188,20 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
             suits = set(earlier.encoder.wanted()) <= set(getattr(X, "columns", ()))
         return earlier if suits else None
 
+    def _columns_of_features(self, X: Any) -> list[int]:
+        encoder = self.classifier_.encoder
+        if isinstance(encoder, ArrayEncoder):
+            return list(range(encoder.width))
+        from torchlogit.sources.table import unique_names  # which loads polars
+
+        places = {name: at for at, name in enumerate(unique_names([*map(str, X.columns)]))}
+        columns = [places[name] for name in encoder.term_names()]
+        return [columns[term] for term in encoder.owners()[: encoder.width].tolist()]
+
     def _table_logits(self, frame: Any) -> np.ndarray:
         """From `coef_` and `intercept_`, which users may have changed."""
-        coef = sparse.csr_array(self.coef_).toarray()  # whether or not it was sparsified
+        coef = self.coef_ if hasattr(self, "coef_") else self._coefficients()[0]
+        coef = sparse.csr_array(coef).toarray()  # whether or not it was sparsified
         encoder = self.classifier_.encoder
         with own_modes():
             weight, bias = (torch.tensor(v, dtype=torch.float64) for v in (coef, self.intercept_))

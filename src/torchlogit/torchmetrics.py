@@ -16,19 +16,25 @@ from torchlogit import metrics
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.metrics.inputs import as_actual, as_tensor, as_weights
 
+_FOR_METRIC = (
+    *("compute_on_cpu", "compute_with_cache", "sync_on_compute", "dist_sync_on_step"),
+    *("process_group", "dist_sync_fn", "distributed_available_fn"),
+)
+
 
 class _Kept(Metric):
-    """Keywords, such as `average`, go to the function."""
+    """Keywords such as `average` go to the function, and those such as `sync_on_compute` do not."""
 
     function: ClassVar[Callable[..., float | Tensor | metrics.ConfusionMatrix]]
     full_state_update = False
     is_differentiable = False
+    higher_is_better: bool | None = True
     predicted: list[Tensor]
     actual: list[Tensor]
     weights: list[Tensor]
 
     def __init__(self, **keywords: object) -> None:
-        super().__init__()
+        super().__init__(**{key: keywords.pop(key) for key in _FOR_METRIC if key in keywords})
         _, _, *known = inspect.signature(type(self).function).parameters
         for key in keywords:
             if key not in known:
@@ -78,6 +84,7 @@ class Recall(_Kept):
 
 class FPR(_Kept):
     function = metrics.fpr
+    higher_is_better = False
 
 
 class F1(_Kept):
@@ -90,6 +97,7 @@ class MCC(_Kept):
 
 class Confusion(_Kept):
     function = metrics.confusion_matrix
+    higher_is_better = None
 
 
 class AUROC(_Kept):
@@ -106,15 +114,19 @@ class TopKAccuracy(_Kept):
 
 class LogLoss(_Kept):
     function = metrics.log_loss
+    higher_is_better = False
 
 
 class Brier(_Kept):
     function = metrics.brier
+    higher_is_better = False
 
 
 class PredictionBias(_Kept):
     function = metrics.prediction_bias
+    higher_is_better = None
 
 
 class CalibrationError(_Kept):
     function = metrics.calibration_error
+    higher_is_better = False

@@ -1,5 +1,6 @@
 """The statistician's tables for a fitted model: coefficients, tests, intervals and margins."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,20 @@ import torch
 from torch import Tensor
 
 from torchlogit.classifier.contrasts import contrasts
-from torchlogit.errors import ConfigError, DataError, DataWarning, InferenceWarning, count, warn
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    InferenceWarning,
+    count,
+    listing,
+    warn,
+)
 from torchlogit.features.protocol import scoring_rows
-from torchlogit.inference.estimates import Estimates
+from torchlogit.inference.estimates import Estimates, are_estimable
 from torchlogit.inference.summary import coefficient_table, tails
 from torchlogit.metrics.bootstrap import USUAL_LEVEL
+from torchlogit.metrics.inputs import chosen
 from torchlogit.objective.coordinates import bias_first, feature_part, with_bias
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -25,6 +35,7 @@ if TYPE_CHECKING:
     from torchlogit.classifier.classifier import Classifier
 
 _KINDS = checks.choice("classical", "robust", "cluster")
+_MOMENT_ROUNDING = 1e-4  # relative, of a variance that was summed in float32
 _DENSE_ENTRIES = 2**22  # of rows at a time
 
 
@@ -94,10 +105,16 @@ class Analysis:
     def anova(self) -> pl.DataFrame:
         estimates, encoder = self.estimates, self.model.encoder
         owners = encoder.owners()[: encoder.width]
-        lines = [
-            (name, *estimates.wald_test((owners == at).nonzero()[:, 0]))
-            for at, name in enumerate(encoder.term_names())
-        ]
+        if self.model.caveat:
+            warn(InferenceWarning, self.model.caveat)
+        lost = feature_part(self._lost)
+        lines = []
+        for at, (name, wider) in enumerate(
+            zip(encoder.term_names(), encoder.containers(), strict=True)
+        ):
+            own, without = owners == at, torch.isin(owners, owners.new_tensor(wider))
+            freedom, *test = estimates.wald_test(own.nonzero()[:, 0], without.nonzero()[:, 0])
+            lines.append((name, freedom, *([math.nan] * 2 if lost[own].any() else test)))
         return pl.DataFrame(lines, ["term", "df", "statistic", "p"], orient="row")
 
     def intervals(self, source: Source, offsets: np.ndarray | None) -> pl.DataFrame:
@@ -115,7 +132,17 @@ class Analysis:
                 odds, errors = estimates.log_odds(x, logits)
                 reach = self.reach * errors
                 parts.append(torch.stack([odds, odds - reach, odds + reach], 2).sigmoid())
-        values = torch.cat(parts).flatten(0, 1).numpy()
+                parts[-1][~are_estimable(model.aliases, x[:, None], x.new_ones(len(x), 1))] = (
+                    math.nan
+                )
+        joined = torch.cat(parts)
+        if unknown := int(joined[:, 0, 0].isnan().sum()):
+            warn(
+                InferenceWarning,
+                f"{source.name}: {count(unknown, 'row')} cannot be estimated, as no training row "
+                "had such a combination of values.",
+            )
+        values = joined.flatten(0, 1).numpy()
         return self._by_class(pl.DataFrame(values, ["p", "low", "high"], orient="row"))
 
     def margins(
@@ -131,10 +158,10 @@ class Analysis:
             warn(InferenceWarning, model.caveat)
         effects, rows = average_effects(
             Linear(model.family, model.weight, model.bias),
-            varied(model.encoder, source),
+            varied(model.encoder, source, self._zero_or_one),
             offsets,
             weights,
-            gradients=estimates is not None,
+            gradients=estimates is not None or model.aliases is not None,
         )
         if not effects:
             raise DataError(f"{source.name} has no complete row with a number or a category.")
@@ -148,12 +175,22 @@ class Analysis:
         se = torch.full_like(effect, torch.nan)
         if estimates:
             se = torch.cat([estimates.errors(*each[1:]) for each in effects.values()])
+        terms = [name for name, each in effects.items() for _ in each.values]
+        if model.aliases is not None:
+            known = torch.cat(
+                [are_estimable(model.aliases, *each[1:]) for each in effects.values()]
+            )
+            effect[~known] = se[~known] = torch.nan
+            if unknown := dict.fromkeys(chosen(terms, ~known)):
+                warn(InferenceWarning, f"No margin can be estimated for {listing(unknown)}.")
+        if estimates:
+            lost = set(chosen(model.feature_names, feature_part(self._lost)))
+            se[torch.tensor([name in lost for name in terms])] = torch.nan
         columns = {"effect": effect, "se": se, "low": effect - self.reach * se}
         columns |= {
             "high": effect + self.reach * se,
             "p": tails(effect / se, self.level, self._freedom)[0],
         }
-        terms = [name for name, each in effects.items() for _ in each.values]
         table = pl.DataFrame({"term": terms} | {name: v.numpy() for name, v in columns.items()})
         return self._by_class(table if estimates else table.fill_nan(None))
 
@@ -177,12 +214,27 @@ class Analysis:
 
     @property
     def _freedom(self) -> float | None:
-        """For survey weights: the independent units less the parameters, as in R's svyglm."""
+        """Of Student's t: the clusters less one, as in Stata, or for a survey as in R's svyglm."""
         model = self.model
-        if not model.standard_errors or "classical" in model.standard_errors:
+        units = model.statistics.get("clusters" if self.errors == "cluster" else "observations")
+        if not model.standard_errors or units is None:  # older files did not count the clusters
             return None
-        units = model.statistics["clusters" if self.errors == "cluster" else "observations"]
-        return units - model.statistics["parameters"]
+        if "classical" not in model.standard_errors:
+            return units - model.statistics["parameters"]
+        return units - 1 if self.errors == "cluster" else None
+
+    @property
+    def _lost(self) -> Tensor:
+        """Which coefficients were estimated, but have no error of this kind. (features + 1,)"""
+        errors = self.model.standard_errors
+        return (errors[self.errors].isnan() & ~errors["robust"].isnan()).any(0)
+
+    @property
+    def _zero_or_one(self) -> list[bool]:
+        """Which features have the moments of a column of 0 and 1."""
+        means, variances = self.model.feature_means, self.model.feature_deviations.square()
+        alike = torch.isclose(variances, means * (1 - means), rtol=_MOMENT_ROUNDING, atol=0)
+        return (alike & (variances > 0)).tolist()
 
     def _by_class(self, table: pl.DataFrame) -> pl.DataFrame:
         """With a column for the class, if the table's lines go round the classes."""

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from torchlogit import limits
 from torchlogit.classifier import storage
 from torchlogit.classifier.layers import class_names, read_layer
-from torchlogit.classifier.scoring import logit_chunks, score, scoring_lanes, subgroups_of
+from torchlogit.classifier.scoring import (
+    logit_chunks,
+    sampling_of,
+    score,
+    scoring_lanes,
+    subgroups_of,
+)
 from torchlogit.classifier.thresholds import (
     chosen_rule,
     fixed_rule,
@@ -22,7 +28,7 @@ from torchlogit.classifier.thresholds import (
 from torchlogit.data.digests import source_digest
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.spec import DataSpec, require_binary_offset
-from torchlogit.errors import ConfigError, DataError, count, listing, quote
+from torchlogit.errors import ConfigError, DataError, MetricWarning, count, listing, quote, warn
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.matrix.sparse import Sparse
@@ -76,6 +82,9 @@ class Classifier:
     float32: bool = False  # whether `module` is
     intercept: bool = True  # without one, `bias` is zero
     covariances: dict[str, Tensor] = field(default_factory=dict)  # see inference/covariance.py
+    #: Changes of a weight and bias that move no training row's logit. (aliases, features + 1)
+    aliases: Tensor | None = None
+    label_penalties: list[float] = field(default_factory=list)  # where each label chose its own
     base_class: Label | None = None  # that `summary` measures a softmax against; else the first
     unpenalized: list[str] = field(default_factory=list)
     labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
@@ -213,13 +222,21 @@ class Classifier:
     ) -> dict[str, Any]:
         """Metrics on labelled data. `intervals` is True for 95% bootstrap intervals, or a level.
 
-        `by` is a column or vector, for each level of which `groups` has the same metrics.
+        The intervals resample whole `groups`. `by` is a column or vector, for each level of which
+        the result's `groups` has the same metrics.
         """
         level = None
         if intervals:
             level = USUAL_LEVEL if intervals is True else checked("intervals", _LEVEL, intervals)
         with own_modes():
-            return self.scored(data, y, threshold=threshold, **how).results(level)
+            scored = self.scored(data, y, threshold=threshold, **how)
+            if level and self.data_spec.has_units and scored.sampling.units is None:
+                warn(
+                    MetricWarning,
+                    "The training rows had groups, but these have none, so the intervals take "
+                    "each row to be independent. If they are not, pass groups.",
+                )
+            return scored.results(level)
 
     def choose_threshold(
         self, goal: Threshold, data: object, y: object = None, **how: Unpack[ScoringKeywords]
@@ -250,7 +267,7 @@ class Classifier:
         return self._analysis(errors).covariance()
 
     def anova(self, errors: str | None = None) -> "pl.DataFrame":
-        """A Wald test of each term, that all its coefficients are zero."""
+        """Test that each term's coefficients are zero, with the terms that contain it left out."""
         return self._analysis(errors).anova()
 
     def predict_interval(
@@ -282,7 +299,7 @@ class Classifier:
     ) -> "pl.DataFrame":
         """Average marginal effects on the probability, over these rows.
 
-        That of a number is a derivative, and that of a level is the change from the reference.
+        That of a number is a derivative. That of a level, or of a 0/1 column, is a change.
         """
         analysis, source = self._analysis(errors, level), self.open(data, read)
         weights = self.data_spec.weights(source, sample_weight)
@@ -394,7 +411,13 @@ class Classifier:
         with own_modes():
             labelled = self.labelled(data, y, **how)
             rows = score(self.encoder, self.weight, self.bias, labelled)
-            return Scored(rule, self.classes, *rows, subgroups=subgroups_of(labelled))
+            return Scored(
+                rule,
+                self.classes,
+                *rows,
+                subgroups=subgroups_of(labelled),
+                sampling=sampling_of(labelled),
+            )
 
     def labelled(
         self, data: object, y: object = None, **how: Unpack[ScoringKeywords]
@@ -441,4 +464,4 @@ class Classifier:
 
 def load(path: files.PathLike) -> Classifier:
     """Open a model file, or the run folder that holds one."""
-    return Classifier(**storage.restored(path))
+    return storage.restored(path, Classifier)

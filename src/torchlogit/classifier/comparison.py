@@ -1,11 +1,14 @@
 """`lr_test`: whether a larger model fits the same rows better than chance would let it."""
 
+import numpy as np
+
 from torchlogit.classifier.classifier import Classifier
-from torchlogit.errors import ConfigError, DataError, InferenceWarning, listing, quote, warn
+from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.inference.statistics import Model, likelihood_ratio_test
 
 _ROUNDING = 1e-6  # of a column's mean, in its deviations; and of a log-likelihood
+_TINY = 1e-300  # stands for the size of a column of zeros
 
 
 def lr_test(smaller: Classifier, larger: Classifier) -> dict[str, float]:
@@ -19,15 +22,31 @@ def lr_test(smaller: Classifier, larger: Classifier) -> dict[str, float]:
         )
     if extra := sorted({*smaller.encoder.wanted()} - {*larger.encoder.wanted()}):
         raise ConfigError(f"The models are not nested: only the smaller has {listing(extra)}.")
+    if not _is_nested(smaller, larger):
+        raise ConfigError("The models are not nested: the larger cannot make every smaller model.")
     if large.log_likelihood < small.log_likelihood - _ROUNDING * abs(small.log_likelihood):
         raise ConfigError("The models are not nested: the smaller fits better.")
-    if "cluster" in (smaller.default_errors, larger.default_errors):
-        warn(
-            InferenceWarning,
-            "A likelihood-ratio test takes the rows to be independent. For clusters, use anova.",
-        )
     found = likelihood_ratio_test(large, small)
     return {name.removeprefix("lr_"): value for name, value in found.items()}
+
+
+def _is_nested(smaller: Classifier, larger: Classifier) -> bool:
+    """A matrix's columns are known only by place, so its models are taken on trust."""
+    if isinstance(smaller.encoder, ArrayEncoder) or isinstance(larger.encoder, ArrayEncoder):
+        return True
+    from torchlogit.features.variations import on_random_rows  # which loads polars and SciPy
+
+    features = on_random_rows(smaller.encoder, larger.encoder)
+    if features is None:
+        return True
+    small, large = (
+        np.c_[x, np.full(len(x), float(model.intercept))]
+        for x, model in zip(features, (smaller, larger), strict=True)
+    )
+    small, large = (x / np.abs(x).max(0).clip(min=_TINY) for x in (small, large))
+    logits = small @ np.random.default_rng(0).normal(size=small.shape[1])
+    left = logits - large @ np.linalg.lstsq(large, logits)[0]
+    return bool(np.abs(left).max() <= _ROUNDING * np.abs(logits).max())
 
 
 def _likelihood_of(model: Classifier, name: str) -> Model:
@@ -35,6 +54,10 @@ def _likelihood_of(model: Classifier, name: str) -> Model:
         raise ConfigError(f"lr_test takes two classifiers, not a {type(model).__name__}.")
     if not model.statistics:
         raise ConfigError(f"The {name} model has no likelihood to test. {model.caveat}")
+    if model.default_errors == "cluster":
+        raise ConfigError(
+            f"The {name} model has clusters, but this test takes rows to be independent. Use anova."
+        )
     if "lr_p" not in model.statistics:
         raise ConfigError(
             f"The {name} model does not maximise a likelihood, as it has firth or survey weights. "

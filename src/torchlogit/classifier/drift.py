@@ -8,7 +8,7 @@ import torch
 
 from torchlogit.data.labelled import row_index
 from torchlogit.errors import ConfigError, DataError, InferenceWarning, listing, warn
-from torchlogit.features.drift import Drift, bins_of, compared
+from torchlogit.features.drift import Drift, compared, histogram_of
 from torchlogit.features.protocol import scoring_rows
 from torchlogit.features.table_encoder import TableEncoder
 from torchlogit.matrix.chunk import Chunk
@@ -29,7 +29,7 @@ def drift_of(
     """`source` is prepared."""
     if isinstance(source, Table):
         assert isinstance(model.encoder, TableEncoder)
-        found = _of_table(model.encoder, source, weights)
+        found = _of_table(model.encoder, source, weights, model.data_spec.blank_shares)
     else:
         found = _of_matrix(model, source, weights)
     if unknown := [column for column, drift in found.items() if drift.psi is None]:
@@ -40,20 +40,36 @@ def drift_of(
     return table.sort("psi", descending=True, nulls_last=True, maintain_order=True)
 
 
-def _of_table(encoder: TableEncoder, table: Table, weights: np.ndarray | None) -> dict[str, Drift]:
-    binned = {column: bins_of(term) for column, (term, _) in encoder.watchers.items()}
+def _of_table(
+    encoder: TableEncoder, table: Table, weights: np.ndarray | None, left_out: dict[str, float]
+) -> dict[str, Drift]:
+    """If training `left_out` the rows with some blanks, then values are compared without those."""
+    binned = {column: histogram_of(term) for column, (term, _) in encoder.watchers.items()}
     known = {column: bins for column, bins in binned.items() if not isinstance(bins, str)}
-    counts = {column: np.zeros(len(bins.shares)) for column, bins in known.items()}
+    # Of every row, and of the complete ones.
+    counts = {column: np.zeros((2, len(bins.shares))) for column, bins in known.items()}
     rows = 0
     for ids, block in table.located():
         rows += len(ids)
+        own = None if weights is None else weights[ids]
+        complete = np.ones(len(ids)) if own is None else own.copy()
+        for column in known.keys() & left_out:
+            complete *= known[column].places(block) != len(known[column].shares) - 1
         for column, bins in known.items():
-            own = None if weights is None else weights[ids]
-            counts[column] += np.bincount(bins.places(block), own, len(bins.shares))
+            places = bins.places(block)
+            for total, counted in zip(
+                counts[column], (own, complete)[: 1 + bool(left_out)], strict=False
+            ):
+                total += np.bincount(places, counted, len(total))
     if not rows:
         raise DataError(f"{table.name} has no rows.")
+    for every, complete in counts.values():
+        if complete[:-1].any():
+            every[:-1] = complete[:-1] * every[:-1].sum() / complete[:-1].sum()
     return {
-        column: Drift(None, bins) if isinstance(bins, str) else compared(bins, counts[column])
+        column: Drift(None, bins)
+        if isinstance(bins, str)
+        else compared(bins, counts[column][0], left_out.get(column, 0.0))
         for column, bins in binned.items()
     }
 

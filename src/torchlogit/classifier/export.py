@@ -11,6 +11,7 @@ from torchlogit.classifier.classifier import Classifier
 from torchlogit.errors import MissingExtraError
 from torchlogit.metrics.rule import Rule
 from torchlogit.runtime import files
+from torchlogit.sources.missing import marks_as_numbers
 
 try:
     from onnx import NodeProto, TensorProto, ValueInfoProto, checker, helper, numpy_helper
@@ -35,7 +36,7 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
     encoder = classifier.encoder
     offset_input = _offset_input(classifier)
     inputs = encoder.wanted() if offset_input is None else [*encoder.wanted(), offset_input]
-    graph = _Graph(reserved=inputs, float32=classifier.float32)
+    graph = _Graph(inputs, classifier.data_spec.read.missing or [], float32=classifier.float32)
 
     weight = encoder.extend(classifier.weight).numpy().T
     logits = graph.node("Add", encoder.onnx(graph, weight), classifier.bias.numpy())
@@ -53,9 +54,10 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
 class _Graph:
     """The `Graph` that encoders and terms add to."""
 
-    def __init__(self, reserved: Iterable[str], *, float32: bool) -> None:
+    def __init__(self, reserved: Iterable[str], missing_marks: list[str], *, float32: bool) -> None:
         """`reserved` names may become inputs, so nothing else takes them."""
         self._reserved = set(reserved)
+        self.missing_marks = missing_marks
         self._matrix_type = TensorProto.FLOAT if float32 else TensorProto.DOUBLE
         self._nodes: list[NodeProto] = []
         self._inputs: dict[str, ValueInfoProto] = {}
@@ -65,6 +67,8 @@ class _Graph:
         cells = self._input(column, TensorProto.DOUBLE)
         if self._inputs[column].type.tensor_type.elem_type == TensorProto.STRING:
             cells = self.node("Cast", cells, to=TensorProto.DOUBLE)  # it is also a category
+        for mark in marks_as_numbers(self.missing_marks):
+            cells = self.node("Where", self.node("Equal", cells, mark), np.nan, cells)
         return self.node("Unsqueeze", cells, [_ACROSS])
 
     def strings(self, column: str) -> str:

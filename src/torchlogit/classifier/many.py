@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.thresholds import fixed_rule
-from torchlogit.data.many import read_features
+from torchlogit.data.many import check_size, read_features
 from torchlogit.data.spec import DataSpec
 from torchlogit.errors import DataError
 from torchlogit.features.array_encoder import ArrayEncoder
@@ -70,6 +70,7 @@ class Classifiers:
             raise DataError(
                 f"x must be ({fits}, rows, {width}) or (rows, {width}), not {tuple(rows.shape)}."
             )
+        check_size("The fits, rows and outputs", fits, rows.shape[-2], self.family.outputs)
         step = fits if is_shared(rows) else max(1, _WIDENED_ENTRIES // rows[0].numel())
         with own_modes():
             weight, bias = self.weight.to(rows.device), self.bias.to(rows.device)

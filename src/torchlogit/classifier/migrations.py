@@ -6,7 +6,8 @@ _STRPTIME_LATEST_YEAR = 2068
 
 
 def migrated(model: dict[str, Any], version: int) -> dict[str, Any]:
-    for migrate in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+    steps = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
+    for migrate in steps[version - 1 :]:
         model = migrate(model)
     return model
 
@@ -48,3 +49,14 @@ def _from_version_3(model: dict[str, Any]) -> dict[str, Any]:
         "labels_digest": None,
         "source_digest": None,
     }
+
+
+def _from_version_4(model: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 kept a column of weights but none of groups, and one penalty for every label."""
+    reading = model["reading"]
+    del reading["soft"]  # which the family says
+    column = reading.pop("weight_column")
+    reading["columns"] = {} if column is None else {"sample_weight": column}
+    reading["has_weights"] = column is not None
+    reading["survey"] = reading.get("survey") or None  # false only meant that it was not declared
+    return model | {"label_penalties": []}

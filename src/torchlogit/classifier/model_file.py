@@ -14,7 +14,7 @@ from torchlogit.classifier.migrations import (
 from torchlogit.errors import ModelFileError
 from torchlogit.runtime import files
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FILE_NAME = "model.safetensors"
 UNFINISHED = "unfinished"  # the folder in which a run works until it is complete
 _KEY = "torchlogit"
@@ -51,6 +51,8 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 f"{file} has format version {header['format_version']}, and this torchlogit reads "
                 f"up to {FORMAT_VERSION}. Upgrade torchlogit."
             )
+        if header["format_version"] < 1:
+            raise damaged(file, "it has no such format version")
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
         model = migrated(header["model"], header["format_version"])
@@ -93,6 +95,7 @@ def _contents(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def damaged(path: files.PathLike, cause: object) -> ModelFileError:
+    cause = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
     return ModelFileError(f"{path} is damaged, or is not a torchlogit model ({cause}).")
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData, row_index
+from torchlogit.errors import muted
 from torchlogit.features.protocol import Encoded, Encoder
 from torchlogit.matrix.chunk import logits_of, rows_in_cache
+from torchlogit.metrics.bootstrap import Sampling
 from torchlogit.metrics.evaluation import Subgroups
 from torchlogit.runtime.lanes import across, in_lanes, lanes
 from torchlogit.sources.arrays import Array, require_finite
@@ -77,11 +79,20 @@ def subgroups_of(data: LabelledData) -> Subgroups | None:
     return Subgroups(data.subgroups.values, torch.from_numpy(codes.astype(np.int64)))
 
 
+def sampling_of(data: LabelledData) -> Sampling:
+    """Say how the active rows were observed, for their intervals."""
+    groups = data.units.groups
+    return Sampling(
+        None if groups is None else torch.from_numpy(groups[data.index]), data.weighting
+    )
+
+
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:
     """Of all ranks' active rows, on the CPU."""
     places = np.flatnonzero(data.mask)
     logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
-    with scoring_lanes(data.source, len(weight)):
+    # A level that only our own random draw has kept from the training rows is no news.
+    with muted(data.drawn_at_random), scoring_lanes(data.source, len(weight)):
         for ids, part in logit_chunks(
             encoder, weight, bias, data.source, data.offsets, data.active
         ):

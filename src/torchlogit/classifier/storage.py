@@ -1,10 +1,11 @@
 """A classifier as the tensors and plain values of a model file, and back."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from torchlogit.classifier import model_file
+from torchlogit.classifier.soundness import require_sound
 from torchlogit.data.spec import DataSpec
 from torchlogit.features import encoder
 from torchlogit.metrics.rule import Rule
@@ -22,7 +23,7 @@ _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32", "intercept"),
-    *("base_class", "unpenalized", "labels_digest", "source_digest"),
+    *("base_class", "unpenalized", "labels_digest", "source_digest", "label_penalties"),
 )
 
 
@@ -30,6 +31,7 @@ def save(classifier: "Classifier", path: files.PathLike) -> None:
     tensors = {name: getattr(classifier, name) for name in _TENSORS}
     tensors |= {f"errors.{kind}": errors for kind, errors in classifier.standard_errors.items()}
     tensors |= {f"covariance.{kind}": each for kind, each in classifier.covariances.items()}
+    tensors |= {} if classifier.aliases is None else {"aliases": classifier.aliases}
     rule = dict(vars(classifier.rule))
     rule = {_FAMILY: rule.pop("family").state(), **rule}
     model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": rule}
@@ -37,30 +39,28 @@ def save(classifier: "Classifier", path: files.PathLike) -> None:
     model_file.write(checked("path", checks.path, path), tensors, model)
 
 
-def restored(path: files.PathLike) -> dict[str, Any]:
-    """The fields of the classifier in a model file."""
+def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
     with own_modes():
         tensors, model = model_file.read(checked("path", checks.path, path))
     try:
         by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}}
-        for name in tensors.keys() - _TENSORS:
+        for name in tensors.keys() - {*_TENSORS, "aliases"}:
             group, _, kind = name.partition(".")
             by_kind[group][kind] = tensors[name]
         rule = Rule(families.restore(model["rule"].pop(_FAMILY)), **model["rule"])
         learnt = encoder.restore(model["encoder"])
-        outputs, width = rule.family.outputs, learnt.width
-        shapes = [(outputs, width), (outputs,), (width,), (width,)]
-        for name, shape in zip(_TENSORS, shapes, strict=True):
-            if tensors[name].shape != shape or not tensors[name].isfinite().all():
-                raise ValueError(f"{name} has the wrong shape, or is not finite")
-        return {
+        parts = {
             "rule": rule,
             "encoder": learnt,
             "data_spec": DataSpec.restore(model["reading"]),
+            "aliases": tensors.get("aliases"),
             "standard_errors": by_kind["errors"],
             "covariances": by_kind["covariance"],
             **{name: tensors[name] for name in _TENSORS},
             **{name: model[name] for name in _PLAIN},
         }
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        classifier = make(**parts)
+        require_sound(classifier)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise model_file.damaged(path, error) from None
+    return classifier

@@ -32,7 +32,10 @@ def train(args: Namespace, notes: list[Warning]) -> None:
     values = reduce(config_file.merged, [*map(config_file.load, configs), given])
     if isinstance(values.get("sweep"), dict) and "sweep" not in given:  # flags override it too
         values["sweep"] = {k: v for k, v in values["sweep"].items() if k not in args.options}
-    run = None if args.resume else Run.of(values)  # a misspelt key fails before the slow imports
+    resume = args.resume
+    if resume and (saved := files.expanded(resume) / sweeps.SWEEP_SETTINGS).is_file():
+        values, resume = config_file.merged(config_file.load(saved), values) | {"out": resume}, None
+    run = None if resume else Run.of(values)  # a misspelt key fails before the slow imports
     planned = sweeps.runs_of(values) if run and run.sweep else {}
     from torchlogit.cli import comparison, display, resuming, run_folder, runs, tables
 
@@ -41,8 +44,8 @@ def train(args: Namespace, notes: list[Warning]) -> None:
         tables.show_frame(comparison.table([folder / name for name in planned]), left=1)
         tables.line(f"\nSaved {len(planned):,} runs in {folder}.")
         return
-    run = run or resuming.resumed(args.resume, values)
-    outcome = runs.train(run, resume=bool(args.resume), configs=configs, notes=notes)
+    run = run or resuming.resumed(resume, values)
+    outcome = runs.train(run, resume=bool(resume), configs=configs, notes=notes)
     if outcome:
         display.results(outcome.results, outcome.scored)
         plots = f" Open {outcome.folder / run_folder.REPORT} for the plots." if run.report else ""
@@ -58,7 +61,7 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
     reasons = checked("reasons", checks.integer(0, limits.REASONS), args.reasons or 0)
     classifier = load(args.model)
     classifier.threshold = args.options.get("threshold")
-    out = args.out and _output(args.out, args)
+    out = args.out and _output(args.out, args, ".csv", ".txt", ".out")
     source = classifier.open(args.data, args.options.get("read"))
     with files.replacing(out) if out else nullcontext(sys.stdout.buffer) as file:
         offset = args.options.get("offset")
@@ -82,7 +85,10 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
     if args.report:
         from torchlogit.report.page import render
 
-        files.write(_output(args.report, args), render(classifier, data, scored, results, notes))
+        files.write(
+            _output(args.report, args, ".html", ".htm"),
+            render(classifier, data, scored, results, notes),
+        )
     if args.json:
         print(json.dumps(without_nan(results), indent=2))
     else:
@@ -94,7 +100,7 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
 def threshold(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
 
-    out = _output(args.out, args, model=True)
+    out = _output(args.out, args, ".safetensors")
     classifier = load(args.model)
     goal = args.options.pop("threshold", classifier.goal)
     data = classifier.labelled(args.data, **args.options)
@@ -151,17 +157,17 @@ def export(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.classifier.classifier import load
     from torchlogit.classifier.export import export_onnx
 
-    export_onnx(load(args.model), _output(args.file, args))
+    export_onnx(load(args.model), _output(args.file, args, ".onnx"))
 
 
-def _output(path: str, args: Namespace, *, model: bool = False) -> str:
-    """`path`, unless writing there would destroy something. `model` says that it is to be one."""
+def _output(path: str, args: Namespace, *suffixes: str) -> str:
+    """Return `path`, unless writing there would destroy an input, or a file of another kind."""
     from torchlogit.classifier.model_file import file_of
     from torchlogit.sources.overlap import refuse_overlap
 
     target = files.resolved(path)
-    if target.suffix == ".safetensors" and target.exists() and not model:
-        raise ConfigError(f"{path} is a model. Write to another file.")
     label_file = DataOptions(target=args.options.get("target")).label_file
     refuse_overlap([path], [file_of(args.model), vars(args).get("data"), label_file])
+    if target.is_file() and target.suffix.lower() not in ("", *suffixes):
+        raise ConfigError(f"{path} exists, and is no {suffixes[0]} file. Write to another file.")
     return path

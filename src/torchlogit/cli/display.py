@@ -10,6 +10,7 @@ from torchlogit.errors import printable
 from torchlogit.features.protocol import Encoder
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.report import model_wording, wording
+from torchlogit.report.alarms import missed_classes
 
 _MOST_PLAIN_COLUMNS = 12  # more plain numeric columns than this share one line,
 _NAMED_COLUMNS = 3  # which names only the first few
@@ -32,7 +33,7 @@ def results(values: dict[str, Any], scored: Scored) -> None:
     line(wording.headline(values))
     if goal := wording.goal(values):
         line(goal)
-    for note in wording.label_notes(scored):
+    for note in [*missed_classes(scored), *wording.label_notes(scored)]:
         line(note)
     show(*wording.metric_table(values), left=1)
     if len(scored.classes) <= _MOST_MATRIX_CLASSES or not scored.family.exclusive:
@@ -54,4 +55,4 @@ def summary(classifier: Classifier, table: pl.DataFrame, errors: str | None, lev
     if classifier.covariances and len(tests := classifier.anova(errors)) < len(table) - 1:
         show_frame(tests, left=1)
     if classifier.statistics:
-        show(["statistic", "value"], model_wording.statistics(classifier), left=1)
+        show(["statistic", "value"], model_wording.statistics(classifier, errors), left=1)

@@ -49,6 +49,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     )
     reading = ["read", *READ_FIELDS]
     labelling = ["target", "relabel", "soft", "trials", "sample_weight", "offset"]
+    sampling = ["survey", "groups", "cluster"]
     command(
         "train",
         "fit a model, score it and write a run folder",
@@ -59,7 +60,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
             "action": "append",
             "help": "YAML with the same keys as these flags, which override it; later ones do too",
         },
-        resume={"metavar": "DIR", "help": "continue an interrupted run"},
+        resume={"metavar": "DIR", "help": "continue an interrupted run or sweep"},
     )
     command(
         "predict",
@@ -74,7 +75,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     command(
         "evaluate",
         "score a model on labelled data",
-        ["threshold", "by", *labelling, *reading],
+        ["threshold", "by", *labelling, *sampling, *reading],
         MODEL=model,
         DATA=data,
         json={"action": "store_true", "help": "print JSON instead of tables"},

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,5 +58,24 @@ def record_inputs(
             raise ConfigError(f"{record} is damaged. Start again with --overwrite.") from None
         if changed := [name for name, value in inputs.items() if before.get(name) != value]:
             raise ConfigError(f"Cannot resume: {changed[0]} changed since the run began.")
-    files.write(folder.work / "config.yaml", config)
+    files.write(folder.work / "config.yaml", _config_text(run, checksum))
     files.write(record, json.dumps(inputs))
+
+
+def has_finished(folder: Folder, run: Run, checksum: Callable[[Path], int]) -> bool:
+    """Say whether the folder holds the result of these very settings and files."""
+    config = folder.path / "config.yaml"
+    if not ((folder.path / FILE_NAME).exists() and config.exists()):
+        return False
+    saved = config_file.load(config)
+    chosen: dict[str, Any] = {
+        key: saved.get(key) for key in ("lr", "batch_size") if getattr(run, key) is None
+    }
+    known = not any(path in STANDARD_INPUT for path in paths_of(run).values())
+    own = replace(run, **chosen) if run.minibatch else run
+    return known and config.read_text(encoding="utf-8") == _config_text(own, checksum)
+
+
+def _config_text(run: Run, checksum: Callable[[Path], int]) -> str:
+    sums = [checksum(Path(path)) for path in paths_of(run).values() if path not in STANDARD_INPUT]
+    return f"{config_file.dump(run)}# The checksums of its files were {sums}.\n"

@@ -15,7 +15,7 @@ from torchlogit.runtime import files
 
 REPORT = "report.html"
 OUTPUTS = ("config.yaml", "history.csv", "metrics.json", REPORT, FILE_NAME)
-_REFUSALS = (ConfigError, DataError, ConvergenceError)
+REFUSALS = (ConfigError, DataError, ConvergenceError)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def claimed(out: str | None, name: str, *, overwrite: bool, resume: bool) -> Ite
                 if fresh := not resume:
                     folder.checkpoint.unlink(missing_ok=True)
                 yield folder
-            except _REFUSALS:
+            except REFUSALS:
                 if fresh or not (resume or folder.checkpoint.exists()):
                     folder.discard()
                 raise
@@ -112,7 +112,7 @@ def new_folder(name: str) -> Path:
 def _removed_on_refusal(folders: list[Path]) -> Iterator[None]:
     try:
         yield
-    except _REFUSALS:
+    except REFUSALS:
         with suppress(OSError):  # as one that is not empty gives
             for folder in folders:
                 folder.rmdir()

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,14 @@ from torchlogit.classifier.model_file import FILE_NAME
 from torchlogit.cli.datasets import Reader
 from torchlogit.cli.in_view import InView
 from torchlogit.cli.inputs import name_of, paths_of, resolved
-from torchlogit.cli.resuming import record_inputs
-from torchlogit.cli.run_folder import REPORT, Folder, claimed, new_folder
+from torchlogit.cli.resuming import has_finished, record_inputs
+from torchlogit.cli.run_folder import REFUSALS, REPORT, Folder, claimed, new_folder
+from torchlogit.cli.sweeps import SWEEP_SETTINGS
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning
 from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.metrics.evaluation import Scored, without_nan
+from torchlogit.options import config_file
 from torchlogit.options.groups import Run
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
@@ -69,6 +71,8 @@ def train(
         results = {"scored_on": scored_on, **scored.results(), "train_rows": data.size, **used}
         results["epochs"] = len(classifier.history)
         results |= {"folds": folds.lines} if folds else {}
+        if run.split_by is not None and scored_on in ("holdout", "cross-validation"):
+            results["split_by"] = data.role_columns["split_by"]
         if scored_on != "training":
             in_view.loggers.log_scores("cv" if folds else "test", scored.numbers())
         files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
@@ -97,15 +101,53 @@ def train_all(
     parent = files.expanded(base.out) if base.out else new_folder(name_of(base))
     if others := sorted({file.parent.name for file in parent.glob(f"*/{FILE_NAME}")} - runs.keys()):
         raise ConfigError(f"{parent} holds other runs, such as {others[0]}. Choose another --out.")
+    reader, folders = Reader(), {name: Folder(parent / name) for name in runs}
+    finished = {
+        name
+        for name, run in runs.items()
+        if not base.overwrite and has_finished(folders[name], resolved(run), reader.checksum)
+    }
+    has_more = len(finished) < len(runs)
+    # A sweep that was cut short goes on. One that has ended is replaced only with `overwrite`.
     for name in () if base.overwrite else runs:
-        Folder(parent / name).refuse_if_used()
-    reader = Reader()
-    for number, (name, run) in enumerate(runs.items(), 1):
-        print(f"Run {number:,} of {len(runs):,}: {name}", file=sys.stderr)
-        train(replace(run, out=str(parent / name)), configs=configs, notes=notes, reader=reader)
-        # What was said of the data holds for the next run too, which does not read it again.
-        notes[:] = [note for note in notes if isinstance(note, DataWarning | LeakWarning)]
+        cut_short = folders[name].checkpoint.exists() or (name in finished and has_more)
+        if not cut_short:
+            folders[name].refuse_if_used()
+    with _resumable(parent, base):
+        for number, (name, run) in enumerate(runs.items(), 1):
+            state = ", which has finished" if name in finished else ""
+            print(f"Run {number:,} of {len(runs):,}: {name}{state}", file=sys.stderr)
+            if name in finished:
+                continue
+            resume = not base.overwrite and folders[name].checkpoint.exists()
+            own = replace(run, out=str(parent / name))
+            train(own, resume=resume, configs=configs, notes=notes, reader=reader)
+            # What was said of the data holds for the next run too, which does not read it again.
+            notes[:] = [note for note in notes if isinstance(note, DataWarning | LeakWarning)]
     return parent
+
+
+@contextmanager
+def _resumable(parent: Path, base: Run) -> Iterator[None]:
+    """Keep a sweep's settings in its folder until it ends, for `--resume`."""
+    settings = parent / SWEEP_SETTINGS
+    made = [each for each in settings.parents if not each.exists()]
+    with suppress(OSError):  # of which writing will tell
+        settings.parent.mkdir(parents=True, exist_ok=True)
+    files.write(settings, config_file.dump(base if base.data is None else resolved(base)))
+
+    def discard() -> None:
+        with suppress(OSError):  # as a folder that is not empty gives
+            settings.unlink()
+            for folder in made:
+                folder.rmdir()
+
+    try:
+        yield
+    except REFUSALS:
+        discard()
+        raise
+    discard()
 
 
 def _history_csv(history: list[dict[str, float]]) -> str:

@@ -11,6 +11,7 @@ from torchlogit.errors import ConfigError, listing
 from torchlogit.options import config_file
 from torchlogit.options.groups import HOLDOUT, Run
 
+SWEEP_SETTINGS = "unfinished-sweep.yaml"  # in its folder, for `--resume`
 _FIXED = ("out", "overwrite", "sweep")
 _NAME_WIDTH = 80  # characters
 

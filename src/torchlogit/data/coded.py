@@ -34,6 +34,9 @@ class Coded:
         """With each distinct value replaced, merging those that become equal."""
         return Coded.joined([Coded(list(values), self.codes)])
 
+    def as_text(self) -> "Coded":
+        return self.recoded([value if value is None else str(value) for value in self.values])
+
     def counts(self, active: np.ndarray | None = None) -> np.ndarray:
         return tally(self.codes, len(self.values), active)
 

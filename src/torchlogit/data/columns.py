@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from torchlogit import limits
 from torchlogit.data import vectors
 from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
-from torchlogit.errors import ConfigError, DataError, count, listing, quote
+from torchlogit.data.outcomes import Place, check_offsets, check_weights, row_of
+from torchlogit.data.units import Units
+from torchlogit.errors import ConfigError, DataError, OptionWarning, listing, quote, warn
 from torchlogit.options.groups import DataOptions
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.ranks import Ranks
@@ -34,6 +37,10 @@ class RowValues:
     values: dict[str, Coded | np.ndarray]
     columns: dict[str, str] = field(default_factory=dict)  # for those that came from the table
 
+    def __post_init__(self) -> None:
+        if (weights := self.numbers("sample_weight")) is not None:
+            check_weights(torch.from_numpy(weights), self._place("sample_weight"))
+
     def numbers(self, role: str) -> np.ndarray | None:
         values = self.values.get(role)
         return values if isinstance(values, np.ndarray) else None
@@ -42,14 +49,21 @@ class RowValues:
         offsets = self.numbers("offset")
         if offsets is None:
             return None
-        self.refuse("offset", ~np.isfinite(offsets), active, "is missing or not finite")
-        return offsets if active is None else np.where(active, offsets, 0)
+        offsets = offsets if active is None else np.where(active, offsets, 0)
+        check_offsets(torch.from_numpy(offsets), self._place("offset"))
+        return offsets
 
-    def times(self, active: np.ndarray | None) -> np.ndarray | None:
-        times = self.numbers("split_by")
+    def units(self, active: np.ndarray | None, options: DataOptions, *, training: bool) -> Units:
+        """Rows that train a model must each have a group. Others may stand alone."""
+        times, columns = self.numbers("split_by"), []
         if times is not None:
             self.refuse("split_by", np.isnan(times), active, "is missing")
-        return times
+        for role in vectors.UNIT_ROLES:
+            if isinstance(column := self.values.get(role), Coded):
+                columns.append(column)
+                if training and (missing := column.missing()) is not None:
+                    self.refuse(role, missing, active, "is missing")
+        return Units.of(columns, times, case_sensitive=options.read.case_sensitive)
 
     def subgroups(self) -> Coded | None:
         column = self.values.get("by")
@@ -61,22 +75,17 @@ class RowValues:
             )
         return column
 
-    def group_codes(self, role: str, active: np.ndarray | None) -> np.ndarray | None:
-        column = self.values.get(role)
-        if not isinstance(column, Coded):
-            return None
-        if None in column.values and (rows := column.counts(active)[column.values.index(None)]):
-            raise DataError(
-                f"{role} is missing for {count(int(rows), 'row')}. Fill it in, or drop them."
-            )
-        return column.codes
-
     def refuse(self, role: str, faulty: np.ndarray, active: np.ndarray | None, fault: str) -> None:
         """Raise for the first active row that is `faulty`."""
         faulty = faulty if active is None else faulty & active
         if faulty.any():
             place = self.source.place(int(faulty.argmax()), self.columns.get(role))
             raise DataError(f"{place}: {role} {fault}. Correct it, or drop the row.")
+
+    def _place(self, role: str) -> Place:
+        if role in self.columns:
+            return lambda row: self.source.place(row, self.columns[role])
+        return row_of(role)
 
 
 @dataclass(frozen=True)
@@ -108,11 +117,11 @@ def read_columns(
     *,
     classes: Sequence[Label] = (),
     wanted: Sequence[str] = (),
-    weight_column: str | None = None,
+    remembered: Mapping[str, str] | None = None,
     multilabel: bool = False,
 ) -> Columns:
     """The keywords are for a fitted model: its classes, its feature columns, which help to find a
-    header, the column that weighted its training rows, and whether it is multi-label.
+    header, the columns of weights and groups that it `remembered`, and whether it is multi-label.
     """
     target = options.targets
     if y is None and options.label_file:
@@ -121,12 +130,18 @@ def read_columns(
 
     roles = (*vectors.NUMERIC_ROLES, *vectors.GROUP_ROLES)
     given = {role: value for role in roles if (value := getattr(options, role, None)) is not None}
-    if weight_column and _has(source, weight_column):
-        given.setdefault("sample_weight", weight_column)
+    given = {role: name for role, name in (remembered or {}).items() if _has(source, name)} | given
     named, beside = _by_origin(source, given)
     paired = beside if y is None else beside | {"y": y}
     vectors.check_pairing(data, paired)
-    rules = LabelRules(options.classes or classes, options.relabel, "trials" in given, multilabel)
+    rules = LabelRules(
+        classes=options.classes or classes,
+        relabel=options.relabel,
+        counts="trials" in given,
+        multilabel=multilabel,
+        case_sensitive=options.read.case_sensitive,
+        idle=set() if classes else set(options.relabel or ()),  # new rows need not have them all
+    )
 
     labels: dict[Label, LabelColumn] = {}
     values: dict[str, Coded | np.ndarray] = {}
@@ -150,6 +165,9 @@ def read_columns(
         _require_labels(source, y)
         labels, order = vectors.read_labels(y, source, rules), declared_order(y)
     values |= {role: vectors.read_role(vector, role, source) for role, vector in beside.items()}
+    if rules.idle:
+        idle = listing(sorted(rules.idle, key=str))
+        warn(OptionWarning, f"relabel names {idle}, which no row has. Check the spelling.")
     return Columns(source, labels, order, target, taken, RowValues(source, values, named))
 
 

@@ -1,5 +1,6 @@
 """Rows with a missing feature: kept to be filled in, left out, or refused."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,8 @@ def handled(data: LabelledData, table: Table, rule: str) -> LabelledData:
         f"{table.name}: left out {data.size - complete.size:,} of {count(data.size, 'row')} for a "
         f"missing value ({where}). {advice}",
     )
-    return complete
+    shares = {name: gaps.weight / data.total_weight for name, gaps in columns.items()}
+    return replace(complete, blank_shares=shares)
 
 
 class _Gaps(NamedTuple):
@@ -49,11 +51,12 @@ class _Gaps(NamedTuple):
 
     rows: int
     first: int
+    weight: float
 
 
 def _find(data: LabelledData, table: Table) -> tuple[np.ndarray, dict[str, _Gaps]]:
     """The active rows that lack a value, and the columns that they lack it in."""
-    own: list[tuple[str, int, int]] = []
+    own: list[tuple[str, _Gaps]] = []
     own_rows = [np.zeros(0, np.int64)]
     for ids, block in table.located(data.active):
         lacking = np.zeros(len(ids), bool)
@@ -61,16 +64,18 @@ def _find(data: LabelledData, table: Table) -> tuple[np.ndarray, dict[str, _Gaps
             missing = _missing(block, field, table)
             if missing is not None and missing.any():
                 lacking |= missing
-                own.append((field.name, int(missing.sum()), int(ids[missing.argmax()])))
+                rows = ids[missing]
+                weight = len(rows) if data.weights is None else float(data.weights[rows].sum())
+                own.append((field.name, _Gaps(len(rows), int(rows[0]), weight)))
         own_rows.append(ids[lacking])
 
     incomplete = np.zeros(len(data.targets), bool)
     columns: dict[str, _Gaps] = {}
     for found, rows in table.ranks.gather((own, np.concatenate(own_rows))):
         incomplete[rows] = True
-        for name, size, first in found:
-            before = columns.get(name, _Gaps(0, first))
-            columns[name] = _Gaps(before.rows + size, min(before.first, first))
+        for name, (size, first, weight) in found:
+            old = columns.get(name, _Gaps(0, first, 0))
+            columns[name] = _Gaps(old.rows + size, min(old.first, first), old.weight + weight)
     return incomplete, columns
 
 

@@ -5,7 +5,7 @@ Numbers are probabilities, or counts of successes. They are floats, with NaN for
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import TypeAlias
 
@@ -13,12 +13,17 @@ import numpy as np
 
 from torchlogit.data import labels
 from torchlogit.data.coded import Coded
+from torchlogit.data.outcomes import are_probabilities, lacks_label
 from torchlogit.errors import DataError
 from torchlogit.model.families import NO_LABEL
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import key
 
 LabelColumn: TypeAlias = Coded | np.ndarray
+
+
+class Listed(dict[Label, LabelColumn]):
+    """Label columns that came from lists, and so are multi-label whatever the rows hold."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,16 @@ class LabelRules:
     relabel: dict[Label, Label] | None = None
     counts: bool = False  # whether they count successes
     multilabel: bool = False  # whether the model is known to be
+    case_sensitive: bool = False
+    #: The keys of `relabel` that no column has matched so far.
+    idle: set[Label] = field(default_factory=set)
+
+    def renamed(self, column: Coded) -> Coded:
+        if self.idle:
+            self.idle.intersection_update(
+                labels.unmatched(self.relabel or {}, column, self.case_sensitive)
+            )
+        return labels.renamed(column, self.relabel, self.case_sensitive)
 
     @property
     def allow_probabilities(self) -> bool:
@@ -44,12 +59,26 @@ def of_vector(array: np.ndarray, rules: LabelRules, where: str) -> LabelColumn:
     numeric = array.dtype.kind in "iuf" and not rules.relabel
     if numeric and rules.counts:
         return without_marks(array)
-    if numeric and rules.allow_probabilities and are_probabilities(array):
+    if (
+        numeric
+        and rules.allow_probabilities
+        and array.dtype.kind == "f"
+        and are_probabilities(array)
+    ):
         return without_marks(array)
-    return settled(labels.renamed(Coded.of(array), rules.relabel, True), rules, where)
+    return of_values(rules.renamed(Coded.of(array)), rules, where, typed=True)
 
 
-def settled(column: Coded, rules: LabelRules, where: str) -> LabelColumn:
+def of_values(column: Coded, rules: LabelRules, where: str, *, typed: bool) -> LabelColumn:
+    """Read labels that have been renamed. If any is text, all are."""
+    if any(isinstance(value, str) for value in column.values):
+        column = labels.from_text(
+            column.as_text(), where, rules.case_sensitive, typed, rules.classes
+        )
+    return _settled(column, rules, where)
+
+
+def _settled(column: Coded, rules: LabelRules, where: str) -> LabelColumn:
     """With `NO_LABEL` as missing, and as numbers if that is what the labels are."""
     values = distinct_numbers(column)
     if values is None:
@@ -62,7 +91,8 @@ def settled(column: Coded, rules: LabelRules, where: str) -> LabelColumn:
     if rules.counts or (rules.allow_probabilities and are_probabilities(values)):
         return without_marks(values)[column.codes]
     others = without_marks(values)
-    are_indices = not (others < 0).any() and not (others % 1 > 0).any()
+    are_signs = not (np.abs(others) > 1).any()
+    are_indices = (are_signs or not (others < 0).any()) and not (others % 1 > 0).any()
     if are_indices and rules.allow_no_label and NO_LABEL in column.values:
         return column.recoded([None if value == NO_LABEL else value for value in column.values])
     return column
@@ -75,20 +105,10 @@ def distinct_numbers(column: Coded) -> np.ndarray | None:
     return np.array([math.nan if value is None else value for value in column.values], float)
 
 
-def in_unit_range(values: np.ndarray) -> bool:
-    return not (((values < 0) & (values != NO_LABEL)) | (values > 1)).any()
-
-
-def are_probabilities(values: np.ndarray) -> bool:
-    """Within [0, 1], and not all 0 and 1."""
-    fractional = values.dtype.kind == "f" and bool(((values > 0) & (values < 1)).any())
-    return fractional and in_unit_range(values)
-
-
 def without_marks(values: np.ndarray) -> np.ndarray:
     """A copy in float64, with NaN for `NO_LABEL`."""
     numbers = values.astype(np.float64)
-    numbers[numbers == NO_LABEL] = np.nan
+    numbers[lacks_label(numbers)] = np.nan
     return numbers
 
 

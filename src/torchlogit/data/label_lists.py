@@ -3,11 +3,36 @@
 import numpy as np
 import polars as pl
 
-from torchlogit.data import labels
+from torchlogit.data import label_columns, labels
 from torchlogit.data.coded import Coded
-from torchlogit.data.label_columns import LabelColumn, LabelRules
+from torchlogit.data.label_columns import LabelColumn, LabelRules, Listed
+from torchlogit.data.outcomes import in_unit_range
 from torchlogit.errors import DataError
 from torchlogit.options.keywords import Label
+
+
+def as_lists(cells: pl.Series, where: str) -> pl.Series:
+    inner = getattr(cells.dtype, "inner", pl.Null())
+    if inner.is_nested():
+        raise DataError(f"{where} holds lists of {inner.base_type()}, not of labels.")
+    return cells.cast(
+        pl.List(pl.Float64 if inner.is_numeric() or inner == pl.Boolean else pl.String)
+    )
+
+
+def of_column(parts: list[pl.Series], rules: LabelRules, where: str) -> dict[Label, LabelColumn]:
+    """Lists of one length, of numbers from 0 to 1, are rows of a matrix. Others name labels."""
+    filled = [part for part in parts if part.list.len().sum()]
+    if not all(part.dtype == pl.List(pl.Float64) for part in filled):
+        return by_label(pl.concat(part.cast(pl.List(pl.String)) for part in parts), rules, where)
+    lists = pl.concat(part.cast(pl.List(pl.Float64)) for part in parts)
+    lengths = lists.list.len().drop_nulls().unique()
+    numbers = lists.explode(empty_as_null=False, keep_nulls=False).to_numpy()
+    if len(lengths) == 1 and lengths[0] > 1 and in_unit_range(numbers):
+        labels.check_distinct(lengths[0], where)
+        columns = (lists.list.get(at).to_numpy() for at in range(lengths[0]))
+        return {at: label_columns.of_vector(each, rules, where) for at, each in enumerate(columns)}
+    return by_label(lists.cast(pl.List(pl.String)), rules, where, typed=False)
 
 
 def by_label(
@@ -16,7 +41,7 @@ def by_label(
     """A row with an empty list has none of the labels; one with no list is not labelled."""
     lists = lists.list.drop_nulls()
     texts = lists.explode(empty_as_null=False, keep_nulls=False)
-    named = labels.renamed(Coded.of(texts.to_numpy()), rules.relabel, case_sensitive=True)
+    named = rules.renamed(Coded.of(texts.to_numpy()))
     named = named.recoded([str(value) for value in named.values])
     named = labels.from_text(named, where, False, typed, rules.classes)
     if None in named.values:
@@ -33,7 +58,7 @@ def by_label(
     if lists.has_nulls():
         codes[:, lists.is_null().to_numpy()] = len(values)
         values.append(None)
-    return {label: Coded(values, column) for label, column in zip(classes, codes, strict=True)}
+    return Listed({label: Coded(values, own) for label, own in zip(classes, codes, strict=True)})
 
 
 def of_file(

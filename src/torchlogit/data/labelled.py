@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchlogit.data.coded import Coded, tally
+from torchlogit.data.outcomes import Weighting, weighting_of
+from torchlogit.data.units import Units
 from torchlogit.features.array_encoder import ArrayEncoder
 from torchlogit.features.protocol import Encoder
 from torchlogit.matrix.dense import Dense
@@ -35,17 +38,18 @@ class LabelledData:
     targets: np.ndarray  # in one of the forms that `model/families/base.py` lists
     multilabel: bool = False
     order_declared: bool = False  # whether the user said which class is the positive one
+    one_sided: bool = False  # whether a class has no rows, which a model with no intercept allows
     target: list[str] = field(default_factory=list)  # the label columns of a table
     role_columns: dict[str, str] = field(default_factory=dict)  # its weight, offset... columns
     weights: np.ndarray | None = None  # times the trials, if there are any
-    survey: bool = False  # whether the weights come from sampling, and do not count rows
+    survey: bool | None = None  # what the user said of the weights
     trials: np.ndarray | None = None
     offsets: np.ndarray | None = None
-    groups: np.ndarray | None = None
-    clusters: np.ndarray | None = None
-    times: np.ndarray | None = None  # from `split_by`
+    units: Units = Units()
     subgroups: Coded | None = None  # from `by`
     active: np.ndarray | None = None  # None is every row
+    drawn_at_random: bool = False  # whether these rows were set aside from the training rows so
+    blank_shares: dict[str, float] = field(default_factory=dict)  # of the columns that lost rows
     fields: "list[Field]" = field(default_factory=list)
     copy_subsets: bool = False  # masked rows may hold anything, so they must not be multiplied
     resident: Rows | None = None  # on a GPU; a subset gives the others a weight of zero
@@ -95,6 +99,25 @@ class LabelledData:
             return self.size
         return float(self.weights.sum(where=True if self.active is None else self.active))
 
+    @property
+    def weighting(self) -> Weighting:
+        """What the weights of these rows stand for."""
+        if (weights := self._own_weights()) is None:
+            return "counts"
+        targets = torch.from_numpy(self.targets[self.index])
+        return weighting_of(torch.from_numpy(weights), targets, self.survey)
+
+    def rescaled(self, *, firth: bool = False) -> "LabelledData":
+        """Give survey weights a mean of 1 over these rows alone, as only their ratios matter.
+
+        Undeclared ones keep their size, unless Firth's correction would turn on it.
+        """
+        if not (self.survey or (firth and self.weighting == "survey")):
+            return self
+        own = self._own_weights()
+        assert own is not None and self.weights is not None
+        return replace(self, weights=self.weights / own.mean(), survey=True)
+
     def subset(self, mask: np.ndarray) -> "LabelledData":
         return replace(self, active=mask if self.active is None else mask & self.active)
 
@@ -141,6 +164,13 @@ class LabelledData:
         return TableEncoder.learn(
             self.source, self.fields, self.active, self.weights, scale, options
         )
+
+    def _own_weights(self) -> np.ndarray | None:
+        """Return the active rows' `sample_weight`, without their trials."""
+        if self.weights is None:
+            return None
+        weights = self.weights[self.index]
+        return weights if self.trials is None else weights / self.trials[self.index]
 
     def _summed_shares(self, active: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
         weights = np.ones(len(self.targets)) if weights is None else weights

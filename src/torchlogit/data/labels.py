@@ -11,18 +11,25 @@ from torchlogit.data.coded import Coded
 from torchlogit.errors import DataError, DataWarning, listing, quote, warn
 from torchlogit.model.families import NO_LABEL
 from torchlogit.options.keywords import Label
-from torchlogit.sources.cells import commonest, is_missing_mark, key, places_of, whole_number
+from torchlogit.sources.cells import (
+    ANSWERS,
+    commonest,
+    is_missing_mark,
+    key,
+    places_of,
+    whole_number,
+    with_answers_merged,
+)
 
 _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them than this
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
-_YES = {"1": ("0", "-1"), "true": ("false",), "yes": ("no",)}
-PROBABILITY_ROUNDING = 0.02  # how far from 1 a row may sum, when written to two decimals
+_ANSWERS = ANSWERS | {"-1": False}  # as labels for a support vector machine are written
 
 
 def from_text(
     column: Coded, where: str, case_sensitive: bool, typed: bool, classes: Sequence[Label]
 ) -> Coded:
-    """Trimmed and merged across case.
+    """Trim the labels, and merge those that differ only in case, or as TRUE and 1 do.
 
     Unless the source is `typed`, they are numbers where they all are, and NA is no label if it is
     not one of the known `classes`.
@@ -31,6 +38,7 @@ def from_text(
     known = {key(label, case_sensitive) for label in classes}
     if not typed or classes:
         keys = [None if is_missing_mark(each) and each not in known else each for each in keys]
+    keys = with_answers_merged(keys)
     spellings: dict[str | None, Counter[str]] = {}
     for value, each, rows in zip(column.values, keys, column.counts(), strict=True):
         if each is not None:
@@ -41,9 +49,15 @@ def from_text(
     elif merged := [sorted(seen) for seen in spellings.values() if len(seen) > 1]:
         warn(
             DataWarning,
-            f"{where}: merged labels that differ only in case, such as {listing(merged[0])}.",
+            f"{where}: merged spellings of one label, such as {listing(merged[0])}.",
         )
     return column.recoded([names.get(each) for each in keys])
+
+
+def unmatched(relabel: dict[Label, Label], column: Coded, case_sensitive: bool) -> set[Label]:
+    """Return the keys of `relabel` that no row has."""
+    found = {key(value, case_sensitive) for value in column.values}
+    return {old for old in relabel if key(old, case_sensitive) not in found}
 
 
 def renamed(column: Coded, relabel: dict[Label, Label] | None, case_sensitive: bool) -> Coded:
@@ -63,21 +77,18 @@ def renamed(column: Coded, relabel: dict[Label, Label] | None, case_sensitive: b
 def default_order(counts: dict[Label, float], where: str, *, table: bool) -> list[Label]:
     """The labels sorted, with 1, true or yes last of two."""
     _refuse_continuous(counts, where, table)
-
-    def spelling(label: Any) -> Any:
-        return (label.casefold(), label) if table and isinstance(label, str) else label
-
-    try:
-        classes = sorted(counts, key=spelling)
-    except TypeError:
-        raise DataError(f"{where} mixes numbers and text: {listing(counts)}.") from None
+    classes = sorted(counts, key=sort_key)
     return classes[::-1] if len(classes) == 2 and natural_positive(classes) == 0 else classes
+
+
+def sort_key(label: Any) -> Any:
+    return (label.casefold(), label) if isinstance(label, str) else label
 
 
 def natural_positive(classes: Sequence[Label]) -> int | None:
     """The place of 1, true or yes, where the two labels are such a pair."""
-    keys = [key(label) for label in classes]
-    return next((i for i in (0, 1) if keys[1 - i] in _YES.get(keys[i] or "", ())), None)
+    answers = [_ANSWERS.get(key(label) or "") for label in classes]
+    return answers.index(True) if answers in ([False, True], [True, False]) else None
 
 
 def match(
@@ -96,22 +107,20 @@ def match(
 
 
 def outcomes(column: Coded, where: str) -> np.ndarray:
-    """One column of a multi-label target as 0 and 1, with NaN where there is no label."""
+    """Return one of several label columns as 0 and 1, with NaN where there is no label."""
     column = column.recoded([None if value == NO_LABEL else value for value in column.values])
     keys = {value: key(value) for value in column.values if value is not None}
-    answers: dict[str | None, int] = dict.fromkeys(_YES, 1)
-    answers |= {no: 0 for noes in _YES.values() for no in noes}
-    if odd := [value for value, each in keys.items() if each not in answers]:
+    if odd := [value for value, each in keys.items() if each not in _ANSWERS]:
         raise DataError(
-            f"{where} holds {listing(odd, 3)}, but each column of a multi-label target must be "
-            "0 or 1, true or false, yes or no, or a probability."
+            f"{where} holds {listing(odd, 3)}, but each of several label columns must be 0 or 1, "
+            "true or false, yes or no, or a probability. Apply a softmax to logits first."
         )
     if {"0", "-1"} <= set(keys.values()):
         raise DataError(
             f"{where} holds -1 beside 0, so -1 cannot mean no. "
             f"Mark a cell with no label as NaN, empty or {NO_LABEL}."
         )
-    values = column.indices({value: answers[each] for value, each in keys.items()})
+    values = column.indices({value: int(_ANSWERS[each or ""]) for value, each in keys.items()})
     missing = column.missing()
     return values if missing is None else np.where(missing, np.nan, values)
 

@@ -28,22 +28,21 @@ def find_leaks(table: Table, fields: list[Field], data: LabelledData) -> list[st
     if data.soft:
         return []
     outcomes = data.targets.T[:_MOST_LABELS] if data.multilabel else [data.targets]
-    leaks = {name for each in outcomes for name in _leaks(table, fields, each, data.active)}
+    leaks = {name for each in outcomes for name in _leaks(table, fields, each, data)}
     return [field.name for field in fields if field.name in leaks]
 
 
-def _leaks(
-    table: Table, fields: list[Field], targets: np.ndarray, active: np.ndarray | None
-) -> set[str]:
+def _leaks(table: Table, fields: list[Field], targets: np.ndarray, data: LabelledData) -> set[str]:
     numbers = [field.name for field in fields if field.kind in ("number", "date")]
     categories = [field.name for field in fields if field.kind == "category"]
     if not numbers and not categories:
         return set()
     size = min(_MOST_ROWS, max(_FEWEST_ROWS, _SAMPLE_CELLS // len(numbers + categories)))
-    ids, frame = _rows(table, _sample(targets, active, size, spread=not table.streamed))
+    ids, frame = _rows(table, _sample(targets, data.active, size, spread=not table.streamed))
     # Shuffled, because rows with equal values keep their order, which may be that of the classes.
     order = np.random.default_rng(0).permutation(len(ids))
     labels = targets[ids[order]]
+    units = ids[order] if data.units.groups is None else data.units.groups[ids[order]]
     shares = np.bincount(labels) / len(labels)
     chance = 1 - np.square(shares).sum()  # that two rows differ in class
 
@@ -51,25 +50,34 @@ def _leaks(
     leaks: set[str] = set()
     if numbers:
         values = np.stack([cells[name].to_numpy() for name in numbers])[:, order]
-        ranked = labels[values.argsort(1, kind="stable")]
-        changes = np.count_nonzero(ranked[:, 1:] != ranked[:, :-1], axis=1)
+        by_value = values.argsort(1, kind="stable")
+        pairs = _differ(units[by_value])  # as rows of one group are alike in any case
+        changes = np.count_nonzero(pairs & _differ(labels[by_value]), axis=1)
+        expected = chance * (1 + np.count_nonzero(pairs, axis=1))
         needed = np.count_nonzero(shares) - 1  # even a perfect column changes between classes
-        leaks.update(compress(numbers, _are_few(changes - needed, chance * len(labels) - needed)))
+        leaks.update(compress(numbers, _are_few(changes - needed, expected - needed)))
     if categories:
         codes = np.stack([distinct(cells[name].alias("cells"))[1] for name in categories])[:, order]
-        leaks.update(compress(categories, _levels_predict(codes, labels, chance)))
+        leaks.update(compress(categories, _levels_predict(codes, labels, units, chance)))
     return leaks
 
 
-def _levels_predict(codes: np.ndarray, labels: np.ndarray, chance: float) -> np.ndarray:
+def _levels_predict(
+    codes: np.ndarray, labels: np.ndarray, units: np.ndarray, chance: float
+) -> np.ndarray:
     """For each row of `codes`. Only neighbours with the same level are compared."""
     by_level = codes.argsort(1, kind="stable")
-    ranked, levels = labels[by_level], np.take_along_axis(codes, by_level, 1)
-    same_level = levels[:, 1:] == levels[:, :-1]
-    changes = np.count_nonzero(same_level & (ranked[:, 1:] != ranked[:, :-1]), axis=1)
-    pairs = np.count_nonzero(same_level, axis=1)
-    enough_rows = _ROWS_PER_LEVEL * (len(labels) - pairs) <= len(labels)
-    return enough_rows & _are_few(changes, chance * pairs)
+    same_level = ~_differ(np.take_along_axis(codes, by_level, 1))
+    pairs = same_level & _differ(units[by_level])
+    changes = np.count_nonzero(pairs & _differ(labels[by_level]), axis=1)
+    levels = len(labels) - np.count_nonzero(same_level, axis=1)
+    enough_rows = _ROWS_PER_LEVEL * levels <= len(labels)
+    return enough_rows & _are_few(changes, chance * np.count_nonzero(pairs, axis=1))
+
+
+def _differ(ranked: np.ndarray) -> np.ndarray:
+    """Say of each pair of neighbours whether they differ."""
+    return ranked[:, 1:] != ranked[:, :-1]
 
 
 def _are_few(changes: np.ndarray, expected: np.ndarray | float) -> np.ndarray:

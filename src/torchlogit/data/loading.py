@@ -1,5 +1,6 @@
 """Putting a source together with its labels, weights, offsets and groups."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
@@ -31,24 +32,27 @@ def load_training(
     """Data whose classes and column types are still to be found."""
     if y is None and options.target is None and examples.is_example(data):
         options = replace(options, target=examples.target(str(data)))
+    if options.survey and options.sample_weight is None:
+        raise ConfigError("survey says what sample_weight holds, so give that too.")
     if is_frame(data):
         require_polars_threads()
     columns = read_columns(data, y, options, ranks)
     origin = data.origin if isinstance(data, Opened) else data
     if options.read.sheet is not None and not is_workbook(origin):
         warn(OptionWarning, f"read.sheet had no effect, as {columns.source.name} is no workbook.")
+    if options.read.skip and (isinstance(columns.source, Array) or columns.source.typed):
+        warn(OptionWarning, "read.skip is for delimited text and workbooks.")
     active = targets.usable_rows(columns)
     if not (options.classes or columns.order):
         stray_labels.check(columns, active)
-    survey = _is_survey(columns, options)
-    if survey and options.firth:  # whose correction would turn on the weights' arbitrary scale
-        options = replace(options, survey=True)
-    labelled = _labelled(columns, targets.find_classes(columns, active, options), active, options)
+    classes = targets.find_classes(columns, active, options)
+    labelled = _labelled(columns, classes, active, options, training=True)
     # Every Enum has an order, and one of yes and then no does not mean that no is positive.
     two = len(labelled.classes) == 2
     ordered = bool(columns.order) and not (two and natural_positive(labelled.classes) == 0)
     declared = options.positive is not None or bool(options.classes) or ordered
-    labelled = replace(labelled, order_declared=declared, survey=survey)
+    one_sided = two and not options.intercept and not labelled.class_totals().all()
+    labelled = replace(labelled, order_declared=declared, one_sided=one_sided)
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)
         if y is not None and options.target is not None:
@@ -63,14 +67,14 @@ def load_scoring(
     options: DataOptions,
     encoder: Encoder,
     classes: list[Label],
-    weight_column: str | None = None,
+    remembered: Mapping[str, str] | None = None,
     ranks: Ranks = ONE_PROCESS,
     *,
     multilabel: bool = False,
 ) -> LabelledData:
     """Labelled data for a model that already has its encoder and classes.
 
-    `weight_column` weighted the training rows, and weights these too if they have it.
+    `remembered` has the training rows' columns of weights and groups, which these may have too.
     """
     columns = read_columns(
         data,
@@ -79,48 +83,47 @@ def load_scoring(
         ranks,
         classes=classes,
         wanted=encoder.wanted(),
-        weight_column=weight_column,
+        remembered=remembered,
         multilabel=multilabel,
     )
-    labelled = _labelled(columns, classes, targets.usable_rows(columns), options)
+    labelled = _labelled(columns, classes, targets.usable_rows(columns), options, training=False)
     return replace(labelled, source=encoder.prepare(columns.source))
 
 
 def _labelled(
-    columns: Columns, classes: list[Label], active: np.ndarray | None, options: DataOptions
+    columns: Columns,
+    classes: list[Label],
+    active: np.ndarray | None,
+    options: DataOptions,
+    *,
+    training: bool,
 ) -> LabelledData:
-    encoded = targets.encode(columns, classes, active, soft=options.soft)
+    if len(columns.labels) > 1:
+        encoded, multilabel = targets.of_several(columns, classes, active, options.soft)
+    else:
+        encoded, multilabel = targets.of_one(columns, classes, active), False
     weights, trials = (columns.rows.numbers(role) for role in ("sample_weight", "trials"))
-    if options.survey and weights is not None:  # only their ratios mean anything
-        weights = weights / weights.mean(where=True if active is None else active)
+    survey = None if weights is None else options.survey
     if trials is not None:
         trials = trials if active is None else np.where(active, trials, 0)
         weights = trials if weights is None else weights * trials
-    return LabelledData(
+    labelled = LabelledData(
         source=columns.source,
         classes=classes,
         targets=encoded,
-        multilabel=len(columns.labels) > 1 and not options.soft,
+        multilabel=multilabel,
         target=columns.target,
         role_columns=columns.rows.columns,
         weights=weights,
+        survey=survey,
         trials=trials,
         offsets=columns.rows.offsets(active),
-        groups=columns.rows.group_codes("groups", active),
-        clusters=columns.rows.group_codes("cluster", active),
-        times=columns.rows.times(active),
+        units=columns.rows.units(active, options, training=training),
         subgroups=columns.rows.subgroups(),
         active=active,
         copy_subsets=active is not None,
     )
-
-
-def _is_survey(columns: Columns, options: Options) -> bool:
-    """Whether the weights say how the rows were sampled. A fraction cannot be a count of rows."""
-    weights = columns.rows.numbers("sample_weight")
-    if options.survey is not None or weights is None:
-        return bool(options.survey)
-    return bool((weights != weights.round()).any())
+    return labelled.rescaled()
 
 
 def _refuse_column_options(source: Array, options: Options) -> None:
@@ -143,10 +146,10 @@ def _with_fields(
     if options.formula is not None:
         named |= {factor.column for factor in parse(options.formula).factors}
     named -= {*data.target}
-    kinds = schema.infer(table, options, [name for name in taken if name not in named])
+    tested = options.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
+    kinds = schema.infer(table, options, [n for n in taken if n not in named], tested=tested)
     table = schema.typed(table, kinds, settled=True)
     data = replace(data, source=table, fields=kinds)
-    tested = options.tests_significance(multilabel=data.multilabel, classes=len(data.classes))
     data = gaps.handled(data, table, options.missing or ("drop" if tested else "mean"))
     if found := leaks.find_leaks(table, kinds, data):
         warn(

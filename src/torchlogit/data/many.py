@@ -1,5 +1,6 @@
 """The rows, labels and weights of many problems, as tensors."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
+from torchlogit.data.outcomes import Place, are_probabilities, check_weights, read_targets
 from torchlogit.errors import DataError
 from torchlogit.matrix.dense import share_memory
 from torchlogit.model.families import NO_LABEL
@@ -19,7 +21,7 @@ from torchlogit.sources.arrays import as_array_source, as_vector
 @dataclass(frozen=True)
 class ManyData:
     x: Tensor  # (fits, rows, features), or (rows, features) if the fits share it
-    targets: Tensor  # (fits, rows) of class indices; 0 for a row with no weight
+    targets: Tensor  # (fits, rows) of class indices or probabilities; 0 for a row with no weight
     weights: Tensor  # (fits, rows) in float64; 0 for padding, and for a row with no label
     classes: int
 
@@ -31,11 +33,11 @@ class ManyData:
         if classes is not None:
             classes = checked("num_classes", checks.integer(2, limits.CLASSES), classes)
         features = read_features(x)
-        labels = per_row(y, "y", features)
+        labels, rows = per_row(y, "y", features), features.shape[-2]
         weights = labels.new_ones(1, labels.shape[1], dtype=torch.float64)
         if sample_weight is not None:
             weights = per_row(sample_weight, "sample_weight", features).double()
-            _refuse(~(weights.isfinite() & (weights >= 0)), weights, "sample_weight", "0 or more")
+            check_weights(weights.flatten(), _fit_and_row("sample_weight", rows))
         counts = {"x": 1 if is_shared(features) else len(features), "y": len(labels)}
         counts |= {"sample_weight": len(weights), "weight_decay": fits}
         several = {name: n for name, n in counts.items() if n != 1}
@@ -43,14 +45,20 @@ class ManyData:
         if set(several.values()) - {fits} or not fits:
             found = ", ".join(f"{name} has {n:,}" for name, n in several.items())
             raise DataError(f"The number of fits must be one number above 0, but {found}.")
+        check_size("The fits and their rows", fits, rows)
         if not is_shared(features):
             features = features.expand(fits, -1, -1)
-        weights = weights.expand(fits, -1) * ((labels != NO_LABEL) & ~labels.isnan())
-        labels = labels.expand(fits, -1).where(weights > 0, 0)
-        most = classes or limits.CLASSES
-        odd = (labels < 0) | (labels >= most) | (labels != labels.long())
-        _refuse(odd, labels, "y", f"a class index from 0 to {most - 1:,}")
-        return cls(features, labels.long(), weights, classes or max(2, int(labels.max()) + 1))
+
+        labels = labels.expand(fits, -1).where(weights > 0, NO_LABEL).flatten()
+        soft = classes in (None, 2) and are_probabilities(labels)
+        most = 2 if soft else classes or limits.CLASSES
+        targets, labelled = read_targets(labels, most, _fit_and_row("y", rows))
+        targets = (targets.double() if soft else targets.long()).view(fits, rows)
+        weights = weights.expand(fits, -1) * (1 if labelled is None else labelled.view(fits, rows))
+        classes = classes or max(2, int(targets.max()) + 1)
+        outputs = 1 if classes == 2 else classes
+        check_size("The fits, outputs and features", fits, outputs, features.shape[-1] + 1)
+        return cls(features, targets, weights, classes)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -58,6 +66,10 @@ class ManyData:
     @cached_property
     def class_totals(self) -> Tensor:
         """(fits, classes)"""
+        if self.targets.is_floating_point():
+            return (
+                torch.stack([1 - self.targets, self.targets], 1).mul_(self.weights[:, None]).sum(2)
+            )
         totals = self.weights.new_zeros(len(self), self.classes)
         return totals.scatter_add_(1, self.targets, self.weights)
 
@@ -109,9 +121,16 @@ def per_row(values: object, name: str, features: Tensor) -> Tensor:
     return share_memory(array).reshape(-1, rows).to(features.device)
 
 
-def _refuse(odd: Tensor, values: Tensor, name: str, wanted: str) -> None:
-    if odd.any():
-        fit, row = odd.nonzero()[0].tolist()
+def _fit_and_row(name: str, rows: int) -> Place:
+    """Name a cell of (fits, rows) from its index in them all."""
+    return lambda cell: f"{name}, fit {cell // rows}, row {cell % rows} (from 0)"
+
+
+def check_size(what: str, *sizes: int) -> None:
+    """Refuse a result or a working array that small arguments would make too large."""
+    if math.prod(sizes) > limits.DENSE_CELLS:
+        shape = " x ".join(f"{size:,}" for size in sizes)
         raise DataError(
-            f"Fit {fit}, row {row} (from 0): {name} must be {wanted}, not {values[fit, row]:g}."
+            f"{what} come to {shape}, over the limit of {limits.DENSE_CELLS:,} cells. "
+            "Take fewer at a time."
         )

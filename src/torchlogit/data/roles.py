@@ -11,6 +11,7 @@ import polars as pl
 from torchlogit.data import label_columns, label_lists, labels
 from torchlogit.data.coded import Coded
 from torchlogit.data.label_columns import LabelColumn, LabelRules
+from torchlogit.data.outcomes import are_probabilities, in_unit_range
 from torchlogit.data.vectors import NUMERIC_ROLES
 from torchlogit.errors import DataError, quote
 from torchlogit.features import schema
@@ -25,7 +26,6 @@ from torchlogit.sources.cells import is_missing_mark, key
 from torchlogit.sources.table import Block, Table, distinct
 
 _MANY_VALUES = 256  # a block with more different probabilities keeps them as numbers, to stay small
-_LISTED_LABELS = (pl.String, pl.Categorical, pl.Enum)  # numbers could be labels or a vector
 _FRACTION_MARK = re.compile(r"[.,]\d|\d\s*%|\d[eE]-")
 
 
@@ -39,7 +39,7 @@ def read_roles(
     def extract(block: Block) -> list[Any]:
         found: list[Any] = [_block_role(parser, block, *pair, times) for pair in named.items()]
         if len(target) == 1 and _holds_lists(block, target[0]):
-            return [block.cells(target[0]).cast(pl.List(pl.String)), *found]
+            return [label_lists.as_lists(block.cells(target[0]), _where(table, target[0])), *found]
         return [_block_labels(table, parser, block, column, rules) for column in target] + found
 
     blocks = table.collect(extract)
@@ -49,7 +49,7 @@ def read_roles(
         if not any(isinstance(piece, pl.Series) for piece in pieces):
             columns[column] = _joined_labels(table, column, pieces, rules)
         elif all(isinstance(piece, pl.Series) for piece in pieces):
-            columns = label_lists.by_label(pl.concat(pieces), rules, _where(table, column))
+            columns = label_lists.of_column(pieces, rules, _where(table, column))
         else:
             raise DataError(f"{_where(table, column)} holds lists in some rows only.")
     values = {
@@ -76,7 +76,6 @@ def _block_labels(
 def _joined_labels(
     table: Table, column: str, parts: Sequence[LabelColumn], rules: LabelRules
 ) -> LabelColumn:
-    where, case_sensitive = _where(table, column), table.read.case_sensitive
     if any(isinstance(part, np.ndarray) for part in parts):
         tried = [_unit_numbers(table, p) if isinstance(p, Coded) else p for p in parts]
         numbers = [part for part in tried if part is not None]
@@ -84,16 +83,13 @@ def _joined_labels(
             return np.concatenate(numbers)
 
     coded = Coded.joined(p if isinstance(p, Coded) else Coded.of(p) for p in parts)
-    coded = labels.renamed(coded, rules.relabel, case_sensitive)
-    if not any(isinstance(value, str) for value in coded.values):
-        return label_columns.settled(coded, rules, where)
-    text = coded.recoded([value if value is None else str(value) for value in coded.values])
-    if rules.allow_probabilities and any(_FRACTION_MARK.search(v or "") for v in text.values):
-        spelt = _unit_numbers(table, text)
-        if spelt is not None and label_columns.are_probabilities(spelt):
+    coded = rules.renamed(coded)
+    texts = (value for value in coded.values if isinstance(value, str))
+    if rules.allow_probabilities and any(map(_FRACTION_MARK.search, texts)):
+        spelt = _unit_numbers(table, coded.as_text())
+        if spelt is not None and are_probabilities(spelt):
             return spelt
-    coded = labels.from_text(text, where, case_sensitive, table.typed, rules.classes)
-    return label_columns.settled(coded, rules, where)
+    return label_columns.of_values(coded, rules, _where(table, column), typed=table.typed)
 
 
 def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
@@ -110,7 +106,7 @@ def _unit_numbers(table: Table, column: Coded) -> np.ndarray | None:
         spellings = [each for mark, each in marks.items() if table.read.decimal in (None, mark)]
         candidates = [each.to_numpy() for each in spellings if each.count() == text.count()]
     for values in candidates:
-        if label_columns.in_unit_range(values):
+        if in_unit_range(values):
             return label_columns.without_marks(values)[column.codes]
     return None
 
@@ -129,11 +125,7 @@ def _block_role(
         return parser.days(block, column, times)
     if role not in NUMERIC_ROLES:
         return _coded(block, column)
-    values = _numbers(parser, block, column)
-    if role == "sample_weight" and (bad := ~(values >= 0)).any():
-        place = block.place(int(bad.argmax()), column)
-        raise DataError(f"{place}: the weight is missing or negative; it must be 0 or more.")
-    return values
+    return _numbers(parser, block, column)
 
 
 def _joined_role(
@@ -165,8 +157,7 @@ def _numbers(parser: Parser, block: Block, column: str) -> np.ndarray:
 
 
 def _holds_lists(block: Block, column: str) -> bool:
-    dtype = block.cells(column).dtype
-    return isinstance(dtype, pl.List | pl.Array) and dtype.inner in _LISTED_LABELS
+    return isinstance(block.cells(column).dtype, pl.List | pl.Array)
 
 
 def _where(table: Table, column: str) -> str:

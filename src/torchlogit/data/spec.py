@@ -9,7 +9,18 @@ import numpy as np
 from torchlogit.data.columns import read_unlabelled
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_scoring
-from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, suggest, warn
+from torchlogit.data.vectors import UNIT_ROLES
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    LeakWarning,
+    count,
+    listing,
+    quote,
+    suggest,
+    warn,
+)
 from torchlogit.features.protocol import Encoder
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -23,6 +34,8 @@ from torchlogit.sources.opening import open_source
 if TYPE_CHECKING:
     from torchlogit.sources.table import Table
 
+_KEPT = ("sample_weight", *UNIT_ROLES)
+
 
 @dataclass(frozen=True)
 class DataSpec:
@@ -30,14 +43,18 @@ class DataSpec:
     read: ReadOptions = ReadOptions()
     relabel: dict[Label, Label] | None = None
     positive_named: bool = False
-    soft: bool = False
-    weight_column: str | None = None
-    survey: bool = False  # whether the weights were declared to be a survey's
+    #: The columns of weights, groups and clusters, which new rows are read with if they have them.
+    columns: dict[str, str] = field(default_factory=dict)
+    survey: bool | None = None  # what the user said of the weights
+    #: Of each column for whose gaps training rows were left out, the share that was blank.
+    blank_shares: dict[str, float] = field(default_factory=dict)
     trials: str | float | None = None  # a column, or one number for every row
     offset: str | float | None = None  # likewise
     # True also where they were vectors, which scoring must be given again:
     has_trials: bool = False
     has_offset: bool = False
+    has_weights: bool = False
+    has_units: bool = False
 
     @classmethod
     def of(cls, data: LabelledData, options: DataOptions) -> "DataSpec":
@@ -47,20 +64,22 @@ class DataSpec:
                 return data.role_columns.get(role) or float(value)
             return value if isinstance(value, float) else None
 
-        # Streaming depends on the file at hand. Numbered columns must keep their numbers.
+        # Streaming and skipping depend on the file at hand. Numbered columns keep their numbers.
         names = options.read.names if isinstance(data.source, Array) else data.source.read.names
         return cls(
             target=data.target,
-            read=options.read.updated({"stream": None, "names": names}),
+            read=options.read.updated({"stream": None, "skip": None, "names": names}),
             relabel=options.relabel,
             positive_named=data.order_declared,
-            soft=options.soft,
-            weight_column=data.role_columns.get("sample_weight"),
-            survey=bool(options.survey),
+            columns={role: data.role_columns[role] for role in _KEPT if role in data.role_columns},
+            survey=options.survey,
+            blank_shares=data.blank_shares,
             trials=kept("trials"),
             offset=kept("offset"),
             has_trials=data.trials is not None,
             has_offset=data.offsets is not None,
+            has_weights=options.sample_weight is not None,
+            has_units=data.units.groups is not None,
         )
 
     @classmethod
@@ -82,7 +101,7 @@ class DataSpec:
             data = [data]  # one row, though each of its values may be a sequence
         unneeded = [
             *self.target,
-            *(c for c in (self.weight_column, self.trials) if isinstance(c, str)),
+            *(c for c in (*self.columns.values(), self.trials) if isinstance(c, str)),
         ]
         return open_source(data, self.read.updated(read), encoder.wanted(), unneeded)
 
@@ -93,16 +112,23 @@ class DataSpec:
 
     def weights(self, source: "Array | Table", given: object) -> np.ndarray | None:
         """Of rows with no labels: their weights times their trials, where they have those."""
-        roles = {"sample_weight": self.weight_column, "trials": self.trials}
-        columns = {role: name for role, name in roles.items() if isinstance(name, str)}
-        found = {
-            r: n for r, n in columns.items() if not isinstance(source, Array) and source.has(n)
+        roles = {"sample_weight": self.columns.get("sample_weight"), "trials": self.trials}
+        found: dict[str, object] = {
+            role: name
+            for role, name in roles.items()
+            if isinstance(name, str) and not isinstance(source, Array) and source.has(name)
         }
-        if given is None and (absent := [name for r, name in columns.items() if r not in found]):
-            warn(DataWarning, f"{source.name} lacks {listing(absent)}, so its rows count alike.")
-        values = read_unlabelled(
-            source, found | ({} if given is None else {"sample_weight": given})
-        )
+        # One number of trials for every row changes no average.
+        had = [self.has_weights, self.has_trials and not isinstance(self.trials, float)]
+        if given is not None:
+            found["sample_weight"] = given
+        elif len(found) < sum(had):
+            warn(
+                DataWarning,
+                f"{source.name} lacks the weights or trials that the training rows had, so its "
+                "rows count alike. To weight them, pass sample_weight.",
+            )
+        values = read_unlabelled(source, found)
         parts = [part for role in roles if (part := values.numbers(role)) is not None]
         return np.nan_to_num(np.prod(parts, 0)) if parts else None
 
@@ -124,7 +150,7 @@ class DataSpec:
         given: dict[str, object] = {
             "target": self.target or None,
             "relabel": self.relabel,
-            "soft": self.soft,
+            "soft": not multilabel,
             "survey": self.survey,
             "trials": self.trials,
         }
@@ -138,12 +164,11 @@ class DataSpec:
         given["read"] = self.read.updated(changes.get("read"))
         options = ScoringOptions.of(given)
         loaded = load_scoring(
-            data, y, options, encoder, classes, self.weight_column, ranks, multilabel=multilabel
+            data, y, options, encoder, classes, self.columns, ranks, multilabel=multilabel
         )
         if loaded.multilabel != multilabel:
             raise DataError(
-                f"Of the model and the labels of {loaded.name}, only one is multi-label. "
-                "For columns of class probabilities, pass soft=True."
+                f"Of the model and the labels of {loaded.name}, only one is multi-label."
             )
         if loaded.offsets is not None:
             require_binary_offset(len(classes) == 2 and not multilabel)
@@ -155,7 +180,16 @@ class DataSpec:
         """Validation or test data, read before there is a model."""
         known = (training.blank_encoder(), training.classes, changes)
         ranks = training.source.ranks
-        return self.labelled(data, y, *known, multilabel=training.multilabel, ranks=ranks)
+        held = self.labelled(data, y, *known, multilabel=training.multilabel, ranks=ranks)
+        # Vectors may each number their own groups from zero, so only columns are compared.
+        by_name = held.role_columns.keys() & UNIT_ROLES
+        if by_name and (shared := sorted(training.units.names & held.units.names)):
+            warn(
+                LeakWarning,
+                f"{held.name} shares {count(len(shared), 'group')} with the training rows, such as "
+                f"{listing(shared[:1])}, so its scores flatter the model on new groups.",
+            )
+        return held
 
     def _offset(self, given: object) -> object:
         if given is not None:

@@ -1,13 +1,21 @@
-"""Stratified holdouts and folds, which never divide a group."""
+"""Holdouts and folds: stratified or in order of time, and never dividing a sampling unit."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from torchlogit.data.labelled import LabelledData
+from torchlogit.data.units import count_units
 from torchlogit.errors import DataError, DataWarning, count, quote, warn
+from torchlogit.options.keywords import Label
 
 _LEFT_OUT = 255
+_NO_EARLIER_GROUP = (
+    "every group has some of the latest rows, so none is left to train on. To score the future of "
+    "known groups, leave groups and cluster out."
+)
 _STREAMS = {"folds": 0, "holdout": 7, "validation": 10}  # so that one seed gives unrelated splits
 
 
@@ -24,32 +32,45 @@ def hold_out(
         held = min(size - 1, max(held, round(fraction * size) > 0))
         return np.repeat(np.array([1, 0], np.uint8), [held, size - held])
 
-    if data.times is None:
+    times = data.units.times
+    if times is None:
         held = _deal(data, parts, np.random.default_rng([seed, _STREAMS[option]])) == 1
     else:
-        held = _latest(data, data.times, fraction)
+        held = _latest(data, times, fraction)
     if not held.any():
         raise DataError(
             f"{data.name} has too few rows, groups or times to set {fraction:.0%} aside. "
             f"Change {option}" + (" or set it to 0." if option != "validation" else ".")
         )
     rest = data.subset(~held)
-    if data.times is not None and data.groups is not None:
-        rest = _apart_from(rest, data.groups, held)
+    if times is not None:
+        rest = _apart_from(rest, held)
+        if not rest.size:
+            raise DataError(f"{data.name}: {_NO_EARLIER_GROUP}")
+        if left_out := data.size - np.count_nonzero(held) - rest.size:
+            rows = count(int(left_out), "earlier row")
+            warn(DataWarning, f"{data.name}: left out {rows} of held groups.")
     require_every_class(rest, f"outside the {option} rows")
-    return rest, data.subset(held)
+    return rest, _set_aside(data, held)
+
+
+def most_folds(data: LabelledData) -> int:
+    """Return how many folds the rarest class and the number of units allow."""
+    groups = data.units.groups
+    most = data.size if groups is None else count_units(groups[data.index])
+    return most if data.units.times is not None else min(most, _rarest(data, data.class_rows())[1])
 
 
 def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData, LabelledData]]:
-    """For each fold, the rows to train on and the rows to score."""
-    totals = data.class_rows()
-    rarest = totals.min(0) if data.multilabel else totals
-    if (rows := int(rarest.min())) < number:
+    """Return for each fold the rows to train on and the rows to score."""
+    if data.units.times is not None:
+        return _forward_folds(data, data.units.times, number)
+    label, rows = _rarest(data, data.class_rows())
+    if rows < number:
         fewer = f"Set folds to {rows}, give" if rows > 1 else "Give"
         raise DataError(
-            f"{quote(data.classes[int(rarest.argmin())])} is too rare for {number}-fold "
-            f"cross-validation: it has {count(rows, 'row')}. {fewer} validation rows, or merge it "
-            "with another class."
+            f"{quote(label)} is too rare for {number}-fold cross-validation: it has "
+            f"{count(rows, 'row')}. {fewer} validation rows, or merge it with another class."
         )
 
     def parts(before: int, size: int) -> np.ndarray:
@@ -57,7 +78,9 @@ def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData
         return np.tile(cycle, size // number + 1)[:size]
 
     dealt = _deal(data, parts, np.random.default_rng([seed, _STREAMS["folds"]]))
-    pairs = [(data.subset(dealt != fold), data.subset(dealt == fold)) for fold in range(number)]
+    pairs = [
+        (data.subset(dealt != fold), _set_aside(data, dealt == fold)) for fold in range(number)
+    ]
     for rest, held in pairs:
         if not held.size:
             raise DataError(f"{data.name} has fewer groups than the {number} folds. Lower folds.")
@@ -66,12 +89,44 @@ def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData
 
 
 def require_every_class(data: LabelledData, place: str) -> None:
-    totals = data.class_totals()
-    rarest = totals.min(0) if data.multilabel else totals
-    if not rarest.all():
-        label = quote(data.classes[int(rarest.argmin())])
-        fault = f"the label {label} never varies" if data.multilabel else f"no row is {label}"
+    label, least = _rarest(data, data.class_totals() > 0)
+    if not least:
+        name = quote(label)
+        fault = f"the label {name} never varies" if data.multilabel else f"no row is {name}"
         raise DataError(f"{data.name}: {fault} {place}, so it cannot be learnt.")
+
+
+def _rarest(data: LabelledData, totals: np.ndarray) -> tuple[Label, int]:
+    """Return the class or label that a model needs and has the least of, with its total."""
+    sizes = totals.min(0) if data.multilabel else totals
+    place = int(sizes.argmax() if data.one_sided else sizes.argmin())
+    return data.classes[place], int(sizes[place])
+
+
+def _set_aside(data: LabelledData, held: np.ndarray) -> LabelledData:
+    return replace(data.subset(held), drawn_at_random=data.units.times is None)
+
+
+def _forward_folds(
+    data: LabelledData, times: np.ndarray, number: int
+) -> list[tuple[LabelledData, LabelledData]]:
+    """Cut the rows into periods, and score each but the first by all before it (Tashman, 2000).
+
+    Rows of one time stay together. A period whose past lacks a class makes no fold.
+    """
+    moments, sizes = np.unique(times[data.index], return_counts=True)
+    middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
+    _, firsts = np.unique(np.floor(middles * (number + 1)), return_index=True)
+    pairs = []
+    for start, stop in pairwise([*moments[firsts[1:]], np.inf]):
+        held = data.mask & (times >= start) & (times < stop)
+        rest = _apart_from(data.subset(times < start), held)
+        if _rarest(rest, rest.class_totals() > 0)[1]:
+            pairs.append((rest, _set_aside(data, held)))
+    if not pairs:
+        cause = "no period of split_by has every class before it. Leave split_by out."
+        raise DataError(f"{data.name}: {cause if data.units.groups is None else _NO_EARLIER_GROUP}")
+    return pairs
 
 
 def _latest(data: LabelledData, times: np.ndarray, fraction: float) -> np.ndarray:
@@ -83,17 +138,10 @@ def _latest(data: LabelledData, times: np.ndarray, fraction: float) -> np.ndarra
     return active & (times > moments[last_kept])
 
 
-def _apart_from(rest: LabelledData, groups: np.ndarray, held: np.ndarray) -> LabelledData:
-    """Without the earlier rows of held groups, which may neither train nor count as the latest."""
-    apart = rest.subset(~np.isin(groups, groups[held]))
-    if not apart.size:
-        raise DataError(
-            f"{rest.name}: every group has some of the latest rows, so none is left to train on. "
-            "To score the future of known groups, leave groups out."
-        )
-    if left_out := rest.size - apart.size:
-        warn(DataWarning, f"{rest.name}: left out {count(left_out, 'earlier row')} of held groups.")
-    return apart
+def _apart_from(rest: LabelledData, held: np.ndarray) -> LabelledData:
+    """Leave out the earlier rows of held groups, which may neither train nor count as later."""
+    groups = rest.units.groups
+    return rest if groups is None else rest.subset(~np.isin(groups, groups[held]))
 
 
 def _deal(
@@ -101,16 +149,17 @@ def _deal(
 ) -> np.ndarray:
     """A part number for each row: `parts(dealt so far, size)`, shuffled within each stratum."""
     strata, last = _strata(data)
-    if data.groups is not None:  # a group counts as its rarest class
-        rows, strata = strata, np.full(int(data.groups.max()) + 1, last, strata.dtype)
-        np.minimum.at(strata, data.groups, rows)
+    groups = data.units.groups
+    if groups is not None:  # a group counts as its rarest class
+        rows, strata = strata, np.full(int(groups.max()) + 1, last, strata.dtype)
+        np.minimum.at(strata, groups, rows)
     dealt, before = np.full(len(strata), _LEFT_OUT, np.uint8), 0
     for stratum in range(last):
         members = strata == stratum
         if size := int(np.count_nonzero(members)):
             dealt[members] = random.permuted(parts(before, size))
             before += size
-    return dealt if data.groups is None else dealt[data.groups]
+    return dealt if groups is None else dealt[groups]
 
 
 def _strata(data: LabelledData) -> tuple[np.ndarray, int]:

@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from torchlogit.data import label_columns, labels
+from torchlogit.data import label_columns, labels, outcomes
 from torchlogit.data.coded import Coded
 from torchlogit.data.columns import Columns
-from torchlogit.data.label_columns import LabelColumn
-from torchlogit.errors import ConfigError, DataError, DataWarning, count, listing, quote, warn
-from torchlogit.options.groups import DataOptions
+from torchlogit.data.label_columns import LabelColumn, Listed
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    OptionWarning,
+    count,
+    listing,
+    quote,
+    warn,
+)
+from torchlogit.options.groups import DataOptions, Options
 from torchlogit.options.keywords import Label
 from torchlogit.sources.cells import find, places_of
 
@@ -38,7 +48,7 @@ def usable_rows(columns: Columns) -> np.ndarray | None:
     return active
 
 
-def find_classes(columns: Columns, active: np.ndarray | None, options: DataOptions) -> list[Label]:
+def find_classes(columns: Columns, active: np.ndarray | None, options: Options) -> list[Label]:
     """The labels of training data, in the order of the probability columns."""
     if len(columns.labels) > 1:
         if options.positive is not None:
@@ -54,6 +64,8 @@ def find_classes(columns: Columns, active: np.ndarray | None, options: DataOptio
         classes = _outcome_names(options.classes, where)
     if options.soft and len(classes) > 2:
         raise DataError(f"soft=True needs a column of probabilities for each class, not {where}.")
+    if options.soft and isinstance(column, Coded) and classes != [0, 1]:
+        warn(OptionWarning, f"soft had no effect, as {where} holds classes, not probabilities.")
     if len(classes) < 2:
         raise DataError(
             f"{where} has only one class, {quote(classes[0])}. Training needs at least two classes."
@@ -61,18 +73,28 @@ def find_classes(columns: Columns, active: np.ndarray | None, options: DataOptio
     return _with_positive(classes, where, options)
 
 
-def encode(
-    columns: Columns, classes: list[Label], active: np.ndarray | None, *, soft: bool
-) -> np.ndarray:
-    """Targets as `model/families/base.py` describes them. Those of inactive rows mean nothing."""
-    if len(columns.labels) > 1:
-        if columns.rows.numbers("trials") is not None:
-            raise ConfigError("trials is for one column of successes, not several.")
-        named = _in_order(columns.labels, classes)
-        if soft:
-            shares = _probabilities(columns, named, active)
-            return shares[:, 1].copy() if len(classes) == 2 else shares
-        return np.stack([_outcomes(each, columns.where(n)) for n, each in named.items()], 1)
+def of_several(
+    columns: Columns, classes: list[Label], active: np.ndarray | None, soft: bool | None
+) -> tuple[np.ndarray, bool]:
+    """Return the targets of several label columns, and whether they are multi-label."""
+    if columns.rows.numbers("trials") is not None:
+        raise ConfigError("trials is for one column of successes, not several.")
+    named = _in_order(columns.labels, classes)
+    cells = np.stack([_outcomes(each, columns.where(name)) for name, each in named.items()], 1)
+    y = torch.from_numpy(cells)
+    if soft is None and isinstance(columns.labels, Listed):
+        soft = False
+    if not outcomes.are_exclusive(y, soft, "the target" if columns.target else "y"):
+        return cells, True
+    y = y.double()
+    if active is not None:
+        y[torch.from_numpy(~active)] = torch.nan
+    shares = outcomes.read_targets(y, len(classes), columns.source.place).values
+    return outcomes.hardened(shares).numpy(), False
+
+
+def of_one(columns: Columns, classes: list[Label], active: np.ndarray | None) -> np.ndarray:
+    """Return the targets of one label column. Those of inactive rows mean nothing."""
     ((name, column),) = columns.labels.items()
     if isinstance(column, Coded):
         return labels.match(column, classes, active, columns.where(name))
@@ -87,10 +109,16 @@ def encode(
 
 
 def _ordered(
-    counts: dict[Label, float], columns: Columns, where: str, options: DataOptions
+    counts: dict[Label, float], columns: Columns, where: str, options: Options
 ) -> list[Label]:
-    """As `classes` says, else as an ordered categorical does, else sorted."""
+    """As `classes` says, else as a categorical does, else sorted."""
     found = list(counts)
+    if len(found) == 1 and not options.intercept:  # as for pairs that list the winner first
+        (label,) = found
+        named = options.classes or [0, 1]
+        if len(named) == 2 and (place := places_of(found, named).get(label)) is not None:
+            other = named[1 - place]
+            return [other, label] if place else [label, other]
     if options.classes:
         places = places_of(options.classes, found)
         if absent := [label for label in options.classes if label not in places]:
@@ -164,35 +192,6 @@ def _are_names(labels: Sequence[Label]) -> bool:
 
 def _outcomes(column: LabelColumn, where: str) -> np.ndarray:
     return labels.outcomes(column, where) if isinstance(column, Coded) else column
-
-
-def _probabilities(
-    columns: Columns, named: dict[Label, LabelColumn], active: np.ndarray | None
-) -> np.ndarray:
-    """Each row's class probabilities, made to sum to exactly 1."""
-    parts = []
-    for name, column in named.items():
-        if isinstance(column, Coded):
-            values = label_columns.distinct_numbers(column)
-            if values is None or not label_columns.in_unit_range(values):
-                raise DataError(
-                    f"With soft=True, {columns.where(name)} must hold probabilities, from 0 to 1. "
-                    "Apply a softmax to logits first."
-                )
-            column = values[column.codes]
-        parts.append(column)
-    shares = np.stack(parts, 1)
-    if active is not None:
-        shares[~active] = 1 / len(parts)
-    totals = shares.sum(1)
-    if (faulty := ~(np.abs(totals - 1) <= labels.PROBABILITY_ROUNDING)).any():
-        row = int(faulty.argmax())
-        fault = "lack a value" if np.isnan(totals[row]) else f"sum to {totals[row]:.4g}, not 1"
-        raise DataError(
-            f"{columns.source.place(row, None)}: the class probabilities {fault}. "
-            "For labels that do not exclude each other, leave soft out."
-        )
-    return shares / totals[:, None]
 
 
 def _shares(columns: Columns, values: np.ndarray, active: np.ndarray | None) -> np.ndarray:

@@ -18,7 +18,8 @@ from torchlogit.sources.numpy_files import load_array
 from torchlogit.sources.protocol import Source
 
 NUMERIC_ROLES = ("sample_weight", "offset", "trials", "split_by")
-GROUP_ROLES = ("groups", "cluster", "by")
+UNIT_ROLES = ("groups", "cluster")
+GROUP_ROLES = (*UNIT_ROLES, "by")
 
 
 def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, LabelColumn]:
@@ -55,13 +56,9 @@ def read_role(values: object, role: str, source: Source) -> np.ndarray | Coded:
     if vector.dtype.kind == "M":  # times
         return (vector - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     try:
-        numbers = vector.astype(np.float64)
+        return vector.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise DataError(f"{role} must hold numbers: {error}.") from None
-    if role == "sample_weight" and (bad := ~(np.isfinite(numbers) & (numbers >= 0))).any():
-        row = int(bad.argmax())
-        raise DataError(f"sample_weight is {numbers[row]} at row {row}; weights must be 0 or more.")
-    return numbers
 
 
 def check_pairing(data: Any, vectors: dict[str, Any]) -> None:

@@ -51,6 +51,9 @@ class ArrayEncoder:
     def restore(cls, state: dict[str, Any]) -> "ArrayEncoder":
         return cls(int(state["width"]), bool(state["sparse"]), state["first_index"])
 
+    def is_sound(self) -> bool:
+        return self.width > 0
+
     def state(self) -> dict[str, Any]:
         return {"kind": "matrix", **asdict(self)}
 
@@ -82,6 +85,9 @@ class ArrayEncoder:
 
     def term_names(self) -> list[str]:
         return self.names
+
+    def containers(self) -> list[list[int]]:
+        return [[] for _ in range(self.width)]
 
     def owners(self) -> Tensor:
         return torch.arange(self.width, device="cpu")

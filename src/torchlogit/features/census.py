@@ -24,6 +24,7 @@ from torchlogit.sources.table import FEW_CELLS, Block, Table
 _COUNTED_VALUES = 2**16  # of more, those with the lowest hashes are a fair sample
 _FIRST_CELLS = 64  # of a column, which are looked at before the rest
 _CATEGORIES, _LISTS = (pl.Boolean, pl.Categorical, pl.Enum), (pl.List, pl.Array)
+_NESTED = (pl.Struct, pl.Binary, pl.Object)
 _COUNTED_CHARACTERS = 100  # of a text, enough to tell a sentence from a name
 
 
@@ -145,6 +146,8 @@ def _by_type(cells: pl.Series) -> Census | None:
         return Census()
     if isinstance(dtype, _CATEGORIES):
         return Census(declared=frozenset({"category"}))
+    if isinstance(getattr(dtype, "inner", dtype), _NESTED):
+        return Census(declared=frozenset({"unused"}))
     if not isinstance(dtype, _LISTS):
         return None
     if dtype.inner == pl.Null:

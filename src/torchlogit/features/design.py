@@ -22,6 +22,7 @@ from torchlogit.features.terms.bins import Bins
 from torchlogit.features.terms.catalogue import learner_of
 from torchlogit.features.terms.category import Category
 from torchlogit.features.terms.curve import Curve
+from torchlogit.features.terms.flag import Flag
 from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import Learner, Term
@@ -122,11 +123,13 @@ class Design:
         terms: list[Term] = []
         for product, own in self.parts.items():
             parts = [factors[factor] for factor in own]
+            if not _is_free(product, self.options):
+                parts = [Flag.of(each) if isinstance(each, Category) else each for each in parts]
             if len(parts) > 1:
                 terms.append(self._interaction(product, parts, spanned))
                 continue
             (term,), column = parts, product[0].column
-            if isinstance(term, Number | Curve):
+            if isinstance(term, Number | Curve | Flag):
                 term = _unflagged(term) if column in flagged else term
                 flagged.add(column)
             if _is_free(product, self.options):
@@ -143,13 +146,15 @@ class Design:
         _check_width(_name(product), parts)
         dropped = spanned.add(parts) if _is_free(product, self.options) else []
         if _is_scaled(product, self.options):
-            curves = [f for f, part in zip(product, parts, strict=True) if isinstance(part, Curve)]
+            curves = [
+                f for f, part in zip(product, parts, strict=True) if isinstance(part, Curve | Flag)
+            ]
             # Centring adds the products without those factors, so the model must have them already.
             without = (
                 each for size in range(len(curves)) for each in combinations(curves, size + 1)
             )
             centred = all(frozenset(product) - {*each} in self._present for each in without)
-            parts = [p.scaled(centred=centred) if isinstance(p, Curve) else p for p in parts]
+            parts = [p.scaled(centred=centred) if isinstance(p, Curve | Flag) else p for p in parts]
         return Interaction([_unflagged(part) for part in parts], dropped)
 
     @cached_property
@@ -204,7 +209,7 @@ class _Spanned:
 
 
 def _unflagged(term: Term) -> Term:
-    return replace(term, indicator=False) if isinstance(term, Number | Curve) else term
+    return replace(term, indicator=False) if isinstance(term, Number | Curve | Flag) else term
 
 
 def _check_width(name: str, factors: Sequence[Term]) -> None:

@@ -4,22 +4,24 @@ The measure is the population stability index, the sum over bins of (now - then)
 which is Jeffreys's divergence (1946).
 """
 
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from torchlogit.errors import quote
+from torchlogit.errors import listing
 from torchlogit.features.terms.category import Category
 from torchlogit.features.terms.curve import OfNumber
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import Term
 from torchlogit.features.terms.text import Text
-from torchlogit.sources.table import Block
+from torchlogit.sources.cells import is_missing_mark, key
+from torchlogit.sources.table import Block, distinct
 
 _EMPTY = 1e-4  # stands for a share of zero, whose logarithm is infinite
-_RARE = 0.02  # of the rows; rarer levels share a bin, or their noise would add up
+_RARE = 0.02  # of the rows; rarer levels share bins, or their noise would add up
+_SHARED = 0.1  # and each such bin has about this many, as one between a number's deciles does
+_LEVELS_SHOWN = 3
 
 
 class Drift(NamedTuple):
@@ -27,8 +29,8 @@ class Drift(NamedTuple):
     change: str
 
 
-class Bins(Protocol):
-    """A column's values, sorted into bins."""
+class Histogram(Protocol):
+    """A column's values, sorted into bins. The last is for blanks."""
 
     @property
     def names(self) -> list[str]:
@@ -42,7 +44,7 @@ class Bins(Protocol):
         """Each row's bin."""
 
 
-def bins_of(term: Term) -> Bins | str:
+def histogram_of(term: Term) -> Histogram | str:
     """Or else why there are none."""
     term = term.source if isinstance(term, OfNumber) else term
     if isinstance(term, Category):
@@ -56,9 +58,10 @@ def bins_of(term: Term) -> Bins | str:
     return "not known: lists have no summary"
 
 
-def compared(bins: Bins, counts: np.ndarray) -> Drift:
-    """The change that is named is the rise that adds most to the index."""
-    then, now = np.array(bins.shares), counts / counts.sum()
+def compared(bins: Histogram, counts: np.ndarray, left_out: float = 0.0) -> Drift:
+    """Name the rise that adds most to the index. A share was `left_out` of training as blank."""
+    then, now = np.array(bins.shares) * (1 - left_out), counts / counts.sum()
+    then[-1] += left_out
     parts = (now - then) * np.log(now.clip(min=_EMPTY) / then.clip(min=_EMPTY))
     worst = int(np.where(now >= then, parts, -1).argmax())
     shares = f"{now[worst]:.1%} of rows, against {then[worst]:.1%} of those that trained the model"
@@ -88,31 +91,41 @@ class _Ranges:
 
 class _Levels:
     def __init__(self, category: Category) -> None:
-        self.category = replace(category, reference=None)
-        shares = np.array(category.shares)
-        common = np.flatnonzero(shares >= _RARE)
-        self.by_level = np.full(len(shares), len(common))
-        self.by_level[common] = np.arange(len(common))
-        self.shares = [*shares[common].tolist(), float(shares[shares < _RARE].sum()), 0.0]
-        levels = [category.levels[at] for at in common]
-        self.names = ["blank" if level is None else quote(level) for level in levels]
-        self.names += ["rare levels", "unseen levels or blank"]
+        self.category = category
+        levels = [level for level in category.levels if level is not None]
+        shares = np.array(category.shares[: len(levels)])
+        rare = shares < _RARE
+        # Common levels have a bin each, and rare ones fill further bins in turn.
+        order = np.where(
+            rare, len(levels) + (shares * rare).cumsum() // _SHARED, range(len(levels))
+        )
+        by_level = np.unique(order, return_inverse=True)[1]
+        members: list[list[str]] = [[] for _ in range(by_level.max(initial=-1) + 1)]
+        for level, place in zip(levels, by_level.tolist(), strict=True):
+            members[place].append(level)
+        blank = [len(members) + 1] * (len(category.levels) - len(levels))
+        self.by_level = np.array([*by_level, *blank, len(members)])  # and last for the unseen
+        self.shares = np.bincount(self.by_level[:-1], category.shares, len(members) + 2).tolist()
+        self.names = [*(listing(each, _LEVELS_SHOWN) for each in members), "unseen levels", "blank"]
 
     def places(self, block: Block) -> np.ndarray:
-        (entries,) = self.category.encode(block).entries
-        places = np.full(len(block.rows), len(self.shares) - 1)
-        places[entries.rows] = self.by_level[entries.features]
+        known = self.category.places(block)
+        places = self.by_level[known]
+        if len(unseen := np.flatnonzero(known < 0)):
+            values, codes = block.derived(self.category.name, distinct)
+            is_blank = np.array([is_missing_mark(key(value)) for value in values])
+            places[unseen] += is_blank[codes[unseen]]
         return places
 
 
 class _Texts:
     def __init__(self, text: Text) -> None:
         self.text, blank = text, text.blank_share or 0.0
-        self.names = ["blank", "with no known word", "with known words"]
-        self.shares = [blank, 0.0, 1 - blank]
+        self.names = ["with known words", "with no known word", "blank"]
+        self.shares = [1 - blank, 0.0, blank]
 
     def places(self, block: Block) -> np.ndarray:
         (entries,), unknown = self.text.encode(block)
-        places = np.zeros(len(block.rows), np.int64)
-        places[unknown], places[entries.rows] = 1, 2
+        places = np.full(len(block.rows), 2)
+        places[unknown], places[entries.rows] = 1, 0
         return places

@@ -11,6 +11,10 @@ from torchlogit.errors import ConfigError, listing
 class Graph(Protocol):
     """Each method returns the name of a value in the graph. A column is an input only once."""
 
+    @property
+    def missing_marks(self) -> Sequence[str]:
+        """The cells that `read.missing` named in training."""
+
     def numbers(self, column: str) -> str:
         """A table's column as doubles, with NaN for missing. (rows, 1)"""
 

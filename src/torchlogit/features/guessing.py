@@ -11,12 +11,15 @@ from torchlogit.features.field import Field
 from torchlogit.features.spelling.conventions import Hints, settle_dates, settle_numbers, unit_of
 from torchlogit.features.spelling.forms import FEW_VALUES, Traits
 from torchlogit.options.groups import ReadOptions
+from torchlogit.sources.table import UNNAMED
 
 # Why a column is unused.
 EMPTY = "empty"
 IDENTIFIER = "an identifier"
 REPEATED_ID = "an identifier that rows share, which suits groups or cluster"
 FREE_TEXT = "free text"
+NESTED = "nested objects or bytes"
+STRAY = "a few stray cells under no name"
 
 _ROWS_PER_LEVEL = 2  # on average, which makes texts a category however many they are
 _COMMON_ROWS = 5  # a text with this many rows is common. A category of mostly rare ones needs
@@ -32,6 +35,8 @@ _LEAST_ID_ROWS = 20  # fewer whole numbers can be distinct, or count upwards, by
 _ID_DISTINCT_SHARE = 0.95  # leaves room for a few repeated rows
 _ROWS_PER_ID = 30  # with so many, an id is a category like any other, such as a shop
 _ANSWERS = 2  # a column such as has_id has no more values than this
+_HANDFUL = 6  # values; a column of more is likelier a count than a code
+_TWO_ANSWERS = re.compile(r"([1-9]),([1-9])")
 _COMPACT_DATES = (1900_01_01, 2100_12_31)
 _DATE_NAME = re.compile(r"(?i)(^|[\s_.-])(date|day|dob|dt|datum|born)($|[\s_.-])|date$|ymd|yyyy")
 _OWNERS = (
@@ -61,6 +66,7 @@ class Guesser:
     census: Census
     read: ReadOptions
     chosen: bool  # whether the user asked for this column, so that it is no identifier
+    table_rows: int
 
     def needs_counts(self) -> bool:
         """Whether its kind turns on how often values repeat, and some were not counted."""
@@ -76,11 +82,14 @@ class Guesser:
             return self._as_declared()
         if not census.forms:
             return Field(self.name, "unused", EMPTY)
+        if self._is_stray():
+            return Field(self.name, "unused", STRAY)
         if self._is_named_as_index() and not _repeats(census.counts):
             return Field(self.name, "unused", IDENTIFIER)
         if self._is_compact_dates():
             return Field(self.name, "date")
         if self._is_numbers():
+            self._refuse_multiple_answers()
             spelt = settle_numbers(census.forms, self.read, hints).name
             return self._as_labels() or Field(self.name, "number", spelt, unit_of(census.forms))
         if self._is_dates():
@@ -88,6 +97,13 @@ class Guesser:
         return self._as_words()
 
     def _as_declared(self) -> Field:
+        if "unused" in self.census.declared:
+            if self.chosen:
+                raise DataError(
+                    f"Column {quote(self.name)} holds {NESTED}. Turn it into plain columns, or "
+                    "list it in ignore."
+                )
+            return Field(self.name, "unused", NESTED)
         kind, *others = sorted(self.census.declared)
         if others or (kind != "category" and self.census.forms):
             raise DataError(
@@ -97,10 +113,39 @@ class Guesser:
         return Field(self.name, kind)
 
     def _is_numbers(self) -> bool:
-        """A code such as 007 is not the number 7, unless decimals beside it show it is padded."""
+        """A code such as 007 is not the number 7, unless decimals beside it show it is padded.
+
+        Numbers that are padded have as many decimals as each other, unlike 008.45 and 250.1.
+        """
         forms = self.census.forms
         coded = any(each.code for each in forms) and not any(each.is_marked for each in forms)
+        if any(each.padded for each in forms):
+            texts = (v for form in forms.values() for v in form.values if isinstance(v, str))
+            coded = len({len(text.partition(".")[2]) for text in texts if "." in text}) > 1
         return not coded and self._fits_but_for_typos(lambda traits: traits.is_number)
+
+    def may_be_codes(self) -> bool:
+        """Say whether it holds a handful of whole numbers, which may stand for categories."""
+        values = {value for form in self.census.forms.values() for value in form.values}
+        repeated = self.census.rows >= _COMMON_ROWS * len(values)
+        return self.census.wholes is not None and _ANSWERS < len(values) <= _HANDFUL and repeated
+
+    def _is_stray(self) -> bool:
+        nameless = self.name.startswith((UNNAMED, "Unnamed: ")) and not self.chosen
+        return nameless and _ROWS_PER_TYPO * self.census.rows <= self.table_rows
+
+    def _refuse_multiple_answers(self) -> None:
+        """In a survey, 1,3 means the first answer and the third. Halves are likelier decimals."""
+        forms = self.census.forms
+        marked = [form for traits, form in forms.items() if traits.is_marked]
+        pairs = [_TWO_ANSWERS.fullmatch(str(value)) for form in marked for value in form.values]
+        if self.read.decimal or not all(pair and pair[1] < pair[2] for pair in pairs):
+            return
+        if any(pair and pair[2] != "5" for pair in pairs) and len(marked) < len(forms):
+            raise DataError(
+                f"{min(form.first for form in marked)} may be two answers, or have a decimal "
+                'comma. List the column in categorical, or set read.decimal to ",".'
+            )
 
     def _is_compact_dates(self) -> bool:
         """Such as 20240131, which only the column's name tells from a number."""

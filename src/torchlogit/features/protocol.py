@@ -49,6 +49,9 @@ class Encoder(Protocol):
 
     def term_names(self) -> list[str]: ...
 
+    def containers(self) -> list[list[int]]:
+        """Return for each term the indices of the interactions that have all its factors."""
+
     def owners(self) -> Tensor:
         """For each column of a scoring matrix, the index of its term."""
 
@@ -71,6 +74,9 @@ class Encoder(Protocol):
 
     def describe(self) -> list[tuple[str, str, str]]:
         """Each column, its kind, and how it was understood."""
+
+    def is_sound(self) -> bool:
+        """Say whether the parts that came from a model file fit each other."""
 
     def state(self) -> dict[str, Any]:
         """Plain values for the model file."""

@@ -7,7 +7,15 @@ from functools import partial
 
 import polars as pl
 
-from torchlogit.errors import ConfigError, DataError, DataWarning, listing, quote, warn
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    OptionWarning,
+    listing,
+    quote,
+    warn,
+)
 from torchlogit.features.census import own_forms, take_census
 from torchlogit.features.design import products_of
 from torchlogit.features.field import Field, Kind
@@ -56,8 +64,13 @@ class _FormulaColumns:
         return cls(used, categories, [c for c in spelt.values() if c not in used], formula.has_dot)
 
 
-def infer(table: Table, options: Options, taken: Sequence[str]) -> list[Field]:
-    """A field for each column that has no other role (`taken`)."""
+def infer(
+    table: Table, options: Options, taken: Sequence[str], *, tested: bool = False
+) -> list[Field]:
+    """Return a field for each column that has no other role (`taken`).
+
+    `tested` says that the fit is one for p-values.
+    """
     selection = _select(table, options, taken)
     undecided = [name for name in selection.names if name not in selection.given]
     guessers = _guessers(table, undecided, selection.chosen)
@@ -70,9 +83,21 @@ def infer(table: Table, options: Options, taken: Sequence[str]) -> list[Field]:
         # With nothing else to learn from, any sentences must be what is meant.
         fields = [Field(each.name, "text") if each.detail == FREE_TEXT else each for each in fields]
     _report_unused(fields, table.name)
-    if options.formula is None:
-        return fields
-    wanted = {factor.column for product in products_of(fields, options) for factor in product}
+    factors = [factor for product in products_of(fields, options) for factor in product]
+    if tested:
+        plain = {factor.column for factor in factors if factor.is_plain}
+        _report_codes(
+            [each for each in guessers if each.name in plain and found[each.name].kind == "number"],
+            table.name,
+        )
+    wanted = {factor.column for factor in factors}
+    for option in ("categorical", "text"):
+        if idle := [
+            name
+            for name in table.find(list(getattr(options, option) or ()), option)
+            if name not in wanted
+        ]:
+            warn(OptionWarning, f"{option} had no effect on {listing(idle)}, which no term has.")
     return [field for field in fields if field.name in wanted or not field.used]
 
 
@@ -152,7 +177,7 @@ def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
 
     offered = dict.fromkeys(named) if limited else table.columns
     names = [name for name in offered if name not in excluded]
-    table.refuse_twins(names)
+    table.refuse_unusable(names)
     given = {name: Field(name, "category") for name in table.categorical}
     given |= {name: Field(name, "unused", _INDEX) for name in table.indexes - {*features}}
     given |= {name: Field(name, "category") for name in categorical}
@@ -165,7 +190,7 @@ def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
 def _guessers(table: Table, names: list[str], chosen: set[str]) -> list[Guesser]:
     """A second pass is made only for codes and ids, whose values the first does not count."""
     guessers = {
-        name: Guesser(name, census, table.read, name in chosen)
+        name: Guesser(name, census, table.read, name in chosen, table.rows)
         for name, census in zip(names, take_census(table, names), strict=True)
     }
     if again := [name for name, guesser in guessers.items() if guesser.needs_counts()]:
@@ -187,6 +212,15 @@ def _report_unused(fields: list[Field], table: str) -> None:
         raise DataError(message)
     if left_out:
         warn(DataWarning, f"{table}: left out {reasons}. {advice}")
+
+
+def _report_codes(numbers: list[Guesser], table: str) -> None:
+    if names := [each.name for each in numbers if each.may_be_codes()]:
+        warn(
+            DataWarning,
+            f"{table}: {listing(names)} has only a few whole values, and is fitted as a number "
+            "with one slope. If they are codes, list the column in categorical.",
+        )
 
 
 def _is_nameless(field: Field) -> bool:

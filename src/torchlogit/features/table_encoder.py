@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.errors import DataError, UnseenValueWarning, quote, warn
+from torchlogit.errors import DataError, UnseenValueWarning, count, quote, warn
 from torchlogit.features import schema
 from torchlogit.features.assembly import dense_matrix, sparse_matrix
 from torchlogit.features.conversion import as_table
@@ -20,9 +20,9 @@ from torchlogit.features.design import Design, is_exempt
 from torchlogit.features.field import Field
 from torchlogit.features.graph import Graph, not_exportable
 from torchlogit.features.protocol import Encoded
-from torchlogit.features.spelling.conventions import PLAIN
-from torchlogit.features.terms.catalogue import restore_term, term_state
-from torchlogit.features.terms.interaction import Interaction
+from torchlogit.features.spelling.conventions import CONVENTIONS, PLAIN
+from torchlogit.features.terms.catalogue import fits, restore_term, term_state
+from torchlogit.features.terms.interaction import Interaction, factors_of
 from torchlogit.features.terms.learning import learn_terms
 from torchlogit.features.terms.oddities import Oddities
 from torchlogit.features.terms.protocol import Encoding, Entries, Reference, Term
@@ -35,6 +35,8 @@ _ENTRIES_PER_FEATURE = 16  # at least, since each chunk gives a whole gradient
 _LEAST_CHUNK_ROWS = 1000  # or a wide table's time would go on the overhead of each term
 _MOST_ALWAYS_DENSE = 64  # features: so few multiply faster dense, however many are zero
 _SPARSE_ENTRY_COST = 4  # in dense entries: it also has an index, and is held again transposed
+_MANY_PRODUCTS = 1000  # in a row; with no more, memory grows much as the table itself does
+_MOST_PRODUCTS = 2**22  # in a chunk, as each takes several temporary indices
 _MOST_NOTES = 20  # a wide table in a new unit would have one for every column
 _NOT_IN_ONNX = ("text", "date", "vector", "tags")
 
@@ -67,6 +69,13 @@ class TableEncoder:
         design = Design.of(fields, table, options)
         learnt = learn_terms(list(design.learners.values()), table, active, weights, scale)
         encoder = cls(fields, design.terms(learnt))
+        products = encoder._product_entries
+        if products > _MANY_PRODUCTS and products * table.rows > limits.DENSE_CELLS:
+            raise DataError(
+                f"{table.name}: the interactions give {products:,} values in each of "
+                f"{count(table.rows, 'row')}, over the limit of {limits.DENSE_CELLS:,} in all. "
+                "Give their splines fewer degrees of freedom."
+            )
         if not 0 < encoder.width <= limits.FEATURES:
             raise DataError(
                 f"{table.name} gives {encoder.width:,} features; a model needs from 1 to "
@@ -78,6 +87,12 @@ class TableEncoder:
     def restore(cls, state: dict[str, Any]) -> "TableEncoder":
         fields = [Field(**field) for field in state["fields"]]
         return cls(fields, [restore_term(term) for term in state["terms"]])
+
+    def is_sound(self) -> bool:
+        kinds = {field.name: field.kind for field in self.fields if field.used}
+        spellings = {field.detail for field in self.fields if field.used} - {None}
+        factors = (factor for term in self.terms for factor in factors_of(term))
+        return spellings <= CONVENTIONS.keys() and all(fits(each, kinds) for each in factors)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -114,13 +129,22 @@ class TableEncoder:
     def term_names(self) -> list[str]:
         return [term.name for term in self.terms]
 
+    def containers(self) -> list[list[int]]:
+        names = [{factor.name for factor in factors_of(term)} for term in self.terms]
+        products = [at for at, own in enumerate(names) if len(own) > 1]
+        return [[at for at in products if own < names[at]] for own in names]
+
     def owners(self) -> Tensor:
         features = np.repeat(np.arange(len(self.terms)), [term.width for term in self.terms])
         return torch.from_numpy(np.append(features, np.array(list(self._flags), np.int64)))
 
     def categories(self) -> list[tuple[slice, Reference]]:
         pairs = zip(self.slices, (term.reference_level() for term in self.terms), strict=True)
-        found = [(span, reference) for span, reference in pairs if reference is not None]
+        found = [
+            (slice(span.start, span.start + each.levels) if each.levels else span, each)
+            for span, each in pairs
+            if each is not None
+        ]
         # Where products have every level too, a category's own weights are no contrast.
         crossed = {f.name for t in self.terms if isinstance(t, Interaction) for f in t.factors}
         whole = [
@@ -140,6 +164,7 @@ class TableEncoder:
         entries_per_row = self._entries_per_row if self._is_sparse else width
         entries = max(_CHUNK_ENTRIES, _ENTRIES_PER_FEATURE * width)
         chunk_rows = max(_LEAST_CHUNK_ROWS, entries // entries_per_row)
+        chunk_rows = min(chunk_rows, 1 + _MOST_PRODUCTS // max(1, self._product_entries))
         oddities: dict[str, Oddities] = {}  # by column
         rows = 0
         for ids, block in chunks_of(source, active, chunk_rows):
@@ -213,6 +238,10 @@ class TableEncoder:
     @cached_property
     def _entries_per_row(self) -> int:
         return sum(term.entries for term in self.terms)
+
+    @cached_property
+    def _product_entries(self) -> int:
+        return sum(term.entries for term in self.terms if isinstance(term, Interaction))
 
     @cached_property
     def watchers(self) -> dict[str, tuple[Term, int | None]]:

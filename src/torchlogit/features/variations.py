@@ -10,19 +10,24 @@ from scipy import sparse
 
 from torchlogit.features.assembly import sparse_matrix
 from torchlogit.features.protocol import Encoder, scoring_rows
+from torchlogit.features.spelling.dates import SECONDS_PER_DAY
 from torchlogit.features.table_encoder import TableEncoder
 from torchlogit.features.terms.bins import Bins
 from torchlogit.features.terms.category import Category
-from torchlogit.features.terms.curve import Curve
-from torchlogit.features.terms.interaction import Interaction
+from torchlogit.features.terms.curve import Curve, OfNumber
+from torchlogit.features.terms.interaction import factors_of
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Entries, Term, whole_entries
 from torchlogit.features.terms.values import untransformed
 from torchlogit.matrix.sparse import Sparse
+from torchlogit.options.groups import ReadOptions
+from torchlogit.runtime.ranks import ONE_PROCESS
+from torchlogit.sources.frames import read_frame
 from torchlogit.sources.protocol import Source
 from torchlogit.sources.table import Block, Table, chunks_of
 
 _CHUNK_ROWS = 2**16
+_SPARE_ROWS = 200  # beyond two for each feature, so that even a small model meets every level
 
 
 class Variation(NamedTuple):
@@ -41,13 +46,13 @@ class Varied(NamedTuple):
     variations: Iterator[Variation]
 
 
-def varied(encoder: Encoder, source: Source) -> Iterator[Varied]:
-    """Of a prepared source."""
+def varied(encoder: Encoder, source: Source, zero_or_one: list[bool]) -> Iterator[Varied]:
+    """Vary a prepared source. `zero_or_one` marks a matrix's columns that move from 0 to 1."""
     if not isinstance(encoder, TableEncoder):
         for places, x in scoring_rows(encoder, source, None):
             stored = x.scipy() if isinstance(x, Sparse) else x.dense().double().cpu().numpy()
             rows = sparse.csr_array(stored, dtype=np.float64)
-            yield Varied(np.array(places), rows, _unit_slopes(encoder.names, len(places)))
+            yield Varied(np.array(places), rows, _of_matrix(encoder.names, rows, zero_or_one))
         return
     assert isinstance(source, Table)
     every = range(len(encoder.terms))
@@ -72,7 +77,9 @@ def features_of(encoder: TableEncoder, terms: Sequence[int], block: Block) -> sp
 
 def levels_of(encoder: TableEncoder, column: str) -> dict[str, object] | None:
     """A cell for each level, by its name and from the reference on. None if the column has none."""
-    readers = [each for term in encoder.terms for each in _factors(term) if column in each.columns]
+    readers = [
+        each for term in encoder.terms for each in factors_of(term) if column in each.columns
+    ]
     if any(isinstance(each, Number | Curve) for each in readers):
         return None
     term = readers[0]
@@ -90,19 +97,51 @@ def levels_of(encoder: TableEncoder, column: str) -> dict[str, object] | None:
     return dict(zip(names, ((ends[:-1] + ends[1:]) / 2).tolist(), strict=True))
 
 
+def on_random_rows(*encoders: Encoder) -> list[np.ndarray] | None:
+    """Return each table encoder's features for the same invented rows, more than it has features.
+
+    The result is None if a column is neither a number nor a category.
+    """
+    tables = [each for each in encoders if isinstance(each, TableEncoder)]
+    if not all(is_varied(term) for each in tables for term in each.terms):
+        return None
+    random, rows = np.random.default_rng(0), _SPARE_ROWS + 2 * max(each.width for each in tables)
+    readers = [factor for each in tables for term in each.terms for factor in factors_of(term)]
+    cells: dict[str, np.ndarray] = {}
+    for reader in sorted(readers, key=lambda each: not isinstance(each, Category)):
+        if (column := reader.columns[0]) in cells:
+            continue
+        if isinstance(reader, Category):
+            cells[column] = random.choice([level for level in reader.levels if level], rows)
+            continue
+        number = reader.source if isinstance(reader, OfNumber) else reader
+        assert isinstance(number, Number)
+        values = random.uniform(number.low or 0, number.high or 0, rows)
+        values = values.round() if number.zero_or_one else values
+        cells[column] = (
+            (values * SECONDS_PER_DAY * 1000).astype("M8[ms]") if number.is_date else values
+        )
+    table = read_frame(pl.DataFrame(cells), ReadOptions(), ONE_PROCESS)
+    return [
+        np.concatenate(
+            [
+                features_of(each, range(len(each.terms)), block).toarray()
+                for block in each.prepare(table).blocks()
+            ]
+        )
+        for each in tables
+    ]
+
+
 def cells_of(column: str, values: Sequence[object], encoder: TableEncoder) -> pl.Series:
     """As a typed block has them."""
     is_text = isinstance(encoder.watchers[column][0], Category)
     return pl.Series(column, values, pl.String if is_text else pl.Float64)
 
 
-def _factors(term: Term) -> Sequence[Term]:
-    return term.factors if isinstance(term, Interaction) else [term]
-
-
 def is_varied(term: Term) -> bool:
     """Whether it is made of numbers and levels alone."""
-    return all(isinstance(each, Number | Curve | Category | Bins) for each in _factors(term))
+    return all(isinstance(each, Number | Curve | Category | Bins) for each in factors_of(term))
 
 
 def _of_table(encoder: TableEncoder, block: Block) -> Iterator[Variation]:
@@ -111,6 +150,11 @@ def _of_table(encoder: TableEncoder, block: Block) -> Iterator[Variation]:
             continue
         terms = [at for at, term in enumerate(encoder.terms) if column in term.columns]
         levels = levels_of(encoder, column)
+        number = first.source if isinstance(first, Curve) else first
+        if isinstance(number, Number) and number.zero_or_one:
+            levels = {"": 0.0, column: 1.0}
+        elif levels is not None:
+            levels = {f"{column}={name}": cell for name, cell in levels.items()}
         if levels is None:
             slopes = {at: encoder.terms[at].slopes(block, column) for at in terms}
             yield Variation(column, _matrix(encoder, slopes, block))
@@ -123,7 +167,7 @@ def _of_table(encoder: TableEncoder, block: Block) -> Iterator[Variation]:
             if to_reference is None:
                 to_reference = change
             else:
-                yield Variation(f"{column}={name}", change, to_reference)
+                yield Variation(name, change, to_reference)
 
 
 def _matrix(
@@ -137,7 +181,17 @@ def _matrix(
     return sparse_matrix(entries, (len(block.rows), encoder.width), np.float64).scipy()
 
 
-def _unit_slopes(names: list[str], rows: int) -> Iterator[Variation]:
-    for place, name in enumerate(names):
-        entries = [Entries(np.arange(rows), place, 1.0)]
-        yield Variation(name, sparse_matrix(entries, (rows, len(names)), np.float64).scipy())
+def _of_matrix(
+    names: list[str], x: sparse.csr_array, zero_or_one: list[bool]
+) -> Iterator[Variation]:
+    rows = np.arange(x.shape[0])
+
+    def in_column(place: int, values: np.ndarray | float) -> sparse.csr_array:
+        return sparse_matrix([Entries(rows, place, values)], x.shape, np.float64).scipy()
+
+    for place, (name, is_flag) in enumerate(zip(names, zero_or_one, strict=True)):
+        if is_flag:
+            now = x[:, [place]].toarray()[:, 0]
+            yield Variation(name, in_column(place, 1 - now), in_column(place, -now))
+        else:
+            yield Variation(name, in_column(place, 1.0))

@@ -29,6 +29,7 @@ from torchlogit.solvers.linear_algebra import Iterate, conjugate_gradients
 _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken
 _MASK = 500  # times an ordinary logit
+_SMALL_SHARE = 20  # one logit in so many is about this many times smaller than the median
 _CERTAIN = 1e3  # a logit
 _ROUNDING = 1e-12  # of the logits' mean: a spread that averaging alone could leave
 _FLAT = 1e-9  # a gradient at which to stop
@@ -69,6 +70,7 @@ def calibrate(
     method: Literal["temperature", "platt", "vector"] = "temperature",
     *,
     sample_weight: "Vector | None" = None,
+    soft: bool | None = None,
 ) -> Calibrator:
     """Fit to rows that did not train the network, shaped as for `metrics.evaluate`.
 
@@ -77,7 +79,7 @@ def calibrate(
     """
     kind = checked("method", _METHODS, method)
     with own_modes():
-        scored = scored_logits(logits, y, sample_weight)
+        scored = scored_logits(logits, y, sample_weight, soft=soft)
         if kind != "temperature":
             _require_every_class(scored, kind)
         scaling = _Scaling.of(scored, kind)
@@ -118,8 +120,11 @@ def _masks(scored: Scored) -> Tensor | None:
     if scored.family.relative:
         logits = _below_largest(logits)
     sizes = logits.abs()
-    ordinary = (sizes.kthvalue(2).values if scored.family.relative else sizes).median()
-    fixed = logits.sign() * _CERTAIN * (sizes > _MASK * ordinary.clamp(1, _CERTAIN))
+    gaps = sizes.kthvalue(2).values if scored.family.relative else sizes
+    # Most logits may be masks. They are ordinary, however large, only if hardly any is far smaller.
+    small = gaps.flatten().kthvalue(1 + gaps.numel() // _SMALL_SHARE).values.nan_to_num(posinf=0)
+    ordinary = gaps.median().clamp(1, max(_CERTAIN, _SMALL_SHARE * float(small)))
+    fixed = logits.sign() * _CERTAIN * (sizes > _MASK * ordinary)
     if scored.family.relative:  # a row's last class is certain, however large its logit
         left = fixed == 0
         fixed.masked_fill_(left & (left.sum(1, keepdim=True) == 1), _CERTAIN)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.classifier.classifier import Classifier, load
-from torchlogit.classifier.scoring import subgroups_of
+from torchlogit.classifier.scoring import sampling_of, subgroups_of
 from torchlogit.data import splits
 from torchlogit.data.labelled import LabelledData
 from torchlogit.errors import ConfigError, blaming, muted
@@ -32,7 +32,7 @@ def cross_validate(
     """Score each row by a model that knew nothing of it. The keywords are `fit`'s.
 
     The encoding, the penalty and the threshold are all learnt or chosen inside each fold.
-    `folds` is 5 by default.
+    `folds` is 5 by default. With `split_by`, each period is scored by a model of those before it.
     """
     keywords |= {} if folds is None else {"folds": folds}
     with own_modes():
@@ -44,30 +44,24 @@ def cross_validate(
 class CrossValidation:
     classifiers: list[Classifier]  # one for each fold
     parts: list[Scored]  # the rows that each was scored on
-    fold_of: np.ndarray  # each row's fold, or -1 if it has no label or was left out
+    fold_of: np.ndarray  # each row's fold, or -1 if it was scored in none
     data: LabelledData
 
     @classmethod
     def of(cls, data: LabelledData, options: Options, folds: int) -> "CrossValidation":
-        if data.times is not None:
-            raise ConfigError("Folds are drawn at random, so cross-validation takes no split_by.")
         init = load(options.init) if isinstance(options.init, str) else options.init
         if init and (options.minibatch or options.patience) and init.trained_on(data):
             raise ConfigError("init was trained on these rows, so every fold would know its own.")
         kept = {k: v for k, v in (options.trainer or {}).items() if k not in _FOR_THE_FINAL_FIT}
-        options = replace(
-            options,
-            trainer=kept or None,
-            inference=False,
-            cluster=None,
-            folds=options.folds or folds,
-        )
+        options = replace(options, trainer=kept or None, inference=False)
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
-        for fold, (rest, held) in enumerate(splits.folds(data, folds, options.seed)):
-            name, show = f"Fold {fold + 1} of {folds}", shows_progress(data, options)
+        pairs = splits.folds(data, folds, options.seed)
+        for fold, (rest, held) in enumerate(pairs):
+            name, show = f"Fold {fold + 1} of {len(pairs)}", shows_progress(data, options)
+            inner = max(2, min(options.folds or folds, splits.most_folds(rest)))
             # Muted, as a level that one fold lacks is no news.
             with blaming(name), muted(), progress.stage(name, show=show):
-                classifiers.append(fit_labelled(rest, options, held_out=True))
+                classifiers.append(fit_labelled(rest, replace(options, folds=inner), held_out=True))
                 parts.append(classifiers[-1].scored(held))
             fold_of[held.active] = fold
         return cls(classifiers, parts, fold_of, data)
@@ -117,6 +111,7 @@ class CrossValidation:
         def joined(parts: list[Tensor]) -> Tensor:
             return torch.cat(parts)[order]
 
+        scored = self.data.subset(self.fold_of >= 0)
         weights = [part.weights for part in self.parts if part.weights is not None]
         return Scored(
             rule,
@@ -125,7 +120,8 @@ class CrossValidation:
             joined([part.targets for part in self.parts]),
             joined(weights) if weights else None,
             joined([part.decisions() for part in self.parts]),
-            subgroups_of(self.data),
+            subgroups_of(scored),
+            sampling_of(scored),
         )
 
     def __repr__(self) -> str:

@@ -30,12 +30,14 @@ def differentiable_fit(
     sample_weight: Tensor | None = None,
     *,
     num_classes: int | None = None,
+    soft: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `weight` and `bias` of `fit(x, y, weight_decay=..., standardize=False)`, in x's dtype.
 
-    Gradients flow to `x`, `sample_weight` and `weight_decay`, and memory does not grow with the
-    solver's iterations. An `x` of (fits, rows, features) is a batch, as for `fit_many`. With
-    `num_classes`, `y` holds class indices, and a class that has no rows keeps its place.
+    Gradients flow to `x`, `sample_weight`, `weight_decay` and soft labels, and memory does not grow
+    with the solver's iterations. An `x` of (fits, rows, features) is a batch, as for `fit_many`.
+    With `num_classes`, `y` holds class indices, and a class that has no rows keeps its place.
+    `soft` is as for `fit`.
     """
     if not isinstance(x, Tensor) or x.layout != torch.strided or not x.is_floating_point():
         raise DataError("x must be a dense floating-point tensor.")
@@ -44,7 +46,7 @@ def differentiable_fit(
     decay = _wide(weight_decay, x.device).reshape(-1)
     weights = x.new_ones(x.shape[:-1]) if sample_weight is None else sample_weight
     weights = _wide(weights, x.device)
-    weight, bias, _ = _Optimum.apply(x.double(), weights, decay, y, num_classes)
+    weight, bias, _ = _Optimum.apply(x.double(), weights, decay, y, num_classes, soft)
     return weight.to(like.dtype).to(like.device), bias.to(like.dtype).to(like.device)
 
 
@@ -61,9 +63,9 @@ class _Solved(NamedTuple):
     labels: Labels
 
 
-def _one(x: Tensor, weights: Tensor, decay: float, y: object) -> _Solved:
+def _one(x: Tensor, weights: Tensor, decay: float, y: object, soft: bool | None) -> _Solved:
     """With labels of any kind that `fit` takes."""
-    options = Options(sample_weight=weights, standardize=False)
+    options = Options(sample_weight=weights, standardize=False, soft=soft)
     data = load_training(x, y, options)
     device = resolve_device(str(x.device))
     with computing(device, data.work):
@@ -87,8 +89,8 @@ def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int 
         weight, bias = weight[0], bias[0]
     # A row of weight zero still has a derivative by its weight, if it has a label.
     given = per_row(y, "y", x).expand_as(data.targets)
-    labelled = (given >= 0) & (given < data.classes)
-    targets = given.where(labelled, 0).long()
+    labelled = (given >= 0) & (given <= data.classes - 1)
+    targets = given.where(labelled, 0).to(data.targets.dtype)
     present = data.class_totals[..., None] > 0
     present = present.all(1, keepdim=True) if data.classes == 2 else present
     labels = Labels(models.family, targets, labelled, present)
@@ -98,22 +100,30 @@ def _many(x: Tensor, weights: Tensor, decays: list[float], y: object, size: int 
 class _Optimum(torch.autograd.Function):
     @staticmethod
     def forward(
-        x: Tensor, weights: Tensor, decay: Tensor, y: object, classes: int | None
+        x: Tensor, weights: Tensor, decay: Tensor, y: object, classes: int | None, soft: bool | None
     ) -> tuple[Tensor, Tensor, Labels]:
         decays = checked("weight_decay", _DECAYS, decay)
         with own_modes():
             if x.ndim == 2 and classes is None and len(decays) == 1:
-                return (*_one(x, weights, decays[0], y),)
+                return (*_one(x, weights, decays[0], y, soft),)
             return (*_many(x, weights, decays, y, classes),)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         ctx.save_for_backward(*inputs[:3], *output[:2])
-        ctx.labels = output[2]
+        ctx.labels, y = output[2], inputs[3]
+        ctx.y = y.detach() if isinstance(y, Tensor) and y.requires_grad else None
+        if ctx.y is not None and ctx.y.numel() != inputs[0][..., 0].numel() * output[1].shape[-1]:
+            raise DataError(
+                "y can have a gradient only if it holds a probability for each row and output, "
+                "of which two classes have one. Otherwise detach it."
+            )
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_Pullback.apply(ctx.labels, *ctx.saved_tensors, *upstream[:2]), None, None
+        *gradients, by_targets = _Pullback.apply(ctx.labels, *ctx.saved_tensors, *upstream[:2])
+        by_y = None if ctx.y is None else by_targets.mT.reshape(ctx.y.shape).to(ctx.y)
+        return *gradients, by_y, None, None
 
 
 class _Pullback(torch.autograd.Function):

@@ -3,7 +3,8 @@
 The protocol is the usual one of episodes (Vinyals and others, 2016).
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import NormalDist
 
@@ -12,9 +13,10 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from torchlogit import limits
 from torchlogit.classifier.many import Classifiers
 from torchlogit.data.loading import load_training
-from torchlogit.data.many import read_features
+from torchlogit.data.many import check_size, read_features
 from torchlogit.errors import ConfigError, DataError, DataWarning, count, warn
 from torchlogit.fitting.many import fit_many
 from torchlogit.matrix.dense import Dense
@@ -23,6 +25,7 @@ from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Vector
 from torchlogit.runtime.devices import own_modes
+from torchlogit.runtime.lanes import even_slices
 from torchlogit.sources.arrays import require_finite
 
 _GATHERED_ENTRIES = 2**24  # of the episodes that are drawn at a time
@@ -51,7 +54,7 @@ def few_shot(
     """
     sizes = checked("shots", _COUNTS, shots)
     ways = checked("ways", checks.integer(2), ways)
-    episodes = checked("episodes", checks.integer(2), episodes)
+    episodes = checked("episodes", checks.integer(2, limits.EPISODES), episodes)
     queries = checked("queries", checks.integer(1), queries)
     seed = checked("seed", checks.integer(0), seed)
     with own_modes():
@@ -63,12 +66,26 @@ def few_shot(
         fit = partial(fit_many, weight_decay=weight_decay, standardize=standardize, device=device)
         lines = []
         for size in sizes:
-            drawn = _episodes(members, ways, size + queries, episodes, seed).to(features.device)
-            step = max(1, _GATHERED_ENTRIES // (drawn[0].numel() * features.shape[1]))
-            each = torch.cat([_accuracies(fit, features, rows, size) for rows in drawn.split(step)])
-            mean, reach = float(each.mean()), _REACH * float(each.std()) / episodes**0.5
-            lines.append((size, mean, max(0.0, mean - reach), min(1.0, mean + reach)))
+            longest = min(size + queries, max(map(len, members)))
+            shape = (ways, longest, max(ways, features.shape[1]))
+            check_size("An episode's ways, rows of each, and features or outputs", *shape)
+            step = max(1, _GATHERED_ENTRIES // math.prod(shape))
+            drawn = _episodes(members, ways, longest, even_slices(episodes, step), seed)
+            each = [_accuracies(fit, features, rows.to(features.device), size) for rows in drawn]
+            scored = min(episodes * ways * (longest - size), sum(map(len, members)))
+            lines.append((size, *_with_interval(torch.cat(each), scored)))
     return pl.DataFrame(lines, ["shots", "accuracy", "low", "high"], orient="row")
+
+
+def _with_interval(accuracies: Tensor, scored: int) -> tuple[float, float, float]:
+    """If all episodes agree, it is that of a share of the `scored` rows (Wilson, 1927)."""
+    mean, spread = float(accuracies.mean()), float(accuracies.std())
+    middle, reach = mean, _REACH * spread / len(accuracies) ** 0.5
+    if accuracies.min() == accuracies.max():
+        added = _REACH**2 / scored
+        middle = (mean + added / 2) / (1 + added)
+        reach = math.sqrt(added * mean * (1 - mean) + added**2 / 4) / (1 + added)
+    return mean, max(0.0, min(mean, middle - reach)), min(1.0, max(mean, middle + reach))
 
 
 def _accuracies(fit: Callable[..., Classifiers], x: Tensor, rows: Tensor, shots: int) -> Tensor:
@@ -104,13 +121,15 @@ def _members(x: Tensor, y: object, shots: int, ways: int) -> list[np.ndarray]:
     return usable
 
 
-def _episodes(members: list[np.ndarray], ways: int, size: int, episodes: int, seed: int) -> Tensor:
-    """Row numbers, with -1 where a class has run out. (episodes, ways, size)"""
+def _episodes(
+    members: list[np.ndarray], ways: int, size: int, batches: list[slice], seed: int
+) -> Iterator[Tensor]:
+    """Draw each batch's row numbers, with -1 where a class has run out. (episodes, ways, size)"""
     random = np.random.default_rng(seed)
-    size = min(size, max(map(len, members)))
-    drawn = np.full((episodes, ways, size), -1)
-    for episode in drawn:
-        for places, chosen in zip(episode, random.choice(len(members), ways, False), strict=True):
-            rows = members[chosen]
-            places[: len(rows)] = random.choice(rows, min(size, len(rows)), replace=False)
-    return torch.from_numpy(drawn)
+    for batch in batches:
+        drawn = np.full((batch.stop - batch.start, ways, size), -1)
+        for episode in drawn:
+            chosen = random.choice(len(members), ways, replace=False)
+            for places, rows in zip(episode, (members[at] for at in chosen), strict=True):
+                places[: len(rows)] = random.choice(rows, min(size, len(rows)), replace=False)
+        yield torch.from_numpy(drawn)

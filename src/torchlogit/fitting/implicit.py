@@ -36,8 +36,11 @@ def pull_back(
     bias: Tensor,
     by_weight: Tensor,
     by_bias: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients by `x`, `weights` and `decay`, from those by `weight` and `bias`."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients by `x`, `weights`, `decay` and the targets, from the optimum's.
+
+    The last is in the shape of the logits.
+    """
     shapes, fits = (x.shape, weights.shape), len(labels.targets)
     x = x.reshape(fits, *x.shape[-2:]).nan_to_num(0, 0, 0)  # padding may hold anything
     theta = with_bias(weight, bias).reshape(fits, *weight.shape[-2:-1], -1)
@@ -60,6 +63,7 @@ def pull_back(
     _, residual, curvature = labels.family.derivatives(logits, labels.targets)
     change = adjoint @ batch.x.mT
     by_share = (residual * change).sum(1, keepdim=True)
+    by_targets = _by_targets(labels, change) * batch.weights
     curved = labels.family.hessian_product(curvature, change)
     by_x = (residual * batch.weights).mT @ adjoint + (curved * batch.weights).mT @ theta
     by_weights = (by_share - by_share @ batch.weights.mT) / total * labels.counted[:, None]
@@ -68,7 +72,20 @@ def pull_back(
         -feature_part(by_x).reshape(shapes[0]),
         -by_weights.reshape(shapes[0][:-1]).sum_to_size(shapes[1]),
         -by_decay.sum_to_size(decay.shape),
+        by_targets,
     )
+
+
+def _by_targets(labels: Labels, change: Tensor) -> Tensor:
+    """A residual falls by as much as its target rises."""
+    targets = labels.targets
+    if targets.ndim < change.ndim:
+        if not labels.family.relative:
+            return change
+        targets = torch.zeros_like(change).scatter_(1, targets.long()[:, None], 1)
+    if labels.family.relative:  # whose targets were divided by their sum
+        return change - (change * targets).sum(1, keepdim=True)
+    return change * ~targets.isnan()
 
 
 def _adjoint(batch: Batch, logits: Tensor, pull: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torchlogit.classifier.many import Classifiers
 from torchlogit.data.loading import load_training
 from torchlogit.data.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
+from torchlogit.fitting.preparation import check_coefficients
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.together import ABSENT_BIAS, solve_together, with_absent_classes
 from torchlogit.matrix.kernels import product_work
@@ -50,8 +51,9 @@ def fit_many(
     """What `fit` would give in a loop.
 
     `x` is (fits, rows, features), and `y` and `sample_weight` are (fits, rows). Each may leave out
-    the first dimension, and then the fits share it. `y` holds class indices. `weight_decay` may
-    have a value for each fit. Rows of weight zero pad fits of unequal sizes.
+    the first dimension, and then the fits share it. `y` holds class indices, or the probabilities
+    of class 1. `weight_decay` may have a value for each fit. Rows of weight zero pad fits of
+    unequal sizes.
     """
     options = Options.of(keywords)
     if unknown := keywords.keys() - ManyKeywords.__annotations__.keys():
@@ -76,6 +78,7 @@ def fit_all(
     A fit with rows of only two classes is a binary model to `fit`, whose penalty is twice that of
     their softmax. With `every_class` it is that softmax, and even one class will do.
     """
+    check_coefficients(data.x.shape[-1], family_of(data.classes).outputs, options)
     models, decays = _blank(data, options), list(decays) * (len(data) // len(decays))
     rows, width = data.x.shape[-2:]
     work = len(data) * product_work(rows, rows * width, models.family.outputs, dense=True)
@@ -143,10 +146,10 @@ def _fit_alone(
     data: ManyData, index: int, decay: float | str | None, options: Options
 ) -> Classifier:
     weights = data.weights[index]
-    if int((data.class_totals[index] > 0).sum()) < 2:
+    if int((data.class_totals[index] > 0).sum()) < (2 if options.intercept else 1):
         raise DataError("Its rows have fewer than two classes.")
     x = data.x if is_shared(data.x) else data.x[index]
-    unweighted = bool((weights == 1).all())
+    unweighted = bool((weights == 1).all()) and not options.survey
     options = replace(options, weight_decay=decay, sample_weight=None if unweighted else weights)
     return fit_labelled(load_training(x, data.targets[index], options), options)
 

@@ -53,6 +53,7 @@ class Path:
         self.solutions: dict[float, list[Tensor]] = {}  # each fold's theta, in its own coordinates
         self.coarse: set[float] = set()  # the strengths whose solutions are only `_COARSE`
         self.directions: dict[int, Direction] = {}  # each fold's latest, for its preconditioner
+        self._label_losses: dict[float, Tensor] = {}
 
     @property
     def best(self) -> float:
@@ -119,6 +120,17 @@ class Path:
             each = [fold.accuracy(theta) for fold, theta in pairs]
             line["val_accuracy"] = float(np.average(each, weights=self._sizes))
         return line["val_accuracy"]
+
+    def label_losses(self, value: float) -> Tensor:
+        """Return each label's held-out loss, for a candidate that has been scored. (labels,)"""
+        if value not in self._label_losses:
+            pairs = zip(self.folds, self.solutions[value], strict=True)
+            each = [
+                fold.validation.label_losses(*fold.prepared.problem.coefficients(theta))
+                for fold, theta in pairs
+            ]
+            self._label_losses[value] = torch.from_numpy(np.average(each, 0, self._sizes))
+        return self._label_losses[value]
 
     def _losses(self, value: float, accuracy: Accuracy) -> list[float]:
         thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value, accuracy)

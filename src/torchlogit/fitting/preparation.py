@@ -49,7 +49,7 @@ def chosen_family(data: LabelledData, options: ModelOptions) -> Family:
 def prepare(data: LabelledData, family: Family, options: Options, device: torch.device) -> Prepared:
     """Learn the encoding from these rows, encode them, and measure the columns."""
     encoder = data.learn_encoder(options)
-    _check_size(encoder.width, family.outputs, options)
+    check_coefficients(encoder.width, family.outputs, options)
     rows = rows_of(data, encoder, device)
     # Minibatches and standard errors speak of every column.
     every_column = options.minibatch or options.unpenalised or options.unpenalized
@@ -98,7 +98,7 @@ def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:
     return find(tree, classes, "multiclass")
 
 
-def _check_size(features: int, outputs: int, options: Options) -> None:
+def check_coefficients(features: int, outputs: int, options: Options) -> None:
     size = f"{features:,} features x {outputs:,} outputs"
     if features * outputs > limits.COEFFICIENTS:
         raise DataError(

@@ -4,13 +4,14 @@ The path runs from strong to weak, as in glmnet (Friedman, Hastie and Tibshirani
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
@@ -42,6 +43,12 @@ class Choice(NamedTuple):
     strengths: Strengths
     start: Tensor | None  # for the final fit, from the folds' solutions
     path: list[dict[str, float]]
+    by_label: Sequence[Strengths] = ()  # where each label of a multi-label model has its own
+
+    @property
+    def label_penalties(self) -> list[float]:
+        """Each label's strength of the penalty that was searched."""
+        return [getattr(each, next(iter(self.path[0]))) for each in self.by_label]
 
 
 def choose_penalty(
@@ -62,8 +69,10 @@ def choose_penalty(
             scored_on = [own] if own and options.validation is not None else folds()
             smooth = name == "weight_decay" and not fixed.l1
             batch = FoldBatch.of(data, scored_on, options) if smooth else None
-            hasty = candidates == "auto" and options.select != "accuracy"
-            path = Path(scored_on, name, fixed, batch, hasty=hasty)
+            by_loss = candidates == "auto" and options.select != "accuracy"
+            # A Trainer runs one fit, under one penalty.
+            each_label = by_loss and data.multilabel and not options.needs_trainer
+            path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
             search = Search(path)
             search.run(candidates)
             chosen = path.best
@@ -71,7 +80,9 @@ def choose_penalty(
                 chosen = search.most_accurate(extend=not isinstance(candidates, list))
             elif candidates == "1se":
                 chosen = search.within_one_error()
-            return Choice(path.strengths(chosen), path.start_for(prepared, chosen), path.lines)
+            own_best = [*map(path.strengths, search.best_for_each_label())] if each_label else []
+            start = path.start_for(prepared, chosen)
+            return Choice(path.strengths(chosen), start, path.lines, own_best)
     return Choice(fixed, None, [])
 
 
@@ -107,6 +118,21 @@ class Search:
             if not (extend and near_end and len(self.path.scores) < _MOST_CANDIDATES):
                 return chosen
             self.path.score(min(self.path.scores) / _RATIO[self.path.name])
+
+    def best_for_each_label(self) -> list[float]:
+        """The labels share no weight, so each takes its own best. The walk goes on for them."""
+        path, ratio = self.path, _RATIO[self.path.name]
+        while True:
+            values = sorted(path.scores, reverse=True)
+            losses = torch.stack([path.label_losses(value) for value in values])
+            best = losses.argmin(0)
+            # A step beyond either end is worth its fits while the last one gained for some label.
+            gains = torch.stack([losses[1] - losses[0], losses[-2] - losses[-1]])
+            at_ends = torch.stack([best == 0, best == len(values) - 1])
+            stronger, weaker = (at_ends & (gains > _WORSE * losses[0])).any(1).tolist()
+            if len(values) >= _MOST_CANDIDATES or not (stronger or weaker):
+                return [values[at] for at in best.tolist()]
+            path.score(values[0] * ratio if stronger else values[-1] / ratio)
 
     def within_one_error(self) -> float:
         """The strongest whose loss is within a standard error of the best (Breiman, 1984)."""

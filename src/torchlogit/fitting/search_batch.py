@@ -39,7 +39,7 @@ class FoldBatch:
         plain = plain and not options.unpenalized
         if not (small and plain and len(folds) > 1 and source.ranks.size == 1):
             return None
-        weights = torch.from_numpy(np.stack([_weights(data, fold.held) for fold in folds]))
+        weights = torch.from_numpy(np.stack([_weights(fold.rest) for fold in folds]))
         targets = torch.from_numpy(data.targets).long() * (weights > 0)
         return cls(folds, ManyData(source.x.values, targets, weights, family.classes), options)
 
@@ -66,6 +66,6 @@ class FoldBatch:
         }
 
 
-def _weights(data: LabelledData, held: LabelledData) -> np.ndarray:
+def _weights(rest: LabelledData) -> np.ndarray:
     """Of a fold's training rows, with zero for the others."""
-    return np.where(data.mask & ~held.mask, 1.0 if data.weights is None else data.weights, 0)
+    return np.where(rest.mask, 1.0 if rest.weights is None else rest.weights, 0)

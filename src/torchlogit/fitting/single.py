@@ -19,6 +19,7 @@ from torchlogit.data.encoding import resident_on
 from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.data.spec import DataSpec
+from torchlogit.data.vectors import UNIT_ROLES
 from torchlogit.errors import (
     ConfigError,
     ConvergenceWarning,
@@ -34,12 +35,12 @@ from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
 from torchlogit.fitting.validation import split_validation
 from torchlogit.fitting.warm_start import start_from
-from torchlogit.options.groups import Options, TrainingOptions, is_searched
+from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import CPU, computing, own_modes
 from torchlogit.training import placement
-from torchlogit.training.entry import join_ranks, train
+from torchlogit.training.entry import join_ranks, train, with_own_penalties
 from torchlogit.training.job import Job, Prepared, Trained
 
 
@@ -111,25 +112,29 @@ def _fit_on(
     train: Callable[[Job, TrainingOptions], Trained],
     held_out: bool,
 ) -> Classifier:
+    data = data.rescaled(firth=options.firth)
     family = chosen_family(data, options)
     data_spec = DataSpec.of(data, options)
     base_class = base_class_of(options.base_class, data.classes, family)
 
-    searches = is_searched(options.weight_decay) or is_searched(options.l1)
-    may_fold = options.validation is None and (searches or thresholds.is_goal(options.threshold))
+    may_fold = options.validation is None and (
+        options.searches or thresholds.is_goal(options.threshold)
+    )
     if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
         data = resident_on(data, device)
     data, held = split_validation(data, data_spec, options)
+    data = data.rescaled(firth=options.firth) if held else data
     rule = thresholds.planned_rule(family, data, options)
     prepared, unpenalised = _with_estimable_columns(prepare(data, family, options, device), options)
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
-    own = Fold.of(prepared, held) if held else None
+    own = Fold.of(prepared, data, held) if held else None
     folds = cache(partial(make_folds, data, family, options, device))
     choice = choose_penalty(data, prepared, own, folds, options)
 
     validation = own.validation if own else None
-    trained = train(Job(prepared, choice.strengths, init, choice.start, validation), options)
+    job = Job(prepared, choice.strengths, init, choice.start, validation)
+    trained = with_own_penalties(train(job, options), job, choice.by_label, options.epochs)
     if trained.optimum is None:
         if not (options.minibatch or options.patience):
             warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
@@ -141,11 +146,16 @@ def _fit_on(
         if held:
             scores = score(prepared.encoder, trained.weight, trained.bias, held)
         else:
-            scores = out_of_fold(folds(), choice.strengths, options)
+            scores = out_of_fold(folds(), choice.strengths, options, choice.by_label)
         rule = thresholds.chosen_rule(family, options.threshold, data.classes, *scores)
 
     was_split = held_out or (held is not None and held.source is data.source)
-    _report_idle_options(options, folded=folds.cache_info().currsize > 0, was_split=was_split)
+    _report_idle_options(
+        options,
+        folded=folds.cache_info().currsize > 0,
+        was_split=was_split,
+        clustered="cluster" in uncertainty.errors,
+    )
 
     problem = prepared.problem
     classifier = Classifier(
@@ -162,12 +172,14 @@ def _fit_on(
         history=trained.history,
         best_epoch=trained.best_epoch,
         path=choice.path,
+        label_penalties=choice.label_penalties,
         standard_errors=uncertainty.errors,
         statistics=uncertainty.statistics,
         caveat=uncertainty.caveat,
         float32=problem.suits_float32,
         intercept=options.intercept,
         covariances=uncertainty.covariances,
+        aliases=unpenalised.aliases if unpenalised else None,
         base_class=base_class,
         unpenalized=options.unpenalized or [],
         labels_digest=labels_digest(data) if uncertainty.statistics else None,
@@ -197,20 +209,22 @@ def _with_estimable_columns(
     return replace(prepared, problem=problem), None
 
 
-def _report_idle_options(options: Options, *, folded: bool, was_split: bool) -> None:
+def _report_idle_options(
+    options: Options, *, folded: bool, was_split: bool, clustered: bool
+) -> None:
     if options.folds is not None and not folded:
         warn(
             OptionWarning,
             "folds had no effect. It is for choosing a penalty or a threshold, where no "
             "validation rows are given.",
         )
-    if options.split_by is not None and not was_split:
-        warn(OptionWarning, "split_by had no effect. It is for a holdout or a validation fraction.")
-    if options.groups is not None and not (was_split or folded):
-        warn(
-            OptionWarning,
-            "groups had no effect, as no rows were split off. For standard errors, use cluster.",
-        )
+    if options.split_by is not None and not (was_split or folded):
+        warn(OptionWarning, "split_by had no effect, as no rows were split off.")
+    for role in () if was_split or folded or clustered else UNIT_ROLES:
+        if not isinstance(getattr(options, role), str | None):  # a column is kept for `evaluate`
+            warn(OptionWarning, f"{role} had no effect, as there were no splits and no tests.")
+    if options.select != "log_loss" and not options.searches:
+        warn(OptionWarning, 'select had no effect. It is for a penalty that is "auto" or a list.')
 
 
 # So that `help(fit)` lists the keywords with their defaults.

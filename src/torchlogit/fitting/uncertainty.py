@@ -6,10 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from torchlogit.data.labelled import LabelledData
+from torchlogit.data.outcomes import WHICH_WEIGHTS
+from torchlogit.data.units import FEW_UNITS, count_units
+from torchlogit.errors import count, listing
 from torchlogit.inference import statistics
-from torchlogit.inference.covariance import Sampling, covariances, estimated
+from torchlogit.inference.covariance import SampleDesign, covariances, estimated
 from torchlogit.matrix.rows import Rows
-from torchlogit.objective.coordinates import bias_part
+from torchlogit.metrics.inputs import chosen
+from torchlogit.objective.coordinates import bias_first, bias_part
 from torchlogit.options.groups import Options
 from torchlogit.training.job import Prepared
 
@@ -29,14 +33,18 @@ def uncertainty_of(
 ) -> Uncertainty:
     """`optimum` is None for a fit that stopped short of it."""
     reason = _reason_against(prepared, optimum is not None, options)
+    weighting = None if reason else data.weighting
+    if weighting == "unknown":
+        reason = WHICH_WEIGHTS
     if reason or optimum is None:
         return Uncertainty(caveat=f"No standard errors or p-values: {reason}")
 
     problem = prepared.problem.standardised()
     optimum = problem.theta_from(prepared.problem, optimum)
     objective, outcomes = problem.objective(), _outcomes(data)
-    observations = data.size if data.survey else outcomes.observations
-    sampling = Sampling(observations, data.clusters, data.trials, data.survey)
+    survey, clusters = weighting == "survey", data.units.clusters
+    observations = data.size if survey else outcomes.observations
+    sampling = SampleDesign(observations, clusters, data.trials, survey)
     spread, errors = covariances(objective, optimum, sampling, problem.moments.mean)
 
     def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
@@ -46,14 +54,32 @@ def uncertainty_of(
     fitted = model(optimum, estimated(objective))
     null = model(problem.start(), bias_part(estimated(objective)))
     found = statistics.fit_statistics(fitted, null, outcomes)
-    if data.survey:  # the weighted sum is no likelihood, so only its ratios mean anything
+    if survey:  # the weighted sum is no likelihood, so only its ratios mean anything
         ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}
         found = {"observations": observations, **ratios}
-        if data.clusters is not None:
-            found["clusters"] = len(np.unique(data.clusters[data.index]))
     elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
-    return Uncertainty(errors, found, None, spread)
+    if clusters is None:
+        return Uncertainty(errors, found, None, spread)
+    found["clusters"] = count_units(clusters[data.index])
+    lost = (errors["cluster"].isnan() & ~errors["robust"].isnan()).any(0)
+    names = chosen(["Intercept", *prepared.encoder.names], bias_first(lost))
+    return Uncertainty(errors, found, _cluster_caveat(int(found["clusters"]), names), spread)
+
+
+def _cluster_caveat(clusters: int, lost: list[object]) -> str | None:
+    """`lost` names the coefficients that have no clustered error."""
+    sentences = []
+    if clusters < FEW_UNITS:
+        sentences.append(
+            f"With only {count(clusters, 'cluster')}, the clustered tests may be too confident."
+        )
+    if lost:
+        sentences.append(
+            f"No clustered error can be estimated for {listing(lost)}, as only a cluster or two "
+            "bear on each."
+        )
+    return " ".join(sentences) or None
 
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:
@@ -79,8 +105,8 @@ def wants_errors(rows: Rows, outputs: int, options: Options) -> bool:
     return cheap if options.inference is None else options.inference
 
 
-def _outcomes(data: LabelledData) -> statistics.Outcomes:
+def _outcomes(data: LabelledData) -> statistics.Saturated:
     rows = data.index
     weights = np.ones(data.size) if data.weights is None else data.weights[rows]
     trials = None if data.trials is None else data.trials[rows]
-    return statistics.Outcomes.of(data.targets[rows], weights, trials)
+    return statistics.Saturated.of(data.targets[rows], weights, trials)

@@ -3,12 +3,15 @@
 A sample of the rows usually rules out both, and then the rest need not be looked at.
 """
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit import limits
 from torchlogit.errors import DataError
 from torchlogit.inference import collinearity, separation
 from torchlogit.matrix.selection import FEWEST_SAMPLE_ROWS
+from torchlogit.objective.coordinates import Coordinates, with_bias
 from torchlogit.objective.objective import Objective
 from torchlogit.objective.precision import Accuracy
 from torchlogit.objective.problem import Problem
@@ -25,12 +28,15 @@ class Unpenalised:
         self.standardised = problem.standardised()
         self.sample = _sample(self.standardised)
         self.problem = problem  # the one to solve
+        self.aliases: Tensor | None = None  # as `Classifier` has them
 
     def hold_redundant_columns(self) -> Tensor:
         """With no penalty to share an effect among collinear columns, the later are held at 0."""
-        columns = collinearity.redundant_columns(
+        coordinates = self.standardised.coordinates
+        columns, combinations = collinearity.redundant_columns(
             self.standardised.objective(), self.sample, self.names
         )
+        self.aliases = _aliases(coordinates, combinations)
         if len(columns):
             self.problem = self.problem.holding(columns)
             self.standardised = self.standardised.holding(columns)
@@ -61,6 +67,16 @@ def with_exempt_checked(problem: Problem, names: list[str]) -> Problem:
     held = own.hold_redundant_columns()
     own.check_separation(Solver(own.problem.objective(), own.problem.start(), _FINE).run())
     return problem.holding(columns[held])
+
+
+def _aliases(coordinates: Coordinates, combinations: Tensor) -> Tensor | None:
+    """Return in the user's units the changes of the weights and bias that move no row's logit."""
+    (constant,) = (coordinates.gain == 0).nonzero().T
+    if not len(constant) + len(combinations):
+        return None
+    units = F.one_hot(constant, len(coordinates.gain)).double()
+    own = with_bias(units, -coordinates.origin[constant] * coordinates.intercept)
+    return torch.cat([with_bias(*coordinates.coefficients(combinations)), own]).cpu()
 
 
 def _sample(problem: Problem) -> Objective | None:

@@ -54,7 +54,7 @@ def _by_feature(
         )
     matched = weight.new_zeros(len(weight), encoder.width)
     matched[:, list(shared)] = weight[:, list(shared.values())]
-    for others, (_, name, place) in encoder.categories():
+    for others, (_, name, place, _) in encoder.categories():
         if place is None and name in places:  # a level dropped here passes its weight to the bias
             matched[:, others] -= weight[:, places[name], None]
             bias = bias + weight[:, places[name]]

@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.errors import DataError
 from torchlogit.matrix import kernels
 from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
 from torchlogit.objective.objective import Objective
 
+#: The scores of a cluster's own effect sum to zero, so they show nothing of its variance. Such a
+#: coefficient rests on that cluster and its reference, which are at most two.
+_FEWEST_CLUSTERS = 2.25
+
 
 @dataclass(frozen=True)
-class Sampling:
+class SampleDesign:
     """How the rows were drawn. The arrays are indexed by row id."""
 
     observations: float
@@ -37,7 +40,7 @@ def estimated(objective: Objective) -> Tensor:
 
 
 def covariances(
-    objective: Objective, theta: Tensor, sampling: Sampling, means: Tensor
+    objective: Objective, theta: Tensor, sampling: SampleDesign, means: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """By kind, the covariance and the standard errors, in the user's units.
 
@@ -54,34 +57,45 @@ def covariances(
     bread = torch.linalg.solve_ex(information, to_centred.T).result.T
     # Survey weights are not counts, so the information alone says nothing about the errors.
     found = {} if sampling.survey else {"classical": bread @ to_centred.T}
-    for kind, meat in _meats(objective, theta, index, sampling).items():
-        found[kind] = bread @ meat @ bread.T
+    meats, spreads = _meats(objective, theta, index, sampling, _uncentred_rows(bread, means))
+    found |= {kind: bread @ meat @ bread.T for kind, meat in meats.items()}
     found = {kind: ((each + each.T) / 2).cpu() for kind, each in found.items()}
     variances = {kind: uncentred(each, means.cpu()).diagonal() for kind, each in found.items()}
     held = ~free.cpu()
     errors = {
         k: v.sqrt().view(held.shape).masked_fill(held, torch.nan) for k, v in variances.items()
     }
+    if spreads is not None:
+        errors["cluster"].masked_fill_(
+            (spreads < _FEWEST_CLUSTERS).view(held.shape).cpu(), torch.nan
+        )
     return found, errors
 
 
 def uncentred(covariance: Tensor, means: Tensor) -> Tensor:
     """One from `covariances`, with the bias as the logit at zero."""
-    for _ in range(2):  # its rows, then its columns
-        by_output = covariance.unflatten(1, (-1, len(means) + 1))
-        weight = feature_part(by_output)
-        covariance = with_bias(weight, bias_part(by_output) - weight @ means).flatten(1).T
-    return covariance
+    return _uncentred_rows(_uncentred_rows(covariance, means).T, means)
+
+
+def _uncentred_rows(matrix: Tensor, means: Tensor) -> Tensor:
+    by_output = matrix.T.unflatten(1, (-1, len(means) + 1))
+    weight = feature_part(by_output)
+    return with_bias(weight, bias_part(by_output) - weight @ means).flatten(1).T
 
 
 def _meats(
-    objective: Objective, theta: Tensor, index: Tensor, sampling: Sampling
-) -> dict[str, Tensor]:
-    """Summed outer products of the rows' scores, and of the clusters'."""
+    objective: Objective, theta: Tensor, index: Tensor, sampling: SampleDesign, bread: Tensor
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Return the summed outer products of the rows' scores, and of the clusters'.
+
+    With them comes the effective number of clusters that each coefficient rests on, from the share
+    of its variance that each has (MacKinnon, Nielsen and Webb, 2023).
+    """
     rows, size, clusters = objective.rows, len(index), sampling.clusters
     groups = 0 if clusters is None else int(clusters.max()) + 1
     robust = rows.zeros(size, size)
     sums, members = rows.zeros(groups, size), rows.zeros(groups)
+    variances = rows.zeros(groups, len(bread))
     for ids, weights, scores in _scores(objective, theta, index):
         squared = weights
         if sampling.survey:
@@ -93,14 +107,16 @@ def _meats(
             group = torch.from_numpy(clusters[ids]).to(rows.device, torch.int64)
             sums.index_add_(0, group, scores * weights[:, None])
             members.index_add_(0, group, weights)
-    robust, sums, members = rows.ranks.sum(robust, sums, members)
+            variances.index_add_(0, group, (scores @ bread.T).square_() * squared[:, None])
+    robust, sums, members, variances = rows.ranks.sum(robust, sums, members, variances)
     observations, parameters = sampling.observations, size
     if sampling.survey:  # as R's svyglm corrects them
         robust, parameters = robust * observations / (observations - 1), 1
     if clusters is None:
-        return {"robust": robust}
+        return {"robust": robust}, None
     factor = _small_sample_factor(int(members.count_nonzero()), observations, parameters)
-    return {"robust": robust, "cluster": factor * sums.T @ sums}
+    spreads = variances.sum(0).square() / variances.square().sum(0)
+    return {"robust": robust, "cluster": factor * sums.T @ sums}, spreads
 
 
 def _scores(
@@ -119,9 +135,7 @@ def _scores(
 
 def _small_sample_factor(clusters: int, observations: float, parameters: int) -> float:
     """As Stata and statsmodels have it."""
-    if clusters <= 1:
-        raise DataError("Clustered standard errors need at least two clusters.")
-    factor = clusters / (clusters - 1)
+    factor = clusters / max(1, clusters - 1)  # of a lone cluster, no error is estimated
     if observations <= parameters:
         return factor
     return factor * (observations - 1) / (observations - parameters)

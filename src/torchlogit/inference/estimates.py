@@ -11,6 +11,8 @@ from torchlogit.inference.statistics import chi_squared_tail
 from torchlogit.objective.coordinates import feature_part, with_bias
 
 _SINGULAR = 1e-12  # the least eigenvalue of a correlation matrix that is more than rounding
+_CANCELLED = 1e-6  # of the terms of a sum, that they may leave by rounding where they cancel
+_NEAR = 1e-3  # standard deviations, within which a row still obeys a relation among the columns
 _ENTRIES = 2**22  # of a temporary
 
 
@@ -21,7 +23,7 @@ class Estimates:
     weight: Tensor  # (outputs, features)
     centred: Tensor  # the covariance, as `covariances` gives it
     means: Tensor
-    freedom: float | None  # of Student's t, for survey weights
+    freedom: float | None  # of Student's t, for clusters and survey weights
 
     def covariance(self, base: int = 0) -> Tensor:
         """Of the coefficients in the shape of theta, flattened, less those of the class `base`."""
@@ -57,8 +59,24 @@ class Estimates:
             errors.append(torch.linalg.vecdot(gradient @ of_logits, gradient).relu_().sqrt_())
         return torch.cat(odds), torch.cat(errors)
 
-    def wald_test(self, features: Tensor) -> tuple[int, float, float]:
-        """That these features' coefficients are all zero: the freedom, chi-squared and p."""
+    def wald_test(self, features: Tensor, without: Tensor) -> tuple[int, float, float]:
+        """Test that some features' coefficients are zero, given that those `without` are.
+
+        That is the type II test of Fox and Weisberg's `car::Anova`. Return the degrees of freedom,
+        chi-squared and p.
+        """
+        together, alone = self._wald(torch.cat([features, without])), self._wald(without)
+        freedom, statistic = together[0] - alone[0], together[1] - alone[1]
+        if not freedom or math.isnan(statistic):
+            return freedom, math.nan, math.nan
+        statistic = max(0.0, statistic)
+        if self.freedom is None:
+            return freedom, statistic, chi_squared_tail(statistic, freedom)
+        from scipy.special import fdtrc
+
+        return freedom, statistic, float(fdtrc(freedom, self.freedom, statistic / freedom))
+
+    def _wald(self, features: Tensor) -> tuple[int, float]:
         outputs = len(self.weight)
         weight = self.weight - self.weight[0] if outputs > 1 else self.weight
         places = feature_part(torch.arange(len(self.centred)).view(outputs, -1))[
@@ -69,15 +87,18 @@ class Estimates:
         block = self.centred[places[:, None], places]
         scale = block.diagonal().rsqrt()
         sizes, axes = torch.linalg.eigh(block * scale * scale[:, None])
-        if not len(places) or sizes[0] < _SINGULAR:  # as with fewer clusters than coefficients
-            return len(places), math.nan, math.nan
-        statistic = float(((values * scale) @ axes).square().div(sizes).sum())
-        if self.freedom is None:
-            return len(places), statistic, chi_squared_tail(statistic, len(places))
-        from scipy.special import fdtrc
+        if len(places) and sizes[0] < _SINGULAR:  # as with fewer clusters than coefficients
+            return len(places), math.nan
+        return len(places), float(((values * scale) @ axes).square().div(sizes).sum())
 
-        return (
-            len(places),
-            statistic,
-            float(fdtrc(len(places), self.freedom, statistic / len(places))),
-        )
+
+def are_estimable(aliases: Tensor | None, by_weight: Tensor, by_bias: Tensor) -> Tensor:
+    """Say which quantities the rows settle: those that no alias moves (Searle, 1971).
+
+    The gradients are (..., outputs, features) and (..., outputs), and the result is (...).
+    """
+    if aliases is None:
+        return torch.ones(by_bias.shape[:-1], dtype=torch.bool)
+    gradient = with_bias(by_weight, by_bias)
+    moved, sizes = (gradient @ aliases.T).abs(), gradient.abs() @ aliases.abs().T
+    return (moved <= _CANCELLED * sizes + _NEAR * by_bias.abs()[..., None]).flatten(-2).all(-1)

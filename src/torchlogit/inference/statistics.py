@@ -14,7 +14,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class Saturated:
     """The parts of the likelihood that no model can change."""
 
     observations: float
@@ -22,7 +22,7 @@ class Outcomes:
     arrangements: float = 0.0  # the log of the number of orders that the successes could come in
 
     @classmethod
-    def of(cls, targets: np.ndarray, weights: np.ndarray, trials: np.ndarray | None) -> "Outcomes":
+    def of(cls, targets: np.ndarray, weights: np.ndarray, trials: np.ndarray | None) -> "Saturated":
         """`weights` include the trials."""
         if targets.dtype.kind != "f":
             return cls(float(weights.sum()))
@@ -37,7 +37,7 @@ class Outcomes:
         return cls(float(repeats.sum()), saturated, float(repeats @ ways.numpy()))
 
 
-def fit_statistics(fitted: Model, null: Model, outcomes: Outcomes) -> dict[str, float]:
+def fit_statistics(fitted: Model, null: Model, outcomes: Saturated) -> dict[str, float]:
     log_likelihood = fitted.log_likelihood + outcomes.arrangements
     null_log_likelihood = null.log_likelihood + outcomes.arrangements
     return {

@@ -2,11 +2,11 @@
 
 All take tensors, arrays or lists, and `sample_weight`. `average` is "macro", "micro", "weighted",
 or None for a tensor with a value for each class. By default two classes give the value for the
-positive one, and more give the macro mean. A 2-D `actual` is multi-label, and may hold NaN for a
-cell with no label.
+positive one, and more give the macro mean. A label of NaN or -100 is no label.
 
 Metrics of scores, logits and probabilities also take a fractional `actual`, where a row counts as
-that share of a row in each class. With `soft=True`, a 2-D `actual` holds class probabilities.
+that share of a row in each class. A 2-D `actual` holds classes if each row sums to 1, and is
+otherwise multi-label. `soft` says which instead.
 """
 
 from torchlogit.metrics.confusion import ConfusionMatrix

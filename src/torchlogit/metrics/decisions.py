@@ -19,7 +19,6 @@ from torchlogit.metrics.confusion import (
 )
 from torchlogit.metrics.inputs import (
     Values,
-    as_weights,
     averaged,
     check_average,
 )
@@ -27,7 +26,6 @@ from torchlogit.metrics.label_indices import (
     Classes,
     as_indices,
 )
-from torchlogit.metrics.outcomes import Outcomes
 
 
 def confusion_matrix(
@@ -39,18 +37,15 @@ def confusion_matrix(
     positive: object = None,
 ) -> ConfusionMatrix:
     """Rows are the actual classes and columns the predicted. Unweighted counts are integers."""
-    predicted, actual, labels = as_indices(predicted, actual, classes, positive)
-    weights = as_weights(sample_weight, predicted)
-    outcomes = Outcomes(actual, weights, len(labels) if actual.ndim == 1 else None)
+    predicted, outcomes, labels = as_indices(predicted, actual, sample_weight, classes, positive)
     counts = counts_of(predicted, outcomes)
-    return ConfusionMatrix(counts.long() if weights is None else counts, labels)
+    return ConfusionMatrix(counts.long() if sample_weight is None else counts, labels)
 
 
 def accuracy(predicted: Values, actual: Values, *, sample_weight: Values | None = None) -> float:
     """The share of right decisions; for multi-label, over all labelled cells."""
-    predicted, actual, _ = as_indices(predicted, actual, None, None)
-    outcomes = Outcomes(actual, as_weights(sample_weight, predicted))
-    return float(outcomes.totals(predicted == actual).pooled_mean())
+    predicted, outcomes, _ = as_indices(predicted, actual, sample_weight)
+    return float(outcomes.totals(predicted == outcomes.actual).pooled_mean())
 
 
 def _rate(formula: Callable[[Cells], Tensor], doc: str) -> Callable[..., float | Tensor]:

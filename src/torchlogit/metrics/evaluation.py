@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import ConfigError, MetricWarning, listing, muted, quote, suggest, warn
-from torchlogit.metrics import bootstrap, confusion, ranking
+from torchlogit.metrics import confusion, ranking
+from torchlogit.metrics.bootstrap import Sampling
 from torchlogit.metrics.confusion import ConfusionMatrix
 from torchlogit.metrics.inputs import chosen, refuse_nan
+from torchlogit.metrics.intervals import intervals_of
 from torchlogit.metrics.outcomes import Outcomes
 from torchlogit.metrics.probabilities import (
     brier_of,
@@ -46,6 +48,7 @@ class Scored:
     weights: Tensor | None = None
     decided: Tensor | None = None  # in place of the rule's, as when each fold had its own
     subgroups: Subgroups | None = None
+    sampling: Sampling = Sampling()
 
     @property
     def family(self) -> Family:
@@ -136,48 +139,14 @@ class Scored:
         weights, decided = (
             each if each is None else each[rows] for each in (self.weights, self.decided)
         )
-        return Scored(
-            self.rule, self.classes, self.logits[rows], self.targets[rows], weights, decided
-        )
+        own = (self.logits[rows], self.targets[rows], weights, decided)
+        return Scored(self.rule, self.classes, *own, sampling=self.sampling.take(rows))
 
     def intervals(
         self, level: float, names: list[str] | None = None, most_rows: int | None = None
     ) -> dict[str, list[float]]:
-        """Percentile intervals from resampling the rows, or for counts the trials.
-
-        Of more than `most_rows`, that many are drawn, and the intervals are narrowed to suit
-        (the m-out-of-n bootstrap of Bickel, Götze and van Zwet, 1997).
-        """
-        names = names or self.names
-        size = most_rows if most_rows and most_rows < len(self.logits) else None
-        samples = []
-        for rows, drawn in bootstrap.resamples(self.outcomes, 0, size):
-            again = replace(self.take(rows), targets=drawn.actual, weights=drawn.weights)
-            samples.append([again.metric(name) for name in names])
-        table = torch.tensor(samples, dtype=torch.float64, device="cpu")
-        bounds = table.nanquantile(table.new_tensor([1 - level, 1 + level]) / 2, dim=0)
-        if size:
-            values = table.new_tensor([self.metric(name) for name in names])
-            bounds = (
-                values + (bounds - table.nanmedian(0).values) * (size / len(self.logits)) ** 0.5
-            )
-        found = dict(zip(names, bounds.T.tolist(), strict=True))
-        for name, trials in self._trials_of_rates().items():
-            if name in found and (rate := self.metric(name)) in (0, 1):
-                found[name] = bootstrap.unanimous_interval(rate, trials, level)
-        return found
-
-    def _trials_of_rates(self) -> dict[str, float]:
-        """How many observations stand behind each metric that is a plain share of some."""
-        if not self.family.exclusive:
-            return {}
-        counted = self if bootstrap.weights_count(self.outcomes) else replace(self, weights=None)
-        matrix = counted.confusion
-        trials = {"accuracy": float(matrix.counts.sum())}
-        if self.family.has_positive:
-            tp, fp, fn, tn = (float(cell[1]) for cell in matrix.cells)
-            trials |= {"precision": tp + fp, "recall": tp + fn, "fpr": fp + tn}
-        return trials
+        """Return bootstrap intervals. `most_rows` bounds the size of a resample, to save time."""
+        return intervals_of(self, level, names or self.names, most_rows)
 
     def by_subgroup(self) -> dict[Any, "Scored"]:
         if self.subgroups is None:

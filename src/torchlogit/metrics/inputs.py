@@ -1,19 +1,38 @@
 """Checking what a metric is given, and averaging what it finds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from torchlogit.errors import ConfigError, DataError, MetricWarning, listing, warn
+from torchlogit.data.outcomes import (
+    are_exclusive,
+    check_weights,
+    hardened,
+    is_whole,
+    read_targets,
+    row_of,
+    sum_to_one,
+)
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    DataWarning,
+    MetricWarning,
+    count,
+    listing,
+    warn,
+)
 from torchlogit.matrix.dense import share_memory
 from torchlogit.metrics.outcomes import Outcomes
 
 Values = Tensor | npt.ArrayLike
 
-_SUM_TOLERANCE = 0.01  # probabilities in half precision miss a sum of 1 by up to this much
+_FEWEST_PROBABILITIES = 10  # rows; fewer can sum to 1 by chance or by design
+_FEWEST_CHANCES = 50  # and fewer binary logits can all lie between 0 and 1
 
 
 def as_array(values: Values, name: str) -> np.ndarray:
@@ -31,19 +50,17 @@ def as_tensor(values: Values, name: str, like: Tensor | None = None) -> Tensor:
 
 
 def as_actual(values: Values, like: Tensor) -> Tensor:
-    """As `as_tensor`, but a matrix may hold NaN, for a cell with no label."""
-    actual = _as_rows(values, "actual", like)
-    if actual.ndim == 1:
-        refuse_nan(actual, "actual")
-    return actual
+    """Return labels as `as_tensor` would, but they may be NaN."""
+    return _as_rows(values, "actual", like)
 
 
 def as_weights(sample_weight: Values | None, like: Tensor) -> Tensor | None:
     if sample_weight is None:
         return None
-    weights = as_tensor(sample_weight, "sample_weight", like).double()
-    if weights.ndim != 1 or not (weights.isfinite() & (weights >= 0)).all():
-        raise DataError("sample_weight must be one finite number, 0 or more, for each row.")
+    weights = _as_rows(sample_weight, "sample_weight", like).double()
+    if weights.ndim != 1:
+        raise DataError("sample_weight must be one number for each row.")
+    check_weights(weights, row_of("sample_weight"))
     return weights
 
 
@@ -53,36 +70,60 @@ def refuse_nan(values: Tensor, name: str) -> None:
         raise DataError(f"{name} is NaN at row {int(values.isnan().nonzero()[0, 0])}.")
 
 
-def is_whole(values: Tensor) -> bool:
-    """NaN is not."""
-    return not (values.is_floating_point() and values.frac().any())
-
-
-def check_indices(values: Tensor, classes: int, name: str) -> None:
-    if values.dtype == torch.bool or not values.numel():
-        return
-    low, high = values.aminmax()
-    if low < 0 or high > classes - 1 or not is_whole(values):
-        odd = values[(values < 0) | (values > classes - 1) | (values % 1 != 0)][0].item()
-        wanted = "0 or 1" if classes == 2 else f"class indices from 0 to {classes - 1}"
-        raise DataError(f"{name} must hold {wanted}, but has {odd}.")
-
-
 def scored(
-    scores: Values, actual: Values, sample_weight: Values | None, name: str, soft: bool
+    scores: Values, actual: Values, sample_weight: Values | None, name: str, soft: bool | None
 ) -> tuple[Tensor, Outcomes]:
-    """A metric's arguments, checked. `name` is what the metric calls its scores."""
+    """Check a metric's arguments, and return the labelled rows. `name` is that of its scores."""
+    return labelled_rows(scores, actual, sample_weight, name, soft)[:2]
+
+
+def labelled_rows(
+    scores: Values, actual: Values, sample_weight: Values | None, name: str, soft: bool | None
+) -> tuple[Tensor, Outcomes, slice | Tensor]:
+    """Return what `scored` does, and which of the rows those are."""
     scores = as_tensor(scores, name)
-    actual = as_actual(actual, scores)
-    if actual.ndim == 2 and actual.shape != scores.shape:
+    actual, weights = as_actual(actual, scores), as_weights(sample_weight, scores)
+    one_against_two = scores.ndim == 1 and actual.shape[1:] == (2,)
+    if actual.ndim == 2 and actual.shape != scores.shape and not one_against_two:
         raise DataError(
             f"{name} has shape {tuple(scores.shape)}, but actual {tuple(actual.shape)}."
         )
-    outcomes = _outcomes(scores, actual, as_weights(sample_weight, scores), soft)
-    if not soft and not outcomes.hard:
+    if not soft:
         _refuse_swapped(scores, actual, name)
+    if name == "logits":
+        _refuse_probabilities(scores)
+    exclusive = actual.ndim == 1 or one_against_two or are_exclusive(actual, soft, "actual")
+    classes = scores.shape[1] if scores.ndim == 2 else 2
+    targets, rows = read_actual(actual, classes, exclusive=exclusive)
+    outcomes = Outcomes(targets, weights, classes if exclusive and scores.ndim == 2 else None)
+    if outcomes.classes == 2 and not outcomes.hard:
+        outcomes = replace(outcomes, actual=torch.stack([1 - targets, targets], 1))
     narrow = not scores.is_floating_point() or scores.dtype.itemsize < torch.float32.itemsize
-    return scores.double() if narrow else scores, outcomes
+    return (scores.double() if narrow else scores)[rows], outcomes.take(rows), rows
+
+
+def read_actual(
+    actual: Tensor, classes: int, *, exclusive: bool = True
+) -> tuple[Tensor, slice | Tensor]:
+    """Return the targets, hard where they can be, and the rows that have a label."""
+    wide = actual.double() if actual.is_floating_point() else actual
+    targets, labelled = read_targets(wide, classes, row_of("actual"), exclusive=exclusive)
+    targets = hardened(targets, exclusive=exclusive)
+    if targets.is_floating_point():
+        targets = targets.double()
+    if labelled is None or not exclusive:  # whose cells say for themselves that they have no label
+        return targets, slice(None)
+    return targets, without_unlabelled(labelled, gaps=bool(actual.isnan().any()))
+
+
+def without_unlabelled(labelled: Tensor, *, gaps: bool) -> Tensor:
+    """Return the labelled rows. -100 is put there on purpose, but `gaps` may be a mistake."""
+    if not labelled.any():
+        raise DataError("There are no labelled rows.")
+    if gaps:
+        rows = count(int((~labelled).sum()), "row")
+        warn(DataWarning, f"actual: left out {rows} with no label.")
+    return labelled
 
 
 def as_binary(scores: Tensor, outcomes: Outcomes) -> tuple[Tensor, Outcomes]:
@@ -148,49 +189,29 @@ def _from_array(values: Values, name: str) -> Tensor:
     return share_memory(array)
 
 
-def _outcomes(scores: Tensor, actual: Tensor, weights: Tensor | None, soft: bool) -> Outcomes:
-    if soft and actual.ndim == 2:
-        return Outcomes(_class_shares(actual), weights, actual.shape[1])
-    if scores.ndim == actual.ndim:
-        return Outcomes(_yes_shares(actual), weights)
-    classes = scores.shape[1]
-    if classes == 2 and not is_whole(actual):
-        yes = _yes_shares(actual)
-        return Outcomes(torch.stack([1 - yes, yes], 1), weights, classes)
-    check_indices(actual, classes, "actual")
-    return Outcomes(actual.long() if actual.is_floating_point() else actual, weights, classes)
-
-
-def _yes_shares(actual: Tensor) -> Tensor:
-    """Booleans where every label is hard, since those are quicker to score."""
-    if is_whole(actual):
-        check_indices(actual, 2, "actual")
-        return actual.bool()
-    outside = (actual < 0) | (actual > 1)
-    if outside.any():
+def _refuse_probabilities(logits: Tensor) -> None:
+    if len(logits) < _FEWEST_PROBABILITIES:
+        return
+    low, high = logits.aminmax()
+    if low < 0 or high > 1 or low == high:
+        return
+    if logits.ndim == 2 and sum_to_one(logits.double()).all():
         raise DataError(
-            f"actual must hold 0 or 1, or a fraction between, but has {actual[outside][0]:g}. "
-            "The order is (predicted, actual)."
+            "Each row of the logits sums to 1, so they are probabilities. Pass their log."
         )
-    return actual.double()
-
-
-def _class_shares(actual: Tensor) -> Tensor:
-    refuse_nan(actual, "actual")
-    shares = actual.double()
-    wrong = (shares < 0).any(1) | ((shares.sum(1) - 1).abs() > _SUM_TOLERANCE)
-    if wrong.any():
-        raise DataError(
-            "With soft=True each row of actual must hold class probabilities that add up to 1, "
-            f"but row {int(wrong.nonzero()[0, 0])} does not. Leave soft out for multi-label."
+    if len(logits) >= _FEWEST_CHANCES:
+        warn(
+            DataWarning,
+            "Every logit lies between 0 and 1. If they are probabilities, pass their logit.",
         )
-    return shares
 
 
 def _refuse_swapped(scores: Tensor, actual: Tensor, name: str) -> None:
     """Scores of 0 and 1 beside fractional labels are far likelier to be the labels."""
+    if not actual.is_floating_point() or is_whole(actual.nan_to_num(0)):
+        return
     zeros, ones = scores == 0, scores == 1
-    if not (zeros | ones).all() or is_whole(actual.nan_to_num(0)):
+    if not (zeros | ones).all():
         return
     constant = scores.is_floating_point() and (zeros.all() or ones.all())
     if constant and name == "logits":  # as an untrained model gives

@@ -8,43 +8,69 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
+from torchlogit.data.coded import Coded
+from torchlogit.data.label_columns import LabelRules, of_values
+from torchlogit.data.labels import sort_key
+from torchlogit.data.outcomes import check_indices, is_whole, lacks_label, row_of
 from torchlogit.errors import DataError, listing, quote
 from torchlogit.metrics.inputs import (
     Values,
     as_actual,
     as_array,
     as_tensor,
-    check_indices,
-    is_whole,
+    as_weights,
+    read_actual,
+    without_unlabelled,
 )
+from torchlogit.metrics.outcomes import Outcomes
+from torchlogit.model.families import NO_LABEL
+from torchlogit.sources.arrays import as_vector
+from torchlogit.sources.cells import places_of
 
 Classes = int | Sequence[object] | None
 
 
 def as_indices(
-    predicted: Values, actual: Values, classes: Classes, positive: object
-) -> tuple[Tensor, Tensor, list[Any]]:
-    """Both as indices into the labels, which for multi-label are the columns."""
+    predicted: Values,
+    actual: Values,
+    sample_weight: Values | None,
+    classes: Classes = None,
+    positive: object = None,
+) -> tuple[Tensor, Outcomes, list[Any]]:
+    """Return the labelled rows as indices into the labels. Multi-label columns are the labels."""
     given = _given_labels(classes)
     predicted, actual, words = _numbered(predicted, actual)
     predicted = as_tensor(predicted, "predicted")
-    actual = as_actual(actual, predicted)
+    actual, weights = as_actual(actual, predicted), as_weights(sample_weight, predicted)
     _require_decisions(predicted, actual)
-    if actual.ndim == 2:
-        check_indices(predicted, 2, "predicted")
-        check_indices(_blanks_as_zero(actual), 2, "actual")
-        actual = actual.bool() if is_whole(actual) else actual.double()
-        return predicted.long(), actual, given or list(range(actual.shape[1]))
-
+    rows: slice | Tensor = slice(None)
+    if predicted.ndim == 2:
+        check_indices(predicted, 2, row_of("predicted"))
+        cells, _ = read_actual(actual, 2, exclusive=False)
+        return predicted.long(), Outcomes(cells, weights), given or list(range(actual.shape[1]))
+    if actual.ndim == 2:  # one-hot
+        actual, rows = read_actual(actual, actual.shape[1])
+    elif actual.is_signed() and (absent := lacks_label(actual)).any():
+        if NO_LABEL in given or (predicted == NO_LABEL).any():  # so it is a class
+            absent = actual.isnan()
+        rows = without_unlabelled(~absent, gaps=bool(actual.isnan().any()))
+    predicted, actual = predicted[rows], actual[rows]
+    weights = None if weights is None else weights[rows]
     both = torch.stack([predicted.long(), actual.long()])
     seen = _distinct(both)
     found = [words[code] for code in seen.tolist()] if words else seen.tolist()
+    if words:  # as `classes` and `positive` spell them
+        named = given or ([] if positive is None else [positive])
+        found = [
+            named[at] if (at := places_of([each], named).get(each)) is not None else each
+            for each in found
+        ]
     labels = _order(found, given, positive)
     if words or labels != list(range(len(labels))):
         places = {label: place for place, label in enumerate(labels)}
         place_of_seen = both.new_tensor([places[label] for label in found])
         both = place_of_seen[torch.searchsorted(seen, both)]
-    return both[0], both[1], labels
+    return both[0], Outcomes(both[1], weights, len(labels)), labels
 
 
 def _given_labels(classes: Classes) -> list[Any]:
@@ -60,7 +86,7 @@ def _require_decisions(predicted: Tensor, actual: Tensor) -> None:
             "actual must hold labels, not scores. The order is (predicted, actual). This metric "
             "needs hard labels; Classifier.evaluate handles fractions."
         )
-    if predicted.shape != actual.shape or not is_whole(predicted):
+    if predicted.shape not in (actual.shape, actual.shape[:1]) or not is_whole(predicted):
         raise DataError(
             "predicted must hold decisions in the shape of actual, not scores or probabilities. "
             "Apply a threshold or argmax first."
@@ -97,20 +123,21 @@ def _order(found: list[Any], given: list[Any], positive: object) -> list[Any]:
     return [*(others or ["(other)"]), positive]
 
 
-def _numbered(predicted: Values, actual: Values) -> tuple[Values, Values, list[str]]:
-    """Text labels as numbers, with the text of each."""
-    if not isinstance(predicted, Tensor):
-        predicted = as_array(predicted, "predicted")
-    if not isinstance(actual, Tensor):
-        actual = as_array(actual, "actual")
-    texts = [
-        each.astype(str).ravel()
-        for each in (predicted, actual)
-        if isinstance(each, np.ndarray) and each.dtype.kind in "OUST"
+def _numbered(predicted: Values, actual: Values) -> tuple[Values, Values, list[Any]]:
+    """Read text labels as `fit` does, and return them as numbers, with the label of each."""
+    both = [
+        each if isinstance(each, Tensor) else as_array(each, name)
+        for each, name in ((predicted, "predicted"), (actual, "actual"))
     ]
-    if len(texts) == 1:
+    if not any(isinstance(each, np.ndarray) and each.dtype.kind in "OUST" for each in both):
+        return both[0], both[1], []
+    columns = [Coded.of(as_vector(each, "actual").ravel()) for each in both]
+    if len({any(isinstance(value, str) for value in each.values) for each in columns}) > 1:
         raise DataError("Of predicted and actual, one holds text and the other numbers.")
-    if not texts:
-        return predicted, actual, []
-    words, codes = np.unique(np.concatenate(texts), return_inverse=True)
-    return codes[: len(texts[0])], codes[len(texts[0]) :], words.tolist()
+    column = of_values(Coded.joined(columns), LabelRules(), "actual", typed=True)
+    if not isinstance(column, Coded):
+        raise DataError("predicted and actual must hold labels, not probabilities.")
+    words = sorted((value for value in column.values if value is not None), key=sort_key)
+    places = {word: place for place, word in enumerate(words)}
+    codes = np.array([places.get(value, np.nan) for value in column.values])[column.codes]
+    return codes[: len(columns[0].codes)], codes[len(columns[0].codes) :], words

@@ -1,18 +1,24 @@
 """The full table of metrics for the logits of any network."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchlogit.data.coded import Coded
+from torchlogit.data.outcomes import weighting_of
+from torchlogit.data.units import Units
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.metrics import inputs
-from torchlogit.metrics.bootstrap import USUAL_LEVEL
+from torchlogit.metrics.bootstrap import USUAL_LEVEL, Sampling
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import Values
 from torchlogit.metrics.rule import Rule
-from torchlogit.model.families import EVEN, NO_LABEL, family_of
+from torchlogit.model.families import EVEN, family_of
 from torchlogit.runtime.devices import own_modes
+from torchlogit.sources.arrays import as_vector
 
 
 def evaluate(
@@ -21,19 +27,24 @@ def evaluate(
     *,
     sample_weight: Values | None = None,
     threshold: float = EVEN,
-    soft: bool = False,
+    soft: bool | None = None,
+    groups: Values | None = None,
+    survey: bool | None = None,
     intervals: bool | float = False,
 ) -> dict[str, Any]:
     """What `Classifier.evaluate` gives. Labels of -100 are left out.
 
     One logit for each row, or two, is a binary model, and more are a softmax. A `y` in the shape of
-    the logits is multi-label, or with `soft` holds class probabilities.
+    the logits holds classes if each row sums to 1, and is otherwise multi-label, unless `soft` says
+    which. The intervals resample whole `groups`, which for logits of tokens are their texts.
     """
     level = USUAL_LEVEL if intervals is True else intervals
     if not (0 <= threshold <= 1 and 0 <= level < 1):
         raise ConfigError("threshold and the level of intervals must be between 0 and 1.")
     with own_modes():
-        return scored_logits(logits, y, sample_weight, threshold, soft=soft).results(level)
+        return scored_logits(
+            logits, y, sample_weight, threshold, soft=soft, groups=groups, survey=survey
+        ).results(level)
 
 
 def scored_logits(
@@ -42,22 +53,25 @@ def scored_logits(
     sample_weight: Values | None = None,
     threshold: float = EVEN,
     *,
-    soft: bool = False,
+    soft: bool | None = None,
+    groups: Values | None = None,
+    survey: bool | None = None,
 ) -> Scored:
     """On the CPU. Logits of (rows, tokens, classes) give a row for each token."""
-    if isinstance(logits, Tensor) and isinstance(y, Tensor) and logits.ndim > 2:
-        logits, y = logits.flatten(0, -2), y.flatten(0, logits.ndim - 2)
-    scores = inputs.as_tensor(logits, "logits").cpu()
-    actual, weights = inputs.as_actual(y, scores), inputs.as_weights(sample_weight, scores)
-    if actual.dtype != torch.bool and (absent := actual == NO_LABEL).any():
-        if actual.ndim == 2:
-            actual = actual.double().masked_fill(absent, torch.nan)
-        else:
-            scores, actual = scores[~absent], actual[~absent]
-            weights = None if weights is None else weights[~absent]
+    logits, y = (
+        each if isinstance(each, Tensor) else inputs.as_array(each, name)
+        for each, name in ((logits, "logits"), (y, "y"))
+    )
+    examples, tokens = len(logits) if logits.ndim else 0, math.prod(logits.shape[1:-1])
+    if logits.ndim > 2:
+        groups = np.arange(examples) if groups is None else groups
+        y = y.reshape(-1, *y.shape[logits.ndim - 1 :])
+        logits = logits.reshape(-1, logits.shape[-1])
+    logits = logits.cpu() if isinstance(logits, Tensor) else logits
+    scores, outcomes, rows = inputs.labelled_rows(logits, y, sample_weight, "logits", soft)
     if not len(scores):
         raise DataError("There are no labelled rows.")
-    scores, outcomes = inputs.scored(scores, actual, weights, "logits", soft)
+    units = None if groups is None else _units(groups, examples).repeat_interleave(tokens)[rows]
     scores = scores.double().reshape(len(scores), -1)
     if outcomes.classes == 2:  # a softmax of two logits is the sigmoid of their difference
         scores, outcomes = scores.diff(), outcomes.column(1)
@@ -66,4 +80,13 @@ def scored_logits(
     if not family.thresholded and threshold != EVEN:
         raise ConfigError("threshold is for two classes or multi-label.")
     rule = Rule(family, [threshold] * family.outputs if family.thresholded else [])
-    return Scored(rule, list(range(family.classes)), scores, outcomes.actual, outcomes.weights)
+    targets, weights = outcomes.actual, outcomes.weights
+    sampling = Sampling(units, weighting_of(weights, targets, survey))
+    return Scored(rule, list(range(family.classes)), scores, targets, weights, sampling=sampling)
+
+
+def _units(groups: Values, examples: int) -> Tensor:
+    vector = as_vector(groups, "groups")
+    if vector.shape != (examples,):
+        raise DataError(f"groups must have shape ({examples},), not {vector.shape}.")
+    return torch.from_numpy(Units.of([Coded.of(vector)], None, case_sensitive=False).groups)

@@ -26,7 +26,7 @@ class Calibration(NamedTuple):
 
 
 def log_loss(
-    logits: Values, actual: Values, *, sample_weight: Values | None = None, soft: bool = False
+    logits: Values, actual: Values, *, sample_weight: Values | None = None, soft: bool | None = None
 ) -> float:
     """Mean negative log likelihood, from logits and never clipped; for multi-label, per cell."""
     return log_loss_of(*scored(logits, actual, sample_weight, "logits", soft))
@@ -37,7 +37,7 @@ def prediction_bias(
     actual: Values,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float | Tensor:
     """Mean probability minus observed rate. With several classes or labels, a tensor of them."""
     bias = prediction_bias_of(*_inputs(probabilities, actual, sample_weight, soft))
@@ -49,7 +49,7 @@ def brier(
     actual: Values,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float:
     """Mean squared error: summed over several classes, averaged over several labels.
 
@@ -64,7 +64,7 @@ def calibration_curve(
     bins: int = BINS,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> Calibration:
     """Of the positive class; of the likeliest among several; or of all labels pooled."""
     if not isinstance(bins, int) or not 1 <= bins <= _MOST_BINS:
@@ -78,7 +78,7 @@ def bias_by_bucket(
     bins: int = BINS,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> Tensor:
     """Prediction bias in each bucket of `calibration_curve`."""
     curve = calibration_curve(probabilities, actual, bins, sample_weight=sample_weight, soft=soft)
@@ -91,7 +91,7 @@ def calibration_error(
     bins: int = BINS,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float:
     """The weighted mean size of `bias_by_bucket`."""
     curve = calibration_curve(probabilities, actual, bins, sample_weight=sample_weight, soft=soft)
@@ -191,7 +191,7 @@ def _bucket_sums(p: Tensor, outcomes: Outcomes, bins: int, edges: Tensor | None)
 
 
 def _inputs(
-    probabilities: Values, actual: Values, sample_weight: Values | None, soft: bool
+    probabilities: Values, actual: Values, sample_weight: Values | None, soft: bool | None
 ) -> tuple[Tensor, Outcomes]:
     p, outcomes = scored(probabilities, actual, sample_weight, "probabilities", soft)
     outside = (p < 0) | (p > 1)

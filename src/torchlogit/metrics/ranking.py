@@ -102,7 +102,7 @@ def roc_curve(
     *,
     sample_weight: Values | None = None,
     points: int | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> RocCurve | list[RocCurve]:
     """From (0, 0) to (1, 1). With a score for each of several classes, a list of curves."""
     return _curves(roc_curve_of, *scored(scores, actual, sample_weight, "scores", soft), points)
@@ -114,7 +114,7 @@ def gains(
     parts: int = 10,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> Gains | list[Gains]:
     """For the top tenth of the rows, the top two tenths and so on. Ties count in proportion."""
     if not isinstance(parts, int) or not 1 <= parts <= _MOST_PARTS:
@@ -128,7 +128,7 @@ def pr_curve(
     *,
     sample_weight: Values | None = None,
     points: int | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> PrCurve | list[PrCurve]:
     """By rising recall, from the first positive decision. A list for several classes."""
     return _curves(pr_curve_of, *scored(scores, actual, sample_weight, "scores", soft), points)
@@ -140,7 +140,7 @@ def auroc(
     *,
     sample_weight: Values | None = None,
     average: str | None = "auto",
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float | Tensor:
     """The chance that a positive row outscores a negative one; a tie counts half."""
     check_average(average)
@@ -154,7 +154,7 @@ def average_precision(
     *,
     sample_weight: Values | None = None,
     average: str | None = "auto",
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float | Tensor:
     """The mean, over the positive rows, of the precision at each one's score."""
     check_average(average)
@@ -168,7 +168,7 @@ def top_k_accuracy(
     k: int = 5,
     *,
     sample_weight: Values | None = None,
-    soft: bool = False,
+    soft: bool | None = None,
 ) -> float:
     """How often the true class is among the k highest. Tied classes share the places left."""
     scores, outcomes = scored(scores, actual, sample_weight, "scores", soft)

@@ -39,7 +39,8 @@ class Frame:
             scaled.masked_fill_(weights.mT == 0, 0)  # padding may hold anything
         all_alike = shared and bool((weights == weights[0]).all())
         mean, deviation = _moments(scaled, weights[:1] if all_alike else weights)
-        scale = deviation.where(deviation > 0, 1) if standardize else torch.ones_like(mean)
+        spread = deviation if intercept else mean.hypot(deviation)
+        scale = spread.where(spread > 0, 1) if standardize else torch.ones_like(mean)
         origin, gain = (mean.mean(0), 1 / scale.mean(0)) if shared else (mean, 1 / scale)
         if intercept:
             scaled.sub_(origin)

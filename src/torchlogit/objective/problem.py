@@ -67,6 +67,8 @@ class Problem:
         if intercept and (columns := off_centre(moments, precision.dtype)).any():
             shift = moments.mean.to(stored.dtype).double() * columns  # exact in the stored dtype
             rows = replace(rows, shift=shift, unsettled=None)
+        # With no bias, a row and its mirror image are the same evidence, and must scale alike.
+        spread = moments.deviation if intercept else moments.mean.hypot(moments.deviation)
         no_bias = stored.zeros(family.outputs)
         return cls(
             stored=stored,
@@ -75,7 +77,7 @@ class Problem:
             coordinates=Coordinates.stored(shift, gain, intercept=intercept),
             precision=precision,
             moments=moments,
-            penalty_scale=moments.deviation.where(standardised & (moments.deviation > 0), 1),
+            penalty_scale=spread.where(standardised & (spread > 0), 1),
             base_bias=_best_bias(stored, family, class_totals) if intercept else no_bias,
             occupied=occupied,
             firth=firth,

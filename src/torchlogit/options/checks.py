@@ -9,8 +9,8 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 from torchlogit import limits
 from torchlogit.errors import ConfigError, quote
@@ -77,10 +77,15 @@ def either(*checks: Check) -> Check:
     return check
 
 
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Say whether it is any sequence but text, such as a tuple or Hydra's `ListConfig`."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def several(each: Check) -> Check:
     def check(values: Any) -> list[Any]:
         values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or not values:
+        if not is_list(values) or not values:
             raise ValueError("a list of them")
         return [each(value) for value in values]
 
@@ -126,7 +131,7 @@ def label(value: Any) -> Any:
 def labels(values: Any) -> list[Label]:
     values = values.tolist() if hasattr(values, "tolist") else values
     try:
-        found = several(label)(list(values) if isinstance(values, range) else values)
+        found = several(label)(values)
     except ValueError:
         found = []
     if not len(set(found)) == len(found) > 1:
@@ -184,8 +189,15 @@ def _size_range(value: object) -> list[int]:
     return [fewest, most]
 
 
+def rows(value: object) -> list[int]:
+    """Return the numbers of some rows, from those or from a count of the first ones."""
+    if is_list(value):
+        return [integer(1, limits.SKIPPED_ROW)(each) for each in value]
+    return list(range(1, 1 + integer(0, limits.SKIPPED_ROW)(value)))
+
+
 def cell_texts(value: object) -> list[str]:
-    values = value if isinstance(value, list | tuple | set) else [value]
+    values = value if is_list(value) or isinstance(value, set) else [value]
     if not all(isinstance(each, str | numbers.Real | None) for each in values):
         raise ValueError("a list of cell texts")
     return [str(each) for each in values if each is not None]  # YAML's null is missing already
@@ -234,9 +246,9 @@ def encoding(value: Any) -> str:
 
 
 def nesting(value: Any, depth: int = 0) -> Any:
-    if depth and not isinstance(value, list | tuple):
+    if depth and not is_list(value):
         return label(value)
-    if not isinstance(value, list | tuple) or len(value) != 2 or depth > limits.NESTING_DEPTH:
+    if not is_list(value) or len(value) != 2 or depth > limits.NESTING_DEPTH:
         raise ValueError("a nesting of pairs, each with exactly two members, such as [[A, B], C]")
     return [nesting(branch, depth + 1) for branch in value]
 

@@ -77,6 +77,8 @@ def _value(text: str, whole: str) -> Factor:
         raise _fault(whole, "give an offset with the option offset")
     if text.strip().startswith("cbind("):
         raise _fault(whole, "put the successes on the left, and give the option trials")
+    if "^" in text or "**" in text:
+        raise _fault(whole, "a formula has no arithmetic. For a square, write poly(column, 2)")
     functions = listing([*_SIZES, "C", *TRANSFORMS])
     raise _fault(
         whole,

@@ -16,7 +16,6 @@ from torchlogit.options.factors import Factor, read_call
 
 Product: TypeAlias = tuple[Factor, ...]  # with no factors, it is the intercept
 _Products: TypeAlias = dict[frozenset[Factor], Product]  # in order, and each only once
-_INTERCEPT: frozenset[Factor] = frozenset()
 NO_TERM = "The formula has no term. Any fit's statistics have those of the intercept alone."
 _DEEPEST = 50  # brackets within brackets
 
@@ -45,7 +44,14 @@ class Formula:
 
     @cached_property
     def intercept(self) -> bool:
-        return _INTERCEPT in _Expansion([], lambda factor: factor).sum(self.parts, intercept=True)
+        """As in R, the last 1 or 0 decides, in whatever brackets, and each minus reverses it."""
+        kept, waiting = True, [(node, sign == "+") for sign, node in reversed(self.parts)]
+        while waiting:
+            node, added = waiting.pop()
+            if not node.operands and node.what in ("0", "1"):
+                kept = added == (node.what == "1")
+            waiting += [(each, added != (node.what == "-")) for each in reversed(node.operands)]
+        return kept
 
     def products(self, dot: Sequence[str], resolve: Callable[[Factor], Factor]) -> list[Product]:
         """Main effects first, as in R. `dot` has the columns that "." stands for.
@@ -78,6 +84,7 @@ def parse(text: str) -> Formula:
     formula = Formula(targets, _parts(right, 0))
     if not (formula.factors or formula.has_dot):
         raise ConfigError(NO_TERM)
+    formula.products([], lambda factor: factor)  # so that one past a limit is refused at once
     return formula
 
 
@@ -123,9 +130,13 @@ def _node(tree: Any, depth: int) -> _Node:
             raise ConfigError(
                 f"A power in a formula must be from 1 to {limits.INTERACTION_FACTORS}."
             )
-        return _Node(power, (_node(tree.args[0], depth + 1),))
+        base = _node(tree.args[0], depth + 1)
+        _refuse_power(base, base, power)
+        return _Node(power, (base,))
     if symbol in (":", "*", "/"):
-        return _Node(symbol, tuple(_node(each, depth + 1) for each in tree.args))
+        first, second = (_node(each, depth + 1) for each in tree.args)
+        _refuse_power(first, second, "2")
+        return _Node(symbol, (first, second))
     if symbol is not None:
         raise ConfigError(f"A formula cannot have the operator {quote(symbol)} there.")
     if tree.kind.value == "name":
@@ -139,13 +150,22 @@ def _node(tree: Any, depth: int) -> _Node:
     return _Node(tree.token)
 
 
+def _refuse_power(first: _Node, second: _Node, power: str) -> None:
+    """R takes a column crossed with itself for that column, which nobody means."""
+    if isinstance(factor := first.what, Factor) and factor == second.what and power != "1":
+        raise ConfigError(
+            f"A formula has no arithmetic, so {quote(factor.name)} cannot be raised to a power or "
+            f"multiplied by itself. Write poly({printable(factor.name)}, {power})."
+        )
+
+
 @dataclass(frozen=True)
 class _Expansion:
     dot: Sequence[str]
     resolve: Callable[[Factor], Factor]
 
-    def sum(self, parts: Sequence[tuple[str, _Node]], *, intercept: bool = False) -> _Products:
-        total: _Products = {_INTERCEPT: ()} if intercept else {}
+    def sum(self, parts: Sequence[tuple[str, _Node]]) -> _Products:
+        total: _Products = {}
         for sign, node in parts:
             if node.what == "0":  # adding it takes the intercept away
                 sign, node = "+" if sign == "-" else "-", _Node("1")

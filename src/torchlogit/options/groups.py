@@ -30,6 +30,7 @@ class ReadOptions(Settings):
     header: bool = option(True, c.boolean, "with false, the columns are named c1, c2, ...")
     names: list[str] | None = option(None, c.names, "column names of a file with no header")
     sheet: str | None = option(None, c.name, "a workbook's sheet", verbatim=True)
+    skip: list[int] | None = option(None, c.rows, "so many first rows, or a list of rows from 1")
     missing: list[str] | None = option(None, c.cell_texts, "further cell texts that mean missing")
     separator: str | None = option(None, c.character, "between cells", verbatim=True)
     decimal: str | None = option(None, c.choice(".", ","), "the decimal mark", verbatim=True)
@@ -61,7 +62,11 @@ class DataOptions(Settings):
     relabel: dict[Label, Label] | None = option(
         None, c.mapping(c.label), "rename labels: {old: new}"
     )
-    soft: bool = option(False, c.boolean, "the target columns hold each row's class probabilities")
+    soft: bool | None = option(
+        None,
+        c.boolean,
+        "several target columns are classes, not multi-label (default: if each row sums to 1)",
+    )
     trials: "PerRow | None" = option(
         None, c.per_row_number, "column of trials; the label counts successes", verbatim=True
     )
@@ -71,19 +76,22 @@ class DataOptions(Settings):
     survey: bool | None = option(
         None,
         c.boolean,
-        "sample_weight is survey weights, not counts (default: if any is a fraction)",
+        "sample_weight is survey weights, not counts; tests of whole weights need this said",
     )
     offset: "PerRow | None" = option(
         None, c.per_row_number, "column added to a binary model's logit", verbatim=True
     )
     groups: "PerRow | None" = option(
-        None, c.column_or_vector, "column whose groups no split divides", verbatim=True
+        None,
+        c.column_or_vector,
+        "column whose groups are the units of splits and errors",
+        verbatim=True,
     )
     split_by: "PerRow | None" = option(
-        None, c.column_or_vector, "column of times; hold out the latest rows", verbatim=True
+        None, c.column_or_vector, "column of times; later rows score earlier ones", verbatim=True
     )
     cluster: "PerRow | None" = option(
-        None, c.column_or_vector, "column to cluster standard errors by", verbatim=True
+        None, c.column_or_vector, "as groups, but standard errors follow it alone", verbatim=True
     )
     read: ReadOptions = option(
         ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
@@ -167,6 +175,11 @@ class ModelOptions(Settings):
     inference: bool | None = option(
         None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
     )
+
+    @property
+    def searches(self) -> bool:
+        """Whether a penalty is to be chosen."""
+        return is_searched(self.weight_decay) or is_searched(self.l1)
 
     @property
     def unpenalised(self) -> bool:
@@ -269,16 +282,14 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
             raise ConfigError('lr and batch_size are for solver "sgd" or "adam"; pick one.')
         if self.minibatch and self.tolerance != limits.TOLERANCE:
             raise ConfigError('tolerance is for solver "auto". sgd and adam make no promise.')
-        if (self.inference or self.cluster is not None) and not self.maximum_likelihood:
+        if self.inference and not self.maximum_likelihood:
             raise ConfigError(
-                "Standard errors (inference, cluster) need weight_decay=0 or firth=True, "
+                "Standard errors (inference) need weight_decay=0 or firth=True, "
                 "with solver auto, no early stopping and no label_smoothing."
             )
         in_trainer = (self.trainer or {}).get("max_epochs")
         if self.max_epochs and in_trainer not in (None, self.max_epochs):
             raise ConfigError("max_epochs and trainer.max_epochs differ. Give only one of them.")
-        if self.survey and self.sample_weight is None:
-            raise ConfigError("survey says what sample_weight holds, so give that too.")
 
     def _follow_formula(self, text: str) -> None:
         """Take the target and the intercept from it."""
@@ -337,8 +348,8 @@ class Run(Options, ScoringOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.cv and (self.test or self.holdout or self.split_by is not None):
-            raise ConfigError("cv scores every row, so it takes no test, holdout or split_by.")
+        if self.cv and (self.test or self.holdout):
+            raise ConfigError("cv scores the training rows, so it takes no test or holdout.")
 
 
 def is_searched(strength: object) -> TypeGuard[str | list[float]]:

@@ -33,6 +33,7 @@ class ReadKeywords(TypedDict, total=False):
     header: bool
     names: Sequence[str] | None
     sheet: str | int | None
+    skip: int | Sequence[int] | None
     missing: Sequence[str | float] | str | None
     separator: str | None
     decimal: Literal[".", ","] | None
@@ -50,7 +51,10 @@ class LabelKeywords(TypedDict, total=False):
 
     target: Names | None
     relabel: Renaming | None
-    soft: bool
+    soft: bool | None
+    survey: bool | None
+    groups: "PerRow | None"
+    cluster: "PerRow | None"
     trials: "PerRow | None"
     sample_weight: "PerRow | None"
     offset: "PerRow | None"
@@ -65,9 +69,7 @@ class FitKeywords(LabelKeywords, total=False):
     config: "str | PathLike[str] | Sequence[str | PathLike[str]] | None"
     positive: Label | None
     classes: Sequence[Label] | None
-    groups: "PerRow | None"
     split_by: "PerRow | None"
-    cluster: "PerRow | None"
 
     formula: str | None
     splines: int | None
@@ -88,7 +90,6 @@ class FitKeywords(LabelKeywords, total=False):
     firth: bool
     multiclass: 'Literal["softmax", "ovr"] | Sequence[LabelTree]'
     inference: bool | None
-    survey: bool | None
 
     threshold: Threshold
     class_weight: Literal["balanced"] | ByLabel | None
@@ -119,6 +120,7 @@ class ManyKeywords(TypedDict, total=False):
     firth: bool
     multiclass: Literal["softmax", "ovr"]
     inference: bool | None
+    survey: bool | None
     folds: int | None
     tolerance: float
     max_epochs: int | None

@@ -26,6 +26,8 @@ class LinearProbe(Callback):
 
     The features are the model's output, that of its submodule `layer`, or `features(model, x)`.
     Several probes with one prefix each add their layer to it, as in `probe/encoder/accuracy`.
+    The scores are those of `val_loader`, or of cross-validation. Only the loggers get a
+    `test_loader`'s, as `probe/test_accuracy` and so on.
     Other keywords are `probe`'s. The latest result is kept as `classifier`.
     """
 
@@ -162,7 +164,14 @@ class LinearProbe(Callback):
                 if isinstance(watcher, EarlyStopping):  # which is about to count the old score
                     watcher.wait_count -= 1
             return
-        self._log(trainer, module, self.classifier.metrics, directly=in_batch)
+        self._log(trainer, module, self.classifier.validation_metrics, directly=in_batch)
+        if (
+            test is not None
+        ):  # to the loggers alone, where no checkpoint or scheduler can monitor it
+            found = self.classifier.metrics
+            values = {f"{self._logged_as}/test_{n}": found[n] for n in self.metrics if n in found}
+            for logger in trainer.loggers:
+                logger.log_metrics(values, trainer.global_step)
 
     def _log(
         self, trainer: Trainer, module: LightningModule, found: dict[str, Any], *, directly: bool

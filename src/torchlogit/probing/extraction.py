@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DistributedSampler
 
+from torchlogit.data.outcomes import lacks_label
 from torchlogit.errors import ConfigError, DataError, quote
-from torchlogit.model.families import NO_LABEL
 from torchlogit.probing import network
+from torchlogit.probing.layouts import Layouts
 from torchlogit.probing.network import Layers
-from torchlogit.probing.pooling import Pool, main_tensor, pooled, read_pools
+from torchlogit.probing.pooling import SEQUENCE, Pool, main_tensor, pooled, read_pools
 from torchlogit.runtime import progress
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.sources.arrays import as_vector
@@ -36,6 +37,14 @@ class Extracted(NamedTuple):
     labels: Tensor | np.ndarray | None  # an array only if they are not numbers
 
 
+class Extraction(NamedTuple):
+    """What one pass over a loader gives."""
+
+    features: dict[Key, Tensor]
+    labels: np.ndarray | None
+    texts: np.ndarray | None  # where the rows are tokens, the example that each came from
+
+
 def extract(
     model: Callable[..., Any],
     loader: Any,
@@ -47,7 +56,9 @@ def extract(
     owner: nn.Module | None = None,
 ) -> Extracted:
     """`({(layer, pool): features}, labels)`, from one pass. docs/probes.md has the arguments."""
-    return Extractor.of(model, layers, pool, normalize, unpack, owner).run(loader)
+    features, y, _ = Extractor.of(model, layers, pool, normalize, unpack, owner).run(loader)
+    numeric = y is not None and y.dtype.kind in "bif"
+    return Extracted(features, torch.from_numpy(y) if numeric else y)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Extractor:
     pools: list[Pool]
     normalize: bool
     unpack: Unpack
+    optional: frozenset[str | None]  # the layers that are left out if they never run
 
     @classmethod
     def of(
@@ -72,7 +84,8 @@ class Extractor:
         module = getattr(backbone, "__self__", backbone) if owner is None else owner
         module = module if isinstance(module, nn.Module) else nn.Module()
         found = network.find_layers(module, layers)
-        return cls(backbone, module, found, read_pools(pool), normalize, unpack or split)
+        optional = frozenset(found) - network.named_exactly(layers)
+        return cls(backbone, module, found, read_pools(pool), normalize, unpack or split, optional)
 
     @property
     def keys(self) -> list[Key]:
@@ -85,34 +98,37 @@ class Extractor:
     def only(self, key: Key) -> "Extractor":
         return replace(self, layers=[key[0]], pools=[key[1]])
 
-    def run(self, loader: Any, most_batches: int | None = None) -> Extracted:
-        batches = as_batches(loader)
-        stores = {key: RowStore(len(self.keys)) for key in self.keys}
-        labels, sizes = [], []
+    def run(self, loader: Any, most_batches: int | None = None) -> Extraction:
+        batches, layouts = as_batches(loader), Layouts(self.module)
+        stores: dict[Key, RowStore] = {}
+        labels, sizes, running = [], [], self
         with random_state_kept(batches), network.evaluating(self.module):
             for batch in islice(batches, most_batches):
-                one = _Pass(self, *self.unpack(batch))
+                one = _Pass(running, layouts, *self.unpack(batch))
                 for key, rows in one.run().items():
-                    stores[key].add(rows)
+                    stores.setdefault(key, RowStore(len(self.keys))).add(rows)
+                if running is self:  # the first batch has shown which layers run
+                    ran = [layer for layer in self.layers if (layer, self.pools[0]) in stores]
+                    running = replace(self, layers=ran, optional=frozenset())
                 sizes.append(one.sizes)
                 progress.report_count("batch", len(sizes), length_hint(batches))
                 if one.labels is not None:
                     labels.append(one.labels)
-        features = {key: store.joined() for key, store in stores.items()}
+        features = {key: stores.get(key, RowStore()).joined() for key in running.keys}
         if len({each.shape[1:] for each in labels}) > 1:
             raise DataError('The labels differ in shape. For one on each token, set pool="tokens".')
-        y = np.concatenate(labels) if labels else None
+        y, counts = np.concatenate(labels) if labels else None, np.concatenate(sizes)
         if most_batches is None:
-            features, y = _from_all_ranks(features, y, np.concatenate(sizes), loader)
-        numeric = y is not None and y.dtype.kind in "bif"
-        return Extracted(features, torch.from_numpy(y) if numeric else y)
+            features, y, counts = _from_all_ranks(features, y, counts, loader)
+        texts = np.repeat(np.arange(len(counts)), counts) if "tokens" in self.pools else None
+        return Extraction(features, y, texts)
 
 
 class _Pass:
     """One batch through the network. Outputs are pooled at once, so that none is held for long."""
 
-    def __init__(self, extractor: Extractor, x: Any, y: Any) -> None:
-        self.extractor = extractor
+    def __init__(self, extractor: Extractor, layouts: Layouts, x: Any, y: Any) -> None:
+        self.extractor, self.layouts = extractor, layouts
         self.x = network.moved(x, network.device_of(extractor.module))
         self.labels = None if y is None else as_vector(y, "y").copy()
         self.mask: Tensor | None = None
@@ -127,7 +143,10 @@ class _Pass:
             output = backbone(**self.x) if as_keywords else backbone(self.x)
         if None in self.extractor.layers:
             self._take(None, output)
-        if missing := [key[0] for key in self.extractor.keys if key not in self.found]:
+        missing = [key[0] for key in self.extractor.keys if key not in self.found]
+        if self.found:
+            missing = [layer for layer in missing if layer not in self.extractor.optional]
+        if missing:
             raise ConfigError(f"The layer {quote(missing[0])} did not run in the forward pass.")
         rows = len(next(iter(self.found.values())))
         self.sizes = np.ones(rows, int)
@@ -147,6 +166,9 @@ class _Pass:
     def _listening(self) -> Iterator[None]:
         module = self.extractor.module
         with ExitStack() as hooks:
+            hooks.enter_context(self.layouts.watching())
+            if self.extractor.layers != [None]:
+                hooks.enter_context(network.uncompiled())
             for layer in self.extractor.layers:
                 if layer is not None:
                     take = partial(self._take, layer)
@@ -169,7 +191,7 @@ class _Pass:
             raise DataError(
                 f'pool "tokens" needs a label for each token, not a shape of {self.labels.shape}.'
             )
-        labelled = torch.from_numpy(self.labels != NO_LABEL).flatten(1)
+        labelled = torch.from_numpy(~lacks_label(self.labels)).flatten(1)
         return labelled if mask is None else labelled & mask
 
     def _take(self, layer: str | None, output: object) -> None:
@@ -177,12 +199,21 @@ class _Pass:
         if values.is_nested and self.mask is not None:  # as inside torch's own TransformerEncoder
             values = values.to_padded_tensor(0, (*self.mask.shape, values.size(-1)))
         for pool in self.extractor.pools:
-            rows = pooled(
-                values, pool, self._tokens() if pool == "tokens" else self.mask, _name(layer)
-            )
+            mask = self._tokens() if pool == "tokens" else self.mask
+            rows = pooled(self._as_pool_takes(layer, values, pool), pool, mask, _name(layer))
             if self.extractor.normalize:
                 rows = F.normalize(rows.to(torch.promote_types(rows.dtype, torch.float32)))
             self.found[layer, pool] = rows.clone()  # as the next layer may work in place
+
+    def _as_pool_takes(self, layer: str | None, values: Tensor, pool: Pool) -> Tensor:
+        """A function of the user's gets the output as it is."""
+        if values.ndim != SEQUENCE or callable(pool) or pool is None:
+            return values
+        if self.layouts.has_channels_first(values):
+            return values if pool == "flatten" else values.mT
+        given = (each for each in (self.labels, self.mask, self.x) if hasattr(each, "shape"))
+        batch = next(map(len, given), None)  # type: ignore[arg-type]
+        return self.layouts.batch_first(layer, values, batch, _name(layer))
 
 
 def _name(layer: str | None) -> str:
@@ -199,14 +230,16 @@ def split(batch: object) -> tuple[Any, Any]:
 
 def _from_all_ranks(
     features: dict[Key, Tensor], y: np.ndarray | None, sizes: np.ndarray, loader: Any
-) -> tuple[dict[Key, Tensor], np.ndarray | None]:
+) -> tuple[dict[Key, Tensor], np.ndarray | None, np.ndarray]:
     """A `DistributedSampler` gives each rank a share, padded with repeats that must not count."""
     sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, DistributedSampler) or not torch.distributed.is_initialized():
-        return features, y
-    real = int(sizes[: unpadded_rows(sampler)].sum())
+        return features, y, sizes
+    sizes = sizes[: unpadded_rows(sampler)]
+    real = int(sizes.sum())
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     every = {
         key: torch.cat(ranks.gather(x[:real].cpu())).to(x.device) for key, x in features.items()
     }
-    return every, None if y is None else np.concatenate(ranks.gather(y[:real]))
+    labels = None if y is None else np.concatenate(ranks.gather(y[:real]))
+    return every, labels, np.concatenate(ranks.gather(sizes))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchlogit.classifier.classifier import Classifier
 from torchlogit.classifier.thresholds import is_goal
+from torchlogit.data.labelled import LabelledData
 from torchlogit.data.loading import load_training
 from torchlogit.errors import ConfigError, DataError, muted
 from torchlogit.fitting.folds import make_folds, out_of_fold
@@ -27,7 +28,7 @@ from torchlogit.sources.arrays import as_vector
 from torchlogit.sources.batches import require_order
 
 _OPTIMISTIC = "These rows also tuned the classifier. Pass a test_loader for a clean score."
-_ROW_OPTIONS = ("sample_weight", "groups", "cluster")
+_ROW_OPTIONS = ("sample_weight", "groups", "cluster", "split_by")
 
 
 def probe(
@@ -86,9 +87,9 @@ def probe_layers(
             for each in (val, test_loader)
         ]
     probes = {}
-    for at, key in enumerate(extractor.keys):
+    for at, key in enumerate(keys := list(training)):
         validation, test = (each.pop(key, None) for each in held)
-        with own_modes(), stage(f"Probe {at + 1} of {len(extractor.keys)}"):
+        with own_modes(), stage(f"Probe {at + 1} of {len(keys)}"):
             classifier = recipe.run(training.pop(key), validation, test)
         probes[key] = Probe.of(classifier, extractor.only(key))
     return LayerProbes(probes, recipe.options.select)
@@ -97,17 +98,41 @@ def probe_layers(
 class Features(NamedTuple):
     x: Tensor
     y: np.ndarray
+    texts: np.ndarray | None = None  # where the rows are tokens, the example that each came from
+
+    def joined(self, other: "Features") -> "Features":
+        texts = None
+        if self.texts is not None and other.texts is not None:
+            texts = np.concatenate([self.texts, other.texts + self.texts.max() + 1])
+        x = torch.cat([self.x, other.x.to(self.x)])
+        return Features(x, np.concatenate([self.y, other.y]), texts)
+
+    def labelled(self, options: Options) -> LabelledData:
+        """The tokens of a text belong together. The user's groups may be of texts or of tokens."""
+        if self.texts is not None:
+            given = {role: getattr(options, role) for role in _ROW_OPTIONS}
+            given = {
+                role: self._by_token(value) for role, value in given.items() if value is not None
+            }
+            free = [role for role in ("groups", "cluster") if role not in given]
+            options = Options.of(options.values() | given | dict.fromkeys(free[:1], self.texts))
+        return load_training(self.x, self.y, options)
+
+    def _by_token(self, values: object) -> np.ndarray:
+        assert self.texts is not None
+        vector = as_vector(values, "groups")
+        return vector[self.texts] if self.texts.max() < len(vector) < len(self.texts) else vector
 
 
 def labelled_features(
     extractor: Extractor, loader: Any, most_batches: int | None = None
 ) -> dict[Key, Features]:
-    features, labels = extractor.run(loader, most_batches)
+    features, labels, texts = extractor.run(loader, most_batches)
     if labels is None:
         raise DataError(
             'A probe needs batches of (x, y), or mappings with "labels". For others, pass unpack.'
         )
-    return {key: Features(x, as_vector(labels, "y")) for key, x in features.items()}
+    return {key: Features(x, labels, texts) for key, x in features.items()}
 
 
 @dataclass(frozen=True)
@@ -125,37 +150,35 @@ class Recipe:
         if options.trainer or options.patience or options.validation is not None:
             raise ConfigError("A probe takes no trainer, validation or early_stopping.")
         if refit and any(getattr(options, role) is not None for role in _ROW_OPTIONS):
-            raise ConfigError("refit adds rows, which sample_weight, groups and cluster lack.")
+            raise ConfigError(
+                "refit adds rows, which an option for each row, such as groups, lacks."
+            )
         return cls(options, control, refit)
 
     def run(self, train: Features, val: Features | None, test: Features | None) -> Classifier:
-        options = replace(self.options, validation=val)
-        tuned = any(map(is_searched, (options.weight_decay, options.l1))) or is_goal(
-            options.threshold
-        )
-        # The folds also score this probe, so they are not idle when nothing is tuned.
-        tuning = options if tuned or val else replace(options, folds=None, groups=None)
-        classifier = _fit(train, tuning)
+        options = self.options
+        if val:
+            options = replace(options, validation={"x": val.x, "y": val.y, "groups": val.texts})
+        tuned = options.searches or is_goal(options.threshold)
+        if not (tuned or val):  # the folds still score this probe, so they are not idle
+            options = replace(options, folds=None)
+        classifier = _fit(train, options)
         source = "validation" if val else "cross-validation"
         found = {"scored_on": source, "optimistic": tuned, **self._score(classifier, train, val)}
         if tuned:
             found["note"] = _OPTIMISTIC
-        control = self._control(classifier, train, test or val) if self.control else None
+        tested: dict[str, Any] = {"scored_on": "test", "optimistic": False}
+        if self.control:
+            control, shuffled = self._control(classifier, train)
+            with muted():
+                found["control_accuracy"] = self._score(control, shuffled, val)["accuracy"]
+                if test:
+                    tested["control_accuracy"] = self._score(control, shuffled, test)["accuracy"]
         if self.refit and val:
-            train = Features(
-                torch.cat([train.x, val.x.to(train.x)]), np.concatenate([train.y, val.y])
-            )
-            final = self._again(classifier, train)
+            final = self._again(classifier, train.joined(val))
             classifier = replace(final, rule=classifier.rule, path=classifier.path)
-        classifier.metrics = classifier.validation_metrics = found
-        if test:
-            classifier.metrics = {
-                "scored_on": "test",
-                "optimistic": False,
-                **classifier.evaluate(*test),
-            }
-        if control is not None:
-            classifier.metrics["control_accuracy"] = control
+        classifier.validation_metrics = found
+        classifier.metrics = tested | self._score(classifier, train, test) if test else found
         return classifier
 
     def _score(
@@ -163,28 +186,32 @@ class Recipe:
     ) -> dict[str, Any]:
         """On the held rows, or else on each training row by a model that did not see it."""
         if held:
-            return classifier.evaluate(*held)
-        data, options = load_training(*train, self.options), self.options
+            return classifier.evaluate(held.x, held.y)
+        data, options = train.labelled(self.options), self.options
         device = resolve_device(options.device, train.x.device, data.work)
         strengths = Strengths(classifier.weight_decay, classifier.l1)
+        searched = "l1" if is_searched(options.l1) else "weight_decay"
+        by_label = [strengths._replace(**{searched: own}) for own in classifier.label_penalties]
         with computing(device, data.work):
             folds = make_folds(data, classifier.family, options, device)
-            scores = out_of_fold(folds, strengths, options)
+            scores = out_of_fold(folds, strengths, options, by_label)
         return Scored(classifier.rule, classifier.classes, *scores).results()
 
     def _again(self, classifier: Classifier, rows: Features) -> Classifier:
         """Fitted to other rows, with the penalty that was chosen."""
         chosen = {"weight_decay": classifier.weight_decay, "l1": classifier.l1}
+        if classifier.label_penalties:  # which no option can give, so they are chosen again
+            chosen = {}
         with muted():
             return _fit(rows, Options.of(self.options.values() | chosen | {"threshold": None}))
 
-    def _control(self, classifier: Classifier, train: Features, held: Features | None) -> float:
-        """The accuracy of the same probe, trained on shuffled labels."""
-        shuffled = Features(train.x, np.random.default_rng(self.options.seed).permutation(train.y))
-        control = replace(self._again(classifier, shuffled), rule=classifier.rule)
-        with muted():
-            return self._score(control, shuffled, held)["accuracy"]
+    def _control(self, classifier: Classifier, train: Features) -> tuple[Classifier, Features]:
+        """Return the same probe as trained on shuffled labels, and the rows that have those."""
+        shuffled = train._replace(y=np.random.default_rng(self.options.seed).permutation(train.y))
+        return replace(self._again(classifier, shuffled), rule=classifier.rule), shuffled
 
 
 def _fit(rows: Features, options: Options) -> Classifier:
-    return fit_labelled(load_training(*rows, options), options)
+    if not options.searches:  # then `select` only chooses among the layers
+        options = replace(options, select="log_loss")
+    return fit_labelled(rows.labelled(options), options, held_out=True)

@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.runtime.process import shared
 
 Layers = str | Sequence[str | None] | None  # None is the network's own output
 #: The arguments that mark padding, each with whether it is the real tokens that are not zero.
@@ -24,6 +26,11 @@ def find_layers(module: nn.Module, layers: Layers) -> list[str | None]:
         raise ConfigError("layers must be a layer's name, or a list of them.")
     found = (_matches(module, each) if each is not None else [None] for each in patterns)
     return list(dict.fromkeys(chain.from_iterable(found)))
+
+
+def named_exactly(layers: Layers) -> set[str | None]:
+    """Return those that were asked for by name. One that `*` found need not ever run."""
+    return {layers} if layers is None or isinstance(layers, str) else set(layers)
 
 
 def _matches(module: nn.Module, pattern: str) -> list[str]:
@@ -63,6 +70,15 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 def tapped(layer: nn.Module, take: Callable[[object], None]) -> Iterator[None]:
     """Give `take` each output of the layer."""
     with layer.register_forward_hook(lambda _layer, _inputs, output: take(output)):
+        yield
+
+
+@shared
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Code that torch.compile made before a hook was added would never call it."""
+    is_compiling = "torch._dynamo" in sys.modules  # which takes a second to import
+    with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext():
         yield
 
 

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import ConfigError, DataError, listing, quote
+from torchlogit.options.checks import is_list
 from torchlogit.sources.batches import as_tensor
 
 Pool: TypeAlias = str | Callable[..., Tensor] | None
 _NAMES = ("mean", "max", "first", "last", "tokens", "flatten")
-_SEQUENCE = 3  # dimensions: (batch, tokens, features). With more it is (batch, channels, ...)
+SEQUENCE = 3  # dimensions: (batch, tokens, features). With more it is (batch, channels, ...)
 
 
 def read_pools(pool: object) -> list[Pool]:
-    pools: list[Any] = list(pool) if isinstance(pool, list | tuple) else [pool]
+    pools: list[Any] = list(pool) if is_list(pool) else [pool]
     for each in pools or [pool]:
         if not (each is None or callable(each) or (isinstance(each, str) and each in _NAMES)):
             raise ConfigError(f"pool must be {listing(_NAMES)} or a function, not {quote(each)}.")
@@ -40,21 +41,21 @@ def pooled(output: Tensor, pool: Pool, mask: Tensor | None, what: str) -> Tensor
     """(rows, features). `mask` is (batch, tokens), and true for those that are not padding."""
     if callable(pool):
         output = main_tensor(pool(output, mask) if _takes_mask(pool) else pool(output), "pool")
-    elif pool is None and output.ndim == _SEQUENCE:
+    elif pool is None and output.ndim == SEQUENCE:
         raise ConfigError(
             f"The output of {what} is a sequence, of shape {tuple(output.shape)}. Set pool to "
             f"one of {listing(_NAMES)}, or to a function."
         )
-    elif pool == "tokens" and output.ndim < _SEQUENCE:
+    elif pool == "tokens" and output.ndim < SEQUENCE:
         raise ConfigError(f'pool is "tokens", but {what} gives no sequence.')
-    elif pool not in (None, "flatten") and output.ndim >= _SEQUENCE:
+    elif pool not in (None, "flatten") and output.ndim >= SEQUENCE:
         return _over_places(_as_sequence(output, mask, what), pool, mask)
     return output.reshape(len(output), -1)
 
 
 def _as_sequence(output: Tensor, mask: Tensor | None, what: str) -> Tensor:
     """A feature map's places become its tokens."""
-    sequence = output if output.ndim == _SEQUENCE else output.flatten(2).mT
+    sequence = output if output.ndim == SEQUENCE else output.flatten(2).mT
     if mask is not None and mask.shape != sequence.shape[:2]:
         raise DataError(
             f"The mask has shape {tuple(mask.shape)}, which does not fit the {tuple(output.shape)} "

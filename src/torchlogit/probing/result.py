@@ -18,6 +18,7 @@ from torchlogit.sources.arrays import Array
 from torchlogit.sources.batches import require_order
 
 if TYPE_CHECKING:
+    import numpy as np
     import polars as pl
     from matplotlib.axes import Axes
 
@@ -38,7 +39,7 @@ class Probe(Classifier):
     def open(self, data: object, read: ReadKeywords | None = None) -> "Array | Table":
         if _is_loader(data):
             require_order(data, "their predictions")
-            data, _ = self._features(data)
+            data, _, _ = self._features(data)
         return super().open(data, read)
 
     def labelled(
@@ -47,7 +48,9 @@ class Probe(Classifier):
         if _is_loader(data):
             if y is not None or how.get("sample_weight") is not None:
                 require_order(data, "labels or weights that are given beside it")
-            data, labels = self._features(data)
+            data, labels, texts = self._features(data)
+            if how.get("groups") is None:
+                how["groups"] = texts
             y = labels if y is None else y
         return super().labelled(data, y, **how)
 
@@ -58,11 +61,11 @@ class Probe(Classifier):
         """The network stays behind, as it does when the classifier is saved."""
         return vars(self) | {"extractor": None}
 
-    def _features(self, loader: object) -> tuple[Tensor, object]:
+    def _features(self, loader: object) -> "tuple[Tensor, object, np.ndarray | None]":
         if self.extractor is None:
             raise ConfigError("A copied probe has no network. Give it features from extract.")
-        features, labels = self.extractor.run(loader)
-        return features[self.extractor.keys[0]], labels
+        features, labels, texts = self.extractor.run(loader)
+        return features[self.extractor.keys[0]], labels, texts
 
 
 def _is_loader(data: object) -> bool:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from torchlogit.errors import listing, quote
+from torchlogit.metrics.confusion import amount
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.metrics.inputs import chosen
 from torchlogit.metrics.outcomes import totals_of
@@ -19,6 +21,7 @@ _SMALL_RELATIVE_BIAS = 0.1  # unless it is this much of a rare class's rate
 _OVERCONFIDENT = 0.05  # of the rows; a smaller excess hardly matters
 _WEAK_AUROC = 0.6  # little above the 0.5 of chance
 _FEW_ROWS = 10  # with fewer, one row moves a class's recall by more than a tenth
+_FEW_FOUND = 0.1  # a recall under this finds almost none of a class
 _MOST_NAMED = 5  # classes in one sentence
 
 
@@ -26,7 +29,7 @@ def alarms(
     scored: Scored, results: dict[str, Any], bounds: dict[str, list[float]], *, intercept: bool
 ) -> list[str]:
     """`bounds` has intervals of the main metrics. An alarm must hold across the whole of one."""
-    found = []
+    found = [*missed_classes(scored)]
     if results.get("scored_on") == "training":
         found.append("These are the rows the model was trained on, so the metrics are optimistic.")
     if results.get("scored_on") == "source":
@@ -40,6 +43,22 @@ def alarms(
     found += _overconfidence(scored, results)
     found += _scarcity(scored, observations)
     return found
+
+
+def missed_classes(scored: Scored) -> Iterator[str]:
+    """Name the classes that the model hardly ever finds, whether or not one is the positive."""
+    cells = scored.confusion.cells
+    counted = scored if scored.sampling.weighting == "counts" else replace(scored, weights=None)
+    missed = (cells.recall() < _FEW_FOUND) & (counted.confusion.cells.support() >= _FEW_ROWS)
+    if not missed.any():
+        return
+    names = listing(chosen(scored.classes, missed), _MOST_NAMED)
+    found, total = (amount(float(each[missed].sum())) for each in (cells.tp, cells.support()))
+    never = not (cells.tp + cells.fp)[missed].any()
+    yield (
+        f"The model {'never predicts' if never else 'finds almost none of'} {names}: it catches "
+        f"{found} of {total}. Try a threshold or class_weight."
+    )
 
 
 def _bias(scored: Scored, observations: Tensor, intercept: bool) -> Iterator[str]:
@@ -67,11 +86,9 @@ def _bias(scored: Scored, observations: Tensor, intercept: bool) -> Iterator[str
 def _weakness(
     scored: Scored, results: dict[str, Any], bounds: dict[str, list[float]]
 ) -> Iterator[str]:
-    never = scored.class_values("precision").isnan() & (scored.class_values("support") >= _FEW_ROWS)
     aims_at_accuracy = results.get("threshold", EVEN) == EVEN and "accuracy" in bounds
-    if never.any():
-        yield f"The model never predicts {_named(scored, never)}. Try a threshold or class_weight."
-    elif "expected_cost" in bounds and bounds["expected_cost"][0] >= results["baseline_cost"]:
+    aims_at_accuracy &= not any(missed_classes(scored))  # which has said so already
+    if "expected_cost" in bounds and bounds["expected_cost"][0] >= results["baseline_cost"]:
         yield "The decisions cost more than giving every row the same answer."
     elif aims_at_accuracy and bounds["accuracy"][1] <= results["baseline_accuracy"]:
         yield "Accuracy is no better than always answering the majority class."

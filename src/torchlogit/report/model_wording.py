@@ -28,6 +28,10 @@ def describe(classifier: Classifier) -> str:
         text += f", with weight decay {classifier.weight_decay:.3g}"
     if classifier.l1:
         text += f" and L1 penalty {classifier.l1:.3g}"
+    if own := classifier.label_penalties:
+        text += (
+            f" as the best for all labels. Each has its own, from {min(own):.3g} to {max(own):.3g}"
+        )
     if classifier.unpenalized:
         text += f", but no penalty on {listing(classifier.unpenalized)}"
     if not classifier.intercept:
@@ -35,13 +39,16 @@ def describe(classifier: Classifier) -> str:
     return f"{text}."
 
 
-def statistics(classifier: Classifier) -> list[list[str]]:
+def statistics(classifier: Classifier, errors: str | None) -> list[list[str]]:
+    """The likelihood-ratio test takes rows to be independent, so it never joins clustered ones."""
+    clustered = (errors or classifier.default_errors) == "cluster"
     names = _STATISTICS
     if not classifier.intercept:
         names = names | {"null_log_likelihood": "  of the null model"}
     return [
         [names.get(key, key.capitalize()), f"{value:.6g}"]
         for key, value in classifier.statistics.items()
+        if not (clustered and key.startswith("lr_"))
     ]
 
 
@@ -69,6 +76,10 @@ def coefficient_notes(classifier: Classifier, errors: str | None, level: float) 
         errors = errors or classifier.default_errors
         if "classical" not in classifier.standard_errors:
             errors += ", design-based for survey weights"
+        if errors == "cluster" and "clusters" in classifier.statistics:
+            errors += (
+                f", with Student's t for {count(int(classifier.statistics['clusters']), 'cluster')}"
+            )
         notes.append(
             f"Standard errors: {errors}. odds_low and odds_high bound the {100 * level:g}% "
             "interval of the odds ratio."

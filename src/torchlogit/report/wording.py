@@ -50,6 +50,9 @@ def headline(results: dict[str, Any]) -> str:
         text += f", of total weight {results['total_weight']:,.6g}"
     if "folds" in results:
         text += f", in {len(results['folds'])} folds"
+    if "split_by" in results:
+        order = "each later than its training rows" if "folds" in results else "the latest"
+        text += f", {order} by {quote(results['split_by'])}"
     if "positive" in results:
         positive = quote(results["positive"])
         threshold = f"{results['threshold']:.4g}"

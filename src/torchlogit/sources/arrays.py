@@ -16,6 +16,7 @@ from torchlogit.matrix.dense import Dense, share_memory
 from torchlogit.matrix.protocol import Matrix
 from torchlogit.matrix.sparse import Sparse
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
+from torchlogit.sources.cells import is_flag
 
 if TYPE_CHECKING:
     import polars as pl
@@ -71,14 +72,26 @@ def as_vector(values: object, name: str) -> np.ndarray:
 
 
 def declared_order(values: object) -> list[Any] | None:
-    """The categories of an ordered pandas categorical or a polars Enum, in order. Else None."""
+    """Return the categories of a pandas categorical or a polars Enum, if they have an order."""
     dtype: Any = getattr(values, "dtype", None)
     polars = sys.modules.get("polars")  # which is loaded already, if `values` comes from it
     if polars is not None and isinstance(dtype, polars.Enum):
         return dtype.categories.to_list()
-    if getattr(dtype, "ordered", False):
-        return _plain_values(dtype.categories.tolist())
-    return None
+    if not hasattr(dtype, "ordered"):
+        return None
+    levels = _plain_values(dtype.categories.tolist())
+    return levels if dtype.ordered or is_chosen_order(levels) else None
+
+
+def is_chosen_order(levels: list[Any]) -> bool:
+    """Say whether someone chose the order of a categorical that is not ordered, as of R's factors.
+
+    Left alone, pandas sorts the levels. And in whatever order, yes is what a flag is about.
+    """
+    try:
+        return levels != sorted(levels) and not is_flag(levels)
+    except TypeError:
+        return False
 
 
 def require_finite(x: Matrix, ids: range | Tensor, name: str) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
+from torchlogit.sources.arrays import is_chosen_order
 from torchlogit.sources.table import unique_names
 
 if TYPE_CHECKING:
@@ -86,16 +87,15 @@ def stored_indexes(schema: "pa.Schema") -> set[str]:
 
 def categorical_columns(schema: "pa.Schema") -> set[str]:
     """Parquet keeps a dictionary only of texts, but pandas notes the others."""
-    noted = {
-        column.get("field_name")
-        for column in _pandas_notes(schema).get("columns", [])
-        if column.get("pandas_type") == "categorical"
-    }
+    noted = _noted_categoricals(schema)
     return {each.name for each in schema if each.name in noted or hasattr(each.type, "index_type")}
 
 
 def ordered_columns(schema: "pa.Schema") -> list[str]:
-    return [field.name for field in schema if getattr(field.type, "ordered", False)]
+    """Return those that may declare an order. Only pandas' other dictionaries keep one."""
+    noted = _noted_categoricals(schema)
+    dictionaries = [field for field in schema if hasattr(field.type, "ordered")]
+    return [field.name for field in dictionaries if field.type.ordered or field.name in noted]
 
 
 def declared_orders(table: "pa.Table | pa.RecordBatch") -> dict[str, list[Any]]:
@@ -104,7 +104,9 @@ def declared_orders(table: "pa.Table | pa.RecordBatch") -> dict[str, list[Any]]:
         column, notes = table.column(name), table.schema.field(name).metadata
         parts = getattr(column, "chunks", [column])
         levels = (level for part in parts for level in _levels(part.dictionary, notes))
-        orders[name] = list(dict.fromkeys(levels))
+        order = list(dict.fromkeys(levels))
+        if column.type.ordered or is_chosen_order(order):
+            orders[name] = order
     return orders
 
 
@@ -138,6 +140,11 @@ def _levels(dictionary: "pa.Array", notes: dict[bytes, bytes] | None) -> list[An
         brackets = _BRACKETS[getattr(dictionary.type, "closed", details.get("closed", "right"))]
         return [f"{brackets[0]}{each['left']}, {each['right']}{brackets[1]}" for each in levels]
     return levels
+
+
+def _noted_categoricals(schema: "pa.Schema") -> set[str]:
+    columns = _pandas_notes(schema).get("columns", [])
+    return {each.get("field_name") for each in columns if each.get("pandas_type") == "categorical"}
 
 
 def _pandas_notes(schema: "pa.Schema") -> dict[str, Any]:

@@ -13,6 +13,11 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n"}
 # Among categories these can be real levels; among numbers and dates they cannot.
 MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "n.a.", "nat"}
 
+#: What a spreadsheet shows in place of a result that it could not work out, as keys.
+SHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!", "#spill!"})
+#: The usual ways of writing each answer of a flag, as keys.
+ANSWERS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
 # At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
 _WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
 _THREE_DECIMALS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
@@ -57,6 +62,20 @@ def text_key(text: str, case_sensitive: bool) -> str | None:
     return (text or None) if whole is None else str(whole)
 
 
+def with_answers_merged(keys: list[str | None]) -> list[str | None]:
+    """Give each answer of a flag one key, as where one file has TRUE and the next has 1."""
+    different = {each for each in keys if each is not None}
+    if not different <= ANSWERS.keys():
+        return keys
+    chosen = {ANSWERS[each]: each for each in sorted(different)}
+    return [each and chosen[ANSWERS[each]] for each in keys]
+
+
+def is_flag(values: Sequence[object]) -> bool:
+    """Say whether these are the two answers of a flag, in either order."""
+    return len(values) == 2 and {ANSWERS.get(key(each) or "") for each in values} == {False, True}
+
+
 def is_missing_mark(key: str | None) -> bool:
     """Whether a cell with this `key` means missing, in a source that has no nulls of its own."""
     return key is None or key.lower() in MISSING
@@ -86,12 +105,14 @@ def find(label: object, classes: Sequence[object], option: str) -> int:
 
 
 def places_of(labels: Sequence[object], classes: Sequence[object]) -> dict[Any, int]:
-    """The index of each label that is in `classes`: as it is, respelt, or in another case."""
+    """The index of each label that is in `classes`: as it is, or spelt in another way."""
     exact = {label: place for place, label in enumerate(classes)}
     respelt = {key(label, case_sensitive=True): place for place, label in enumerate(classes)}
     caseless = {key(label): place for place, label in enumerate(classes)}
     if len(caseless) < len(classes):  # only case tells some classes apart
         caseless = {}
+    elif is_flag(classes) and ANSWERS[key(classes[1]) or ""]:  # so 1 can only mean the second
+        caseless = {spelling: int(answer) for spelling, answer in ANSWERS.items()}
     places = {}
     for label in labels:
         place = exact.get(label)

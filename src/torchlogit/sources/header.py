@@ -1,5 +1,6 @@
 """Which of a file's first records is the header, and what the columns are called."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from torchlogit.sources.table import ROW_NAMES, unique_names
 HEADER_LINES = 100  # searched for the header: titles and notes above it are far shorter
 _RECORDS_COMPARED = 10  # a header is as wide as most of this many records, counted from itself
 _LEAST_NAMES = 2  # a line with fewer filled cells may be a title
+_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
 
 Record = tuple[int, list[str]]  # the line on which it ends, and its cells
 
@@ -28,6 +30,14 @@ class Candidate:
     @cached_property
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
+
+    @cached_property
+    def numeric(self) -> set[int]:
+        """The places of the cells that look like numbers."""
+        return {at for at, cell in enumerate(self.cells) if _NUMBER.fullmatch(cell)}
+
+    def is_as_full_as(self, header: "Candidate") -> bool:
+        return self.filled >= max(_LEAST_NAMES, header.filled)
 
     @property
     def merit(self) -> tuple[int, bool, int]:
@@ -70,19 +80,21 @@ def is_blank(cells: Iterable[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
-def row_above(header: Candidate, others: Iterable[Candidate]) -> Candidate | None:
-    """Titles above a header are skipped, but a full row means that this is no header."""
-    full = max(_LEAST_NAMES, header.filled)
-    return next((each for each in others if each.line < header.line and each.filled >= full), None)
-
-
-def refuse_rows_above(header: Candidate, others: Iterable[Candidate], source: str) -> None:
-    if other := row_above(header, others):
-        raise DataError(
-            f"{source}: line {header.line} looks like the header, but line {other.line} above it "
-            "looks like a row. Remove what is above the header or, if there is none, give "
-            "read.names or set read.header to false."
-        )
+def refuse_rows_above(header: Candidate, others: Sequence[Candidate], source: str) -> None:
+    """Titles and comments above a header are skipped, but a row means that this is no header."""
+    below = [each for each in others if each.line > header.line][:_RECORDS_COMPARED]
+    numeric = {at for each in below for at in each.numeric} - header.numeric
+    for other in others:
+        if other.line >= header.line or other.cells[0].startswith("#"):
+            continue
+        alike = len(other.cells) == len(header.cells) + header.row_names
+        has_numbers = other.numeric & numeric if alike else len(other.numeric) > 1
+        if other.is_as_full_as(header) and (has_numbers or not numeric):
+            raise DataError(
+                f"{source}: line {header.line} looks like the header, but line {other.line} above "
+                "it looks like a row. Skip what is above the header with read.skip or, if there is "
+                "no header, give read.names or set read.header to false."
+            )
 
 
 def _have_row_names(rows: Sequence[list[str]], header: list[str]) -> bool:

@@ -167,7 +167,7 @@ def _first_lines(file: DataFile, read: ReadOptions) -> list[str]:
     lines = []
     size = 0
     with open_text(file, read) as text:
-        for line in itertools.islice(text.lines(), HEADER_LINES):
+        for line in itertools.islice(text.lines(), HEADER_LINES + len(read.skip or ())):
             lines.append(line)
             size += len(line)
             if size > _HEADER_CHARACTERS and len(lines) >= _FEWEST_LINES:

@@ -8,10 +8,15 @@ import polars as pl
 from torchlogit.sources.table import Block, Table
 
 
+def marks_as_numbers(marks: Sequence[str]) -> list[float]:
+    texts = pl.Series([mark.strip() for mark in marks], dtype=pl.String)
+    return texts.cast(pl.Float64, strict=False).drop_nulls().to_list()
+
+
 def with_marks_emptied(table: Table, marks: Sequence[str]) -> Table:
     """Text matches in any case. A mark that is a number, such as -999, also matches by value."""
     texts = [mark.strip().lower() for mark in marks]
-    numbers = pl.Series(texts).cast(pl.Float64, strict=False).drop_nulls().to_list()
+    numbers = marks_as_numbers(marks)
 
     def emptied(name: str, dtype: pl.DataType) -> pl.Expr | None:
         cells = pl.col(name)

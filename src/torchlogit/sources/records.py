@@ -19,6 +19,8 @@ def parse_records(
     text: str, first_line: int, layout: Layout, source: str
 ) -> tuple[pl.DataFrame, range | np.ndarray]:
     """The cells as text, and the line on which each row starts."""
+    if len(layout.names) > 1:  # so that a skipped line under the header keeps the fast way open
+        first_line += len(text) - len(text := text.lstrip("\n"))
     text = layout.tidied(text).rstrip("\n") + "\n"
     frame = _parse_regular(text, layout)
     if frame is not None:

@@ -118,6 +118,7 @@ class Table:
     orders: dict[str, list[Any]] = field(default_factory=dict)
     indexes: set[str] = field(default_factory=set)  # columns that store a frame's index
     categorical: set[str] = field(default_factory=set)  # declared so, though stored as numbers
+    faults: dict[str, str] = field(default_factory=dict)  # why a column cannot be used
     rows: int = -1  # known after `collect`
     starts: dict[int, int] = field(default_factory=dict)  # each block's first row, likewise
     _kept: list[Block] | None = None
@@ -191,7 +192,7 @@ class Table:
     def find(self, names: Sequence[str], role: str) -> list[str]:
         """The table's own spelling of each name. `role` tells the user why it is needed."""
         columns = self._first_matches(names, role)
-        self.refuse_twins(columns)
+        self.refuse_unusable(columns)
         return columns
 
     def find_all(self, names: Sequence[str], role: str) -> list[str]:
@@ -199,9 +200,11 @@ class Table:
         wanted = {self._fold(name) for name in self._first_matches(names, role)}
         return [column for column in self.columns if wanted and self._fold(column) in wanted]
 
-    def refuse_twins(self, columns: Iterable[str]) -> None:
-        """Two columns of one name do no harm until one is needed."""
+    def refuse_unusable(self, columns: Iterable[str]) -> None:
+        """A column with a fault, or two of one name, do no harm until one is needed."""
         for column in columns:
+            if column in self.faults:
+                raise DataError(self.faults[column])
             if (twin := self._twins.get(column)) is not None:
                 first, second = column.strip(), twin.strip()
                 remedy = (

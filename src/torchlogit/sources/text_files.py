@@ -2,9 +2,11 @@
 
 import codecs
 import io
+import itertools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 
 import webencodings
@@ -23,13 +25,17 @@ _MARKED = {"utf-8": "utf-8-sig", "utf-16le": "utf-16", "utf-16be": "utf-16"}
 class TextFile:
     name: str
     stream: IO[str]
+    first_lines: deque[str] = field(default_factory=deque)  # which have been read already
 
     def lines(self) -> Iterator[str]:
         return iter(lambda: self.piece(0), "")
 
     def piece(self, size: int) -> str:
         """About `size` characters, up to the end of a line. Empty at the end of the file."""
-        text = self.stream.read(size)
+        if self.first_lines and not size:
+            return self.first_lines.popleft()
+        text = "".join(self.first_lines) + self.stream.read(size)
+        self.first_lines.clear()
         rest = self.stream.readline(limits.LINE_CHARACTERS)
         if len(rest) == limits.LINE_CHARACTERS:
             raise DataError(
@@ -49,7 +55,11 @@ def open_text(file: DataFile, read: ReadOptions) -> Iterator[TextFile]:
         encoding = _encoding(stream.read(_MARK_BYTES), read.encoding)
     try:
         with file.open() as stream, io.TextIOWrapper(stream, encoding) as text:
-            yield TextFile(file.name, text)
+            # A skipped line becomes an empty one, so that the others keep their numbers.
+            skipped = set(read.skip or ())
+            lines = itertools.islice(TextFile(file.name, text).lines(), max(skipped, default=0))
+            first = deque("\n" if at in skipped else line for at, line in enumerate(lines, 1))
+            yield TextFile(file.name, text, first)
     except UnicodeError:
         raise DataError(f"{file.name} is not {encoding} text. {_ADVICE}") from None
 

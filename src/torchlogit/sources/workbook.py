@@ -1,42 +1,50 @@
-"""A sheet of a workbook as a table."""
+"""A sheet of a workbook as a table. The cells come with their own types, from calamine."""
 
 import datetime
+import itertools
 import re
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
-import fastexcel
 import polars as pl
+from python_calamine import (
+    CalamineError,
+    CalamineWorkbook,
+    CellError,
+    MergedCellsNotSupported,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
-from torchlogit import limits
 from torchlogit.errors import DataError, listing, quote, suggest
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources import header
-from torchlogit.sources.cells import fold, unambiguous
+from torchlogit.sources import header, sheet_xml
+from torchlogit.sources.cells import MISSING, fold, unambiguous
 from torchlogit.sources.data_file import UNPACKING_FAULTS, DataFile
 from torchlogit.sources.frames import frame_table
 from torchlogit.sources.stray_rows import without_stray_rows
 from torchlogit.sources.table import Block, Table, unique_names
 
-_AS_NUMBERS_ARE_SHOWN = (
-    r"^-?(0|[1-9][0-9]*)(\.[0-9]*[1-9])?$"  # so 007 and 1.200 were typed as text
+Cell: TypeAlias = (
+    float | str | bool | datetime.date | datetime.time | datetime.timedelta | CellError | None
 )
-# A workbook keeps a time of day or a duration as a date in its first weeks.
+Area: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # its first and last row and column
+
+_DATE_IN_NUMBERS = re.compile(r"\s*[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{2}")
+_MONTHS = 12
 _DAY_ZERO = datetime.datetime(1899, 12, 31)
-_DURATION = r"^(1899-12-31|1900-0[12]-[0-9]{2}) [0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?$"
-_EXTENT = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]{1,8})"')
-_EXTENT_BYTES = 4096  # it comes at the start of a sheet
-_LETTERS = 26
-_FAULTS = (*UNPACKING_FAULTS, UnicodeError, fastexcel.FastExcelError, pl.exceptions.PanicException)
+_FAULTS = (*UNPACKING_FAULTS, UnicodeError, SyntaxError, OverflowError, CalamineError)
 
 
 @dataclass(frozen=True)
 class _Sheet:
     name: str
-    texts: pl.DataFrame
+    rows: list[list[Cell]]  # from the sheet's first row and column, so that they keep their numbers
+    first_column: int  # that has a value, from 0
+    merged: list[Area]
     candidates: list[header.Candidate]
 
     @property
@@ -46,7 +54,9 @@ class _Sheet:
     @property
     def merit(self) -> tuple[int, bool]:
         """A codebook has the columns' names too, but under rows of its own."""
-        return self.best.wanted_names, header.row_above(self.best, self.candidates) is None
+        best = self.best
+        above = (each for each in self.candidates if each.line < best.line)
+        return best.wanted_names, not any(each.is_as_full_as(best) for each in above)
 
 
 def read_workbook(
@@ -54,116 +64,164 @@ def read_workbook(
 ) -> Table:
     """`wanted` names find the sheet and its header. With none, `optional` columns may be absent."""
     with _readable(file):
-        _check_size(file)
-        book = fastexcel.read_excel(file.path)
-        sheet = _chosen_sheet(book, file.name, read, wanted)
-        numbers = _load(book, sheet.name, "float")
+        sheet_xml.check_size(file)
+        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            sheet = _chosen_sheet(book, file.name, read, wanted)
+        unsaved = sheet_xml.unsaved_formulas(file, sheet.name)
 
     best, names = sheet.best, read.names
     has_header = read.header if names is None else best.wanted_names >= len(set(wanted)) > 0
+    first, width = sheet.first_column, len(best.cells)
     if has_header:
         header.refuse_rows_above(best, sheet.candidates, file.name)
         names = best.names()
     elif names is None:
-        names = header.numbered_names(sheet.texts.width)
+        names = header.numbered_names(width)
         read = replace(read, names=names)
     else:
         offered = header.name_lists(names, optional)
-        names = next((each for each in offered if len(each) == sheet.texts.width), names)
-    if len(names) != sheet.texts.width:
-        raise DataError(
-            f"{file.name} has {sheet.texts.width:,} columns, but read.names has {len(names):,}."
-        )
+        names = next((each for each in offered if len(each) == width), names)
+    if len(names) != width:
+        raise DataError(f"{file.name} has {width:,} columns, but read.names has {len(names):,}.")
 
-    skip = best.line if has_header else sheet.candidates[0].line - 1
-    pairs = zip(unique_names(names), sheet.texts[skip:], numbers[skip:], strict=True)
-    frame = pl.DataFrame({name: _cells(texts, values) for name, texts, values in pairs})
-    block = Block(frame, 0, file.name, range(skip + 1, skip + 1 + frame.height), "row")
-    block = without_stray_rows(block, has_header=has_header, whole=True)
-    return replace(frame_table(block, read, ranks), typed=False)
+    above = best.line if has_header else sheet.candidates[0].line - 1
+    _fill(sheet.rows, [area for area in sheet.merged if area[0][0] >= above])
+    skipped = set(read.skip or ())
+    numbers = [at for at in range(above + 1, len(sheet.rows) + 1) if at not in skipped]
+    by_column = list(zip(*(sheet.rows[at - 1] for at in numbers), strict=True))[first:]
+    cells = dict(zip(unique_names(names), by_column or [()] * width, strict=True))
+    frame = pl.DataFrame({name: _column(own, read) for name, own in cells.items()})
+    block = Block(frame, 0, file.name, numbers, "row")
+
+    table = frame_table(without_stray_rows(block, has_header=has_header, whole=True), read, ranks)
+    for place, (name, own) in enumerate(cells.items(), first + 1):
+        if rows := [row for row in unsaved.get(place, ()) if row > above and row not in skipped]:
+            table.faults[name] = (
+                f"{file.name}, row {rows[0]}, column {quote(name)} has a formula with no saved "
+                "value. Open the workbook in a spreadsheet program, and save it again."
+            )
+        elif frame[name].dtype == pl.String and (fault := _fault(own, read)):
+            table.faults[name] = f"{block.place(fault[0], name)}: {fault[1]}"
+    return replace(table, typed=False)
 
 
 def _chosen_sheet(
-    book: fastexcel.ExcelReader, source: str, read: ReadOptions, wanted: Sequence[str]
+    book: CalamineWorkbook, source: str, read: ReadOptions, wanted: Sequence[str]
 ) -> _Sheet:
-    """The one that `read.sheet` names, or else the only one that has the wanted columns."""
-    names = book.sheet_names
+    """Return the one that `read.sheet` names, or else the only visible one with the columns."""
+    listed = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    names = [each.name for each in listed if each.visible == SheetVisibleEnum.Visible]
     if read.sheet is not None:
-        names = [name for name in names if fold(name) == fold(read.sheet)]
+        names = [each.name for each in listed if fold(each.name) == fold(read.sheet)]
         if not names:
             hint = suggest(read.sheet, book.sheet_names)
             raise DataError(f"{source} has no sheet {quote(read.sheet)} (read.sheet). {hint}")
     sheets = [_sheet(book, name, read, wanted) for name in names]
     sheets = [sheet for sheet in sheets if sheet.candidates]
     if not sheets:
-        raise DataError(f"{source} is empty.")
+        advice = " To read a hidden sheet, name it in read.sheet." * (len(names) < len(listed))
+        raise DataError(f"{source} is empty.{'' if read.sheet else advice}")
     most = max(sheet.merit for sheet in sheets)
     fitting = [sheet for sheet in sheets if sheet.merit == most]
     if len(fitting) > 1:
         raise DataError(
-            f"{source} has the sheets {listing(sheet.name for sheet in fitting)}. "
+            f"{source} has the sheets {listing(each.name for each in fitting)}. "
             "Choose one with read.sheet."
         )
     return fitting[0]
 
 
-def _sheet(
-    book: fastexcel.ExcelReader, name: str, read: ReadOptions, wanted: Sequence[str]
-) -> _Sheet:
-    texts = _load(book, name, "string")
-    rows = enumerate(texts.head(header.HEADER_LINES).iter_rows(), 1)
-    records = [(line, [cell or "" for cell in row]) for line, row in rows]
+def _sheet(book: CalamineWorkbook, name: str, read: ReadOptions, wanted: Sequence[str]) -> _Sheet:
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:  # as in .ods
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
+    rows: list[list[Cell]] = sheet.to_python(
+        skip_empty_area=False, preserve_errors=True, empty_as_none=True
+    )
+    skipped, first = set(read.skip or ()), sheet.start[1] if sheet.start else 0
+    # One that spans the whole table is a title or a note, and stays one cell.
+    merged = [(a, b) for a, b in merged if a[1] == b[1] or a[1] > first or b[1] < sheet.total_width]
+    _fill(rows, [(a, (b[0], a[1])) for a, b in merged])  # only downward, until the header is known
+    kept = ((line, row) for line, row in enumerate(rows, 1) if line not in skipped)
+    records = [
+        (line, [_text(cell, read) or "" for cell in row[first:]])
+        for line, row in itertools.islice(kept, header.HEADER_LINES)
+    ]
     records = [(line, cells) for line, cells in records if not header.is_blank(cells)]
-    return _Sheet(name, texts, header.candidates(records, wanted, read.case_sensitive))
+    return _Sheet(
+        name, rows, first, merged, header.candidates(records, wanted, read.case_sensitive)
+    )
 
 
-def _load(book: fastexcel.ExcelReader, sheet: str, dtype: fastexcel.DType) -> pl.DataFrame:
-    """Every cell from the sheet's first row, so that rows keep their numbers."""
-    return book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars()
+def _fill(rows: list[list[Cell]], areas: list[Area]) -> None:
+    """Give each area the value of its first cell, as far as the sheet has cells."""
+    for (top, left), (bottom, right) in areas:
+        for row in rows[top : bottom + 1]:
+            row[left : right + 1] = rows[top][left : left + 1] * len(row[left : right + 1])
 
 
-def _cells(texts: pl.Series, numbers: pl.Series) -> pl.Series:
-    """Numbers if all are, or else text. A number's text is rounded, so it is written anew."""
-    are_numbers = texts.str.contains(_AS_NUMBERS_ARE_SHOWN) & numbers.is_not_null()
-    if (are_numbers | texts.is_null()).all():
+def _column(cells: Sequence[Any], read: ReadOptions) -> pl.Series:
+    """Return cells of one type as that type, and any others as the text that a CSV would have."""
+    types = set(map(type, cells)) - {type(None)}
+    if types <= {int, float}:
+        numbers = pl.Series(cells, dtype=pl.Float64, strict=False)
         wholes = numbers.cast(pl.Int64, strict=False)
         return wholes if wholes.eq_missing(numbers).all() else numbers
-    if (texts.str.contains(_DURATION) | texts.is_null()).all():
-        return texts.str.to_datetime("%Y-%m-%d %H:%M:%S%.f") - _DAY_ZERO
-    rounded = texts.cast(pl.Float64, strict=False) != numbers
-    places = (are_numbers & (rounded | (numbers % 1 != 0))).arg_true()
-    written = [unambiguous(number) for number in numbers.gather(places)]
-    return texts.clone().scatter(places, written) if written else texts
+    if types in ({str}, {bool}):
+        return pl.Series(cells)
+    if types <= {datetime.date, datetime.datetime}:
+        return pl.Series(cells, dtype=pl.Datetime, strict=False)
+    if datetime.time in types:  # of which one past 24 hours is shown as a date in the first weeks
+        cells = [_as_duration(cell) for cell in cells]
+    return pl.Series([_text(cell, read) for cell in cells], dtype=pl.String)
 
 
-def _check_size(file: DataFile) -> None:
-    """A sheet is held whole, with every empty cell up to its furthest one."""
-    if not zipfile.is_zipfile(file.path):
-        return
-    with zipfile.ZipFile(file.path) as archive:
-        file.check_expansion(sum(member.file_size for member in archive.infolist()))
-        for member in archive.namelist():
-            with archive.open(member) as part:
-                extent = _EXTENT.search(part.read(_EXTENT_BYTES))
-            if extent and _column_number(extent[1]) * int(extent[2]) > limits.SHEET_CELLS:
-                corner = (extent[1] + extent[2]).decode()
-                raise DataError(
-                    f"{file.name} has a sheet that reaches cell {corner}, "
-                    f"over the limit of {limits.SHEET_CELLS:,} cells. Save the table as CSV."
-                )
+def _as_duration(cell: Cell) -> Cell:
+    if not isinstance(cell, datetime.date) or cell.year != _DAY_ZERO.year + 1:
+        return cell
+    return datetime.datetime.fromisoformat(cell.isoformat()) - _DAY_ZERO
 
 
-def _column_number(letters: bytes) -> int:
-    number = 0
-    for letter in letters:
-        number = _LETTERS * number + letter - ord("A") + 1
-    return number
+def _text(cell: Cell, read: ReadOptions) -> str | None:
+    """A time of day and a duration are seconds. A number has the decimal mark of the texts."""
+    if cell is None or isinstance(cell, str):
+        return cell
+    if isinstance(cell, CellError):
+        return cell.value
+    if isinstance(cell, bool | datetime.date):
+        return str(cell)
+    if isinstance(cell, datetime.time):
+        cell = datetime.datetime.combine(datetime.date.min, cell) - datetime.datetime.min
+    number = cell.total_seconds() if isinstance(cell, datetime.timedelta) else float(cell)
+    return unambiguous(number).removesuffix(".0").replace(".", read.decimal or ".")
+
+
+def _fault(cells: Sequence[Cell], read: ReadOptions) -> tuple[int, str] | None:
+    """Return the place of the first cell that spoils a column of mixed types, and the reason."""
+    missing = MISSING | {fold(mark) for mark in read.missing or ()}
+    days = [cell.day for cell in cells if isinstance(cell, datetime.date)]
+    # A program that expects the month first makes dates only of the texts that it can so misread.
+    all_swappable = bool(days) and max(days) <= _MONTHS
+    for at, cell in enumerate(cells):
+        if isinstance(cell, CellError) and fold(cell.value) not in missing:
+            return at, f"{cell.value} is an error. Correct it, or add it to read.missing."
+        if all_swappable and isinstance(cell, str) and _DATE_IN_NUMBERS.match(cell):
+            return at, (
+                f"{quote(cell)} is text, among dates that may have had their days and months "
+                "swapped on import. Import the column again, as text."
+            )
+    return None
 
 
 @contextmanager
 def _readable(file: DataFile) -> Iterator[None]:
     try:
         yield
-    except _FAULTS as error:
+    except BaseException as error:
+        # A panic in Rust is no `Exception`, and its class cannot be imported.
+        if not isinstance(error, _FAULTS) and type(error).__name__ != "PanicException":
+            raise
         cause = str(error).partition("\n")[0]
         raise DataError(f"{file.name} cannot be read as an Excel workbook: {cause}") from None

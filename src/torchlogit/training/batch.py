@@ -3,16 +3,15 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchlogit.data.labels import PROBABILITY_ROUNDING
+from torchlogit.data.outcomes import check_offsets, check_weights, read_targets, row_of
 from torchlogit.errors import DataError
 from torchlogit.matrix.chunk import Chunk
-from torchlogit.metrics.inputs import check_indices
-from torchlogit.model.families import NO_LABEL, Family
+from torchlogit.model.families import Family
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
+_DIFFERENT_INDICES = 12  # counts that are all different are unlikely among so many rows
 
 
 class Batch(NamedTuple):
@@ -41,51 +40,44 @@ def unpack(batch: object) -> Batch:
 
 
 def checked_batch(batch: Batch, family: Family, rows: int) -> Batch:
-    """With its targets in shape, and a weight of zero for each row that has no label."""
+    """Return it with its targets in shape, and a weight of zero for each row that has no label."""
     x, y, weight, offset = batch
     if weight is not None:
-        if weight.numel() != rows or not (weight >= 0).all():
-            raise DataError("A batch's weights must be one number, 0 or more, for each row.")
+        if weight.numel() != rows:
+            raise DataError("A batch's weights must be one number for each row.")
         weight = weight.flatten()
-    if offset is not None and (not family.takes_offset or offset.numel() != rows):
-        raise DataError("A batch's offsets must be one number for each row, of a binary model.")
-    y, labelled = _targets(y, rows, family)
+        check_weights(weight, row_of("A batch's weights"))
+    if offset is not None:
+        if not family.takes_offset or offset.numel() != rows:
+            raise DataError("A batch's offsets must be one number for each row, of a binary model.")
+        check_offsets(offset.flatten(), row_of("A batch's offsets"))
+    shape = (rows,) if family.exclusive and y.numel() == rows else (rows, family.classes)
+    if y.numel() != math.prod(shape) or len(y) != rows:
+        wanted = f"({rows},) or {shape}" if family.exclusive else shape
+        raise DataError(f"A batch must have y of shape {wanted}, not {tuple(y.shape)}.")
+    y = (y if y.is_floating_point() else y.long()).reshape(shape)
+    y, labelled = read_targets(y, family.classes, row_of("A batch's y"), exclusive=family.exclusive)
     if labelled is not None:
         weight = labelled if weight is None else weight * labelled
     return Batch(x, y, weight, offset)
 
 
-def _targets(y: Tensor, rows: int, family: Family) -> tuple[Tensor, Tensor | None]:
-    """And which rows have a label; None if all do."""
-    y = y if y.is_floating_point() else y.long()
-    distribution = not family.thresholded and y.is_floating_point() and y.numel() > rows
-    wide = distribution or not family.exclusive
-    shape = (rows, family.classes) if wide else (rows,)
-    if y.numel() != math.prod(shape) or len(y) != rows:
-        raise DataError(f"A batch must have y of shape {shape}, not {tuple(y.shape)}.")
-    y = y.reshape(shape)
+class IndexWatch:
+    """Tells the row numbers of (x, y, index) from whole weights, which soon repeat a value."""
 
-    missing = (y == NO_LABEL) | y.isnan()
-    any_missing = bool(missing.any())
-    present = y.masked_fill(missing, 0) if any_missing else y
-    if y.is_floating_point() and (family.thresholded or distribution):
-        _check_probabilities(present, ~missing.all(-1) if distribution else None)
-    else:
-        check_indices(present, 2 if family.thresholded else family.classes, "y")
-        present = present.long()
-    if not any_missing:
-        return present, None
-    if not family.exclusive:
-        shares = present if present.is_floating_point() else present.float()
-        return shares.masked_fill(missing, torch.nan), ~missing.all(1)
-    return present, ~missing.all(1) if wide else ~missing
+    def __init__(self) -> None:
+        self.seen: set[int] | None = set()  # None once a value has come twice
 
-
-def _check_probabilities(y: Tensor, summing_to_one: Tensor | None) -> None:
-    if (outside := (y < 0) | (y > 1)).any():
-        raise DataError(f"y must lie between 0 and 1, but has {y[outside][0].item():g}.")
-    if (
-        summing_to_one is not None
-        and ((y.sum(1) - 1).abs()[summing_to_one] > PROBABILITY_ROUNDING).any()
-    ):
-        raise DataError("Each row of a two-dimensional y must hold probabilities that sum to 1.")
+    def check(self, third: Tensor | None) -> None:
+        if self.seen is None or third is None or third.is_floating_point():
+            return
+        values = third.flatten().tolist()
+        if len(self.seen.union(values)) < len(self.seen) + len(values):
+            self.seen = None
+            return
+        self.seen.update(values)
+        if len(self.seen) >= _DIFFERENT_INDICES:
+            raise DataError(
+                "A batch's third part is its weights, but these are integers that never repeat, as "
+                "row numbers are. Leave them out or, if they are weights, make them floats."
+            )

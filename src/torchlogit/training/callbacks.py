@@ -21,6 +21,10 @@ class EarlyStopping(Callback):
 
     def __init__(self, patience: int = 10) -> None:
         self.patience = checked("patience", checks.integer(1), patience)
+        self._run: tuple[int, int] | None = None  # the trainer and module that the state is of
+        self._forget()
+
+    def _forget(self) -> None:
         self.best_loss, self.waited = math.inf, 0
         self.best_epoch: int | None = None
         self.best_weights: dict[str, Tensor] = {}
@@ -28,6 +32,14 @@ class EarlyStopping(Callback):
     @property
     def stopped(self) -> bool:
         return self.waited >= self.patience
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Start afresh, unless this is the same fit going on. A checkpoint is loaded afterwards."""
+        if stage == "fit":
+            run = id(trainer), id(pl_module)
+            if self._run is not None and (run != self._run or not trainer.current_epoch):
+                self._forget()
+            self._run = run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, LogisticModule):

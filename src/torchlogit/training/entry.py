@@ -1,5 +1,9 @@
 """The way into training. Lightning is imported only by a fit that has work for a Trainer."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchlogit.objective.penalty import Strengths
 from torchlogit.options.groups import TrainingOptions
 from torchlogit.runtime.lanes import library_threads
 from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
@@ -23,6 +27,20 @@ def train(job: Job, options: TrainingOptions) -> Trained:
 
     with library_threads():  # as a Trainer runs the user's own code
         return under_trainer(job, options)
+
+
+def with_own_penalties(
+    trained: Trained, job: Job, by_label: Sequence[Strengths], epochs: int
+) -> Trained:
+    """Give each output of a multi-label optimum the weights that its own strengths lead to."""
+    if not by_label:
+        return trained
+    weight, bias, guess = trained.weight.clone(), trained.bias.clone(), trained.optimum
+    for strengths in sorted(set(by_label) - {job.strengths}, reverse=True):
+        own = _solve(Job(job.prepared, strengths, guess=guess), epochs)
+        labels = [at for at, each in enumerate(by_label) if each == strengths]
+        weight[labels], bias[labels], guess = own.weight[labels], own.bias[labels], own.optimum
+    return replace(trained, weight=weight, bias=bias)
 
 
 def _solve(job: Job, epochs: int) -> Trained:

@@ -1,8 +1,10 @@
 """What is to be trained, and what comes back. Nothing here imports Lightning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from torchlogit.features.protocol import Encoder
@@ -41,22 +43,46 @@ class Validation:
     rows: Rows
     encoder: Encoder
     family: Family
+    units: np.ndarray | None = None  # by row id; None if each weight counts independent rows
 
     def loss(self, weight: Tensor, bias: Tensor) -> float:
-        return self._mean(weight, bias, lambda losses: losses)
+        return self.rows.mean_of(self._each(weight, bias, Chunk.weighted))
+
+    def label_losses(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """Return the part of a multi-label `loss` that each label has. (labels,)"""
+        weight = self.encoder.extend(weight)
+
+        def sums(chunk: Chunk, _: int) -> tuple[Tensor]:
+            cells = chunk.logits(weight, bias).reshape(-1, 1), chunk.targets.reshape(-1, 1)
+            losses = self.family.loss(*cells).view(len(chunk), -1)
+            return (chunk.weighted(losses).sum(0, dtype=torch.float64),)
+
+        return self.rows.summed(self.rows.across(sums))[0].cpu() / self.rows.total
 
     def error(self, weight: Tensor, bias: Tensor, loss: float) -> float:
-        """The standard error of their `loss`, from its spread over the rows."""
-        variance = self._mean(weight, bias, lambda losses: (losses - loss).square())
-        return (variance / max(1, self.rows.total - 1)) ** 0.5
+        """Return the standard error of their `loss`, from its spread over the sampling units."""
+        rows, units = self.rows, self.units
+        if units is None:
+            squares = self._each(weight, bias, lambda chunk, z: chunk.weighted((z - loss).square()))
+            return (rows.mean_of(squares) / max(1, rows.total - 1)) ** 0.5
+        sums = np.zeros(units.max() + 1)
+        excesses = self._each(weight, bias, lambda chunk, losses: chunk.weighted(losses - loss))
+        for chunk, excess in zip(rows.chunks, excesses, strict=True):
+            np.add.at(sums, units[chunk.row_ids().cpu().numpy()], excess.cpu().numpy())
+        sums = np.sum(rows.ranks.gather(sums), 0)
+        number = max(2, int(np.count_nonzero(sums)))
+        return float(np.linalg.norm(sums)) * (number / (number - 1)) ** 0.5 / rows.total
 
-    def _mean(self, weight: Tensor, bias: Tensor, of: Callable[[Tensor], Tensor]) -> float:
+    def _each(
+        self, weight: Tensor, bias: Tensor, of: Callable[[Chunk, Tensor], Tensor]
+    ) -> Iterator[Tensor]:
+        """Return a function of each chunk and the losses of its rows."""
         weight = self.encoder.extend(weight)
 
         def values(chunk: Chunk, _: int) -> Tensor:
-            return chunk.weighted(of(self.family.loss(chunk.logits(weight, bias), chunk.targets)))
+            return of(chunk, self.family.loss(chunk.logits(weight, bias), chunk.targets))
 
-        return self.rows.mean_of(self.rows.across(values))
+        return self.rows.across(values)
 
 
 @dataclass(frozen=True)

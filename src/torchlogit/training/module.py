@@ -19,7 +19,7 @@ from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.training import settings
-from torchlogit.training.batch import Batch, checked_batch, unpack
+from torchlogit.training.batch import Batch, IndexWatch, checked_batch, unpack
 from torchlogit.training.full_batch import FullBatch
 from torchlogit.training.minibatches import Minibatches
 from torchlogit.training.own_batches import OwnBatches
@@ -98,6 +98,7 @@ class LogisticModule(LightningModule):
         self.history: list[dict[str, float]] = []
         self.val_loss: float | None = None  # the latest of this epoch, on the first loader
         self.has_offset = False  # whether it has trained on batches with offsets
+        self._index_watches = (IndexWatch(), IndexWatch())  # for evaluation and for training
         self._epoch_is_open = False
         self._evaluations: dict[int, Evaluation] = {}  # those under way, by loader
 
@@ -235,6 +236,7 @@ class LogisticModule(LightningModule):
         # Under autocast the product is in half precision, which is too coarse for a loss.
         logits = self(sound.x).to(self.model.linear.weight.dtype)
         if sound is not batch:
+            self._index_watches[self.training].check(sound.weight)
             sound = checked_batch(sound, self.model.family, len(logits))
         return shifted(logits, sound.offset), sound
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from torchlogit.classifier.thresholds import fixed_rule
+from torchlogit.data.outcomes import hardened
 from torchlogit.errors import ConvergenceError
 from torchlogit.metrics.evaluation import Scored
 from torchlogit.model.families import EVEN, Family
@@ -74,9 +75,7 @@ def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], family: Family) -> Sco
     logits, targets, weights = (torch.cat(parts) for parts in zip(*batches, strict=True))
     counted = weights > 0
     logits, targets, weights = logits[counted], targets[counted], weights[counted]
-    if targets.is_floating_point():
-        whole = bool(((targets == 0) | (targets == 1)).all()) and family.thresholded
-        targets = targets.long() if whole else targets.double()
+    targets = hardened(targets, exclusive=family.exclusive)
     return Scored(
         fixed_rule(family, EVEN),
         list(range(family.classes)),

@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     leading_dollar: bool = False  # or a pound, yen or rupee, which go with a decimal point
     zero: bool = False  # which is the same in any unit
     code: bool = False  # it only resembles a number, as 007 does
+    padded: bool = False  # it has a point after a leading zero, as 008.45 does
     # Of a date:
     day_or_month: bool = False  # both orders fit, and disagree
     day_or_year: bool = False

@@ -22,6 +22,7 @@ from torchlogit.features.spelling.forms import Forms
 from torchlogit.features.spelling.plain import plain_numbers
 from torchlogit.features.spelling.stacking import as_text
 from torchlogit.runtime.process import require_polars_threads
+from torchlogit.sources.missing import marks_as_numbers
 from torchlogit.sources.table import Block, Table
 
 _FLOATS = (pl.Float64, pl.Float32)
@@ -67,7 +68,7 @@ class Parser:
         marks = pl.Series(self.read.missing or [], dtype=pl.String)
         self._missing = {"number": np.zeros(0), "date": np.zeros(0)}
         if len(marks):
-            self._missing["number"] = marks.cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+            self._missing["number"] = np.array(marks_as_numbers(marks.to_list()))
             self._missing["date"] = date_readings(marks, None)["year_first"].drop_nulls().to_numpy()
 
     def numbers(self, block: Block, fields: Mapping[str, Field]) -> dict[str, np.ndarray]:

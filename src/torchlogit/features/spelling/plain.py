@@ -53,6 +53,8 @@ def _numbers(block: Block, columns: Sequence[str]) -> Iterator[tuple[str, np.nda
             numbers = numbers.scatter(unread, retried)
             words = unread.filter(retried.is_null() & tidied.is_not_null()).to_numpy()
             faulty[words // block.frame.height] = True
+        # A leading zero before other digits may mark a code, and only a closer look can tell.
+        faulty |= any_in_each(cells.str.starts_with("0") & (numbers >= 1), len(names))
         values = numbers.to_numpy().reshape(len(names), -1)
         yield from ((names[at], values[at]) for at in np.flatnonzero(~faulty).tolist())
 

@@ -11,8 +11,10 @@ from torchlogit.features.graph import Graph
 from torchlogit.features.terms.curve import OfNumber, Summary, ValuesLearner
 from torchlogit.features.terms.number import Number
 from torchlogit.features.terms.protocol import MISSING_LEVEL, Encoding, Entries, Reference
-from torchlogit.features.terms.values import onnx_places, onnx_values
+from torchlogit.features.terms.values import Distribution, onnx_places, onnx_values
 from torchlogit.sources.table import Block
+
+_SLIVER = 0.2  # of an even share of the rows: a bin with less joins its neighbour
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,25 @@ class Bins(OfNumber):
         return f"{self.name}={level}"
 
 
+def _even_edges(spread: Distribution, bins: int) -> np.ndarray:
+    """Return the quantiles, without those that ties have left next to a sliver of the rows."""
+    edges = np.unique(spread.cuts(bins))
+    while len(edges) > 1:
+        sizes = np.bincount(np.searchsorted(edges, spread.values), spread.weights, len(edges) + 1)
+        least = int(sizes.argmin())
+        if sizes[least] >= _SLIVER * sizes.sum() / bins:
+            break
+        edges = np.delete(edges, min(least, len(edges) - 1))
+    return edges
+
+
 @dataclass(frozen=True)
 class BinsLearner(ValuesLearner):
     def learn(self, summary: Summary, total_weight: float) -> Bins:
         source, spread = self.plain.learn(summary[0], total_weight), summary[1]
         self.require_values(spread, 2)
         size = self.factor.size
-        edges = spread.cuts(size) if isinstance(size, int) else np.array(size)
+        edges = _even_edges(spread, size) if isinstance(size, int) else np.array(size)
         # A bin with no training row joins the next one, or else the last.
         used, places = np.unique(np.searchsorted(edges, spread.values), return_inverse=True)
         shares = (np.bincount(places, spread.weights) / total_weight).tolist()

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from torchlogit.features.field import Field
 from torchlogit.features.terms.bins import Bins, BinsLearner
 from torchlogit.features.terms.category import Category
 from torchlogit.features.terms.category_learner import CategoryLearner
 from torchlogit.features.terms.curve import Curve, CurveLearner
+from torchlogit.features.terms.flag import Flag
 from torchlogit.features.terms.interaction import Interaction
 from torchlogit.features.terms.number import Number, NumberLearner
 from torchlogit.features.terms.protocol import Learner, Term
@@ -15,7 +18,7 @@ from torchlogit.features.terms.tags import Tags, TagsLearner
 from torchlogit.features.terms.text import Text, TextLearner
 from torchlogit.features.terms.vector import Vector, VectorLearner
 from torchlogit.features.tokens import Tokeniser
-from torchlogit.options.factors import Factor
+from torchlogit.options.factors import TRANSFORMS, Factor
 from torchlogit.options.groups import Options
 from torchlogit.sources.cells import fold
 from torchlogit.sources.table import Table
@@ -29,6 +32,7 @@ def _restore_interaction(name: str, factors: list[Any], dropped: list[list[int]]
 _TERMS: dict[str, Callable[..., Term]] = {
     "number": Number,
     "category": Category,
+    "flag": Flag,
     "text": Text.restore,
     "vector": Vector,
     "tags": Tags,
@@ -76,3 +80,27 @@ def term_state(term: Term) -> dict[str, Any]:
 
 def restore_term(state: dict[str, Any]) -> Term:
     return _TERMS[state["term"]](**{key: value for key, value in state.items() if key != "term"})
+
+
+def fits(term: Term, kinds: Mapping[str, str]) -> bool:
+    """Say whether a restored term agrees with itself, and with the kind of its column."""
+    kind = kinds.get(term.columns[0])
+    match term:
+        case Category():
+            places = range(len(term.levels))
+            known = term.baseline in places and (term.reference or 0) in places
+            return kind == "category" and known and len(term.shares) == len(places)
+        case Text():
+            return kind == "text" and len(term.idf) == len(term.words)
+        case Number():
+            has_range = term.cuts is None or None not in (term.low, term.high)
+            own = has_range and len(term.cuts or ()) == len(term.shares_below or ())
+            return own and kind in ("number", "date")
+        case Curve():
+            shape = np.shape(term.basis.coefficients)[1:]
+            own = shape == (len(term.basis.edges) + 1, len(term.means))
+            return own and {*term.transforms} <= {*TRANSFORMS} and fits(term.source, kinds)
+        case Bins():
+            own = len(term.shares) - len(term.edges) in (1, 2)
+            return own and {*term.transforms} <= {*TRANSFORMS} and fits(term.source, kinds)
+    return kind == type(term).__name__.lower()

@@ -1,7 +1,7 @@
 """A category as an indicator for each level."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,10 +26,7 @@ from torchlogit.sources.cells import (
 )
 from torchlogit.sources.table import Block, distinct
 
-# A cell's slot is the index of its feature, or one of these.
-_REFERENCE = -1
-_UNSEEN = -2
-
+_UNSEEN = -1  # in place of a level's index
 _LEVELS_SHOWN = 3  # so that a description fits on a line
 _UNSEEN_SHOWN = 5
 # The ways of writing each answer of a flag, which one program may save and another read back.
@@ -66,18 +63,29 @@ class Category(OfOneColumn):
     def stand_in(self) -> np.ndarray:
         return np.delete(self.shares, [] if self.reference is None else [self.reference])
 
-    def encode(self, block: Block) -> Encoding:
+    def places(self, block: Block) -> np.ndarray:
+        """Return the index of each row's level, or -1 for one that training never saw."""
         values, codes = block.derived(self.name, distinct)
-        slots = self._slots_of(values)[codes]
-        rows = (slots >= 0).nonzero()[0]
-        unseen = (slots == _UNSEEN).nonzero()[0]
-        return Encoding([Entries(rows, slots[rows], 1.0)], unseen)
+        if values == self.levels:  # as in the training rows
+            return codes
+        spelt = self._spelt_places
+        found = [spelt[value] if value in spelt else self._place(value) for value in values]
+        return np.array(found, np.int32)[codes]
+
+    def encode(self, block: Block) -> Encoding:
+        places = self.places(block)
+        unseen = (places == _UNSEEN).nonzero()[0]
+        if self.reference is None:
+            rows = (places >= 0).nonzero()[0] if len(unseen) else block.rows
+            return Encoding([Entries(rows, places[rows] if len(unseen) else places, 1.0)], unseen)
+        rows = ((places >= 0) & (places != self.reference)).nonzero()[0]
+        places = places[rows]
+        return Encoding([Entries(rows, places - (places > self.reference), 1.0)], unseen)
 
     def inspect(self, block: Block, encoding: Encoding) -> Oddities:
         found: Oddities = Counter()
         if self.levels[-1] is None:
-            blank = encoding.entries[0].features == self._spelt_slots[None]
-            found[Oddity.BLANK] = int(np.count_nonzero(blank))
+            found[Oddity.BLANK] = int(np.count_nonzero(self.places(block) == len(self.levels) - 1))
         if len(encoding.unseen):
             values, codes = block.derived(self.name, distinct)
             rows = np.bincount(codes[encoding.unseen])
@@ -117,21 +125,24 @@ class Category(OfOneColumn):
         }
 
     def onnx(self, graph: Graph, weight: np.ndarray) -> str:
-        slots: dict[str, int] = {}
-        for level in self.levels:
-            slots |= {each: self._slot(each) for each in self._usual_spellings(level)}
-        flag = len(weight) - 1
-        places = graph.node(
+        by_level = weight if self.reference is None else np.insert(weight, self.reference, 0, 0)
+        return self._onnx_lookup(graph, by_level)
+
+    def _onnx_lookup(self, graph: Graph, by_level: np.ndarray) -> str:
+        """`by_level` has a row for each level, and a last one for any other text."""
+        names = [*self.levels, *(each for each in self._places if each not in self._spelt_places)]
+        places = {each: self._place(each) for name in names for each in self._usual_spellings(name)}
+        for mark in graph.missing_marks:
+            places |= dict.fromkeys(self._usual_spellings(mark), self._place(None))
+        found = graph.node(
             "LabelEncoder",
             graph.strings(self.name),
             domain="ai.onnx.ml",
-            keys_strings=list(slots),
-            values_int64s=list(slots.values()),
-            default_int64=flag,
+            keys_strings=list(places),
+            values_int64s=list(places.values()),
+            default_int64=_UNSEEN,
         )
-        # The reference's slot, -1, picks this last row of zeros.
-        with_reference = np.pad(weight, ((0, 1), (0, 0)))
-        return graph.node("Gather", with_reference, places)
+        return graph.node("Gather", by_level, found)
 
     @cached_property
     def _kept(self) -> list[int]:
@@ -139,35 +150,24 @@ class Category(OfOneColumn):
         return [place for place in range(len(self.levels)) if place != self.reference]
 
     @cached_property
-    def _spelt_slots(self) -> dict[str | None, int]:
+    def _spelt_places(self) -> dict[str | None, int]:
         """By each level as it is spelt, which is how nearly every cell is."""
-        slots = list(range(self.width))
-        if self.reference is not None:
-            slots.insert(self.reference, _REFERENCE)
-        return dict(zip(self.levels, slots, strict=True))
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
     @cached_property
-    def _slots(self) -> dict[str | None, int]:
-        slots = {
-            level_key(level, self.case_sensitive): at for level, at in self._spelt_slots.items()
-        }
-        return _aliases(slots) | slots
+    def _places(self) -> dict[str | None, int]:
+        keys = (level_key(level, self.case_sensitive) for level in self.levels)
+        places = dict(zip(keys, range(len(self.levels)), strict=True))
+        return _aliases(places) | places
 
     def _feature(self, place: int) -> str:
         return f"{self.name}={self.levels[place] or MISSING_LEVEL}"
 
-    def _slots_of(self, values: list[str | None]) -> np.ndarray:
-        if self.reference is None and values == self.levels:  # as in the training rows
-            return np.arange(len(values), dtype=np.int32)
-        spelt = self._spelt_slots
-        found = [spelt[value] if value in spelt else self._slot(value) for value in values]
-        return np.array(found, np.int32)
-
-    def _slot(self, cell: str | None) -> int:
+    def _place(self, cell: str | None) -> int:
         found = level_key(cell, self.case_sensitive)
-        if found not in self._slots and is_missing_mark(found):
+        if found not in self._places and is_missing_mark(found):
             found = None
-        return self._slots.get(found, _UNSEEN)
+        return self._places.get(found, _UNSEEN)
 
     def _usual_spellings(self, level: str | None) -> list[str]:
         """ONNX cannot trim or fold text, so it is given these to look up."""
@@ -180,24 +180,29 @@ class Category(OfOneColumn):
         return [padded for name in names for padded in (name, f" {name}", f"{name} ", f" {name} ")]
 
 
+def are_answers(levels: Sequence[str | None]) -> bool:
+    """Say whether two levels are a flag's yes and no, in either order."""
+    return all(any(str(level).lower() in flag for level in levels) for flag in _FLAGS)
+
+
 def level_key(cell: str | None, case_sensitive: bool) -> str | None:
     """A full stop after a word makes no new level."""
     found = text_key(cell or "", case_sensitive)
     return found[:-1] if found and found[-1] == "." and found[-2:-1].isalpha() else found
 
 
-def _aliases(slots: dict[str | None, int]) -> dict[str | None, int]:
+def _aliases(places: dict[str | None, int]) -> dict[str | None, int]:
     """What levels become on a trip through another program: true is 1, and 02139 is 2139."""
-    levels = [level for level in slots if level is not None]
+    levels = [level for level in places if level is not None]
     aliases: dict[str | None, int] = {}
     if len(levels) <= len(_FLAGS):
         answers = [[level for level in levels if level.lower() in flag] for flag in _FLAGS]
         if sum(map(bool, answers)) == len(levels):
             for flag, found in zip(_FLAGS, answers, strict=True):
-                aliases |= {spelling: slots[level] for spelling in flag for level in found}
+                aliases |= {spelling: places[level] for spelling in flag for level in found}
     padded = [level for level in levels if level[0] == "0" and level.isdigit()]
     if len({len(level) for level in padded}) == 1:
-        aliases |= {level.lstrip("0") or "0": slots[level] for level in padded}
+        aliases |= {level.lstrip("0") or "0": places[level] for level in padded}
     return aliases
 
 

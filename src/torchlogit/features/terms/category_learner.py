@@ -15,14 +15,15 @@ from torchlogit.features.terms.protocol import (
     merge_tallies,
 )
 from torchlogit.sources.cells import (
+    SHEET_ERRORS,
     commonest,
     find,
     is_missing_mark,
     key,
+    with_answers_merged,
 )
 from torchlogit.sources.table import Block, distinct
 
-_AS_BOOLEANS = {"true": "true", "1": "true", "false": "false", "0": "false", None: None}
 _STARTS_A_NUMBER = frozenset("+-.0123456789")
 
 
@@ -66,12 +67,14 @@ class CategoryLearner:
         """Each level's key, its commonest spelling and its weight."""
         keys = [level_key(cell, self.case_sensitive) for cell in tally]
         if not self.has_nulls:
+            if errors := SHEET_ERRORS.intersection(each.lower() for each in keys if each):
+                raise DataError(
+                    f"Column {quote(self.name)} has the spreadsheet error {min(errors).upper()}. "
+                    "Correct it or, if it means missing, add it to read.missing."
+                )
             keys = [None if is_missing_mark(each) else each for each in keys]
-        different = set(keys)
-        if different <= _AS_BOOLEANS.keys() and different & {"true", "false"}:  # files may differ
-            keys = [_AS_BOOLEANS[each] for each in keys]
-            different = set(keys)
-        if len(different) == len(keys):  # as is usual, so that a million levels stay quick
+        keys = with_answers_merged(keys)
+        if len(set(keys)) == len(keys):  # as is usual, so that a million levels stay quick
             levels = [each and cell.strip() for each, cell in zip(keys, tally, strict=True)]
             return keys, levels, list(tally.values())
 

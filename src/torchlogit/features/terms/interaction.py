@@ -143,6 +143,10 @@ class Interaction:
         return [Entries(rows[kept], slots[kept], values[kept])]
 
 
+def factors_of(term: Term) -> Sequence[Term]:
+    return term.factors if isinstance(term, Interaction) else [term]
+
+
 def _pairs(first: _Features, second: _Features, height: int) -> _Features:
     """Each entry of the first with each entry of the second that is in its row."""
     ours, theirs = _partners(first.rows, second.rows, height)

@@ -43,6 +43,7 @@ class Number(OfOneColumn):
     # For `drift`, from format 4 on: about the deciles, and the share of the values up to each.
     cuts: list[float] | None = None
     shares_below: list[float] | None = None
+    zero_or_one: bool = False  # whether the training rows had both, and nothing else
 
     standardised = (_VALUE,)
     entries = 1
@@ -144,6 +145,7 @@ class NumberSummary(NamedTuple):
     high: float = -np.inf
     blank_weight: float = 0.0
     sample: Distribution = Distribution(np.zeros(0), np.zeros(0))
+    zero_or_one: bool = True  # whether every value is
 
 
 @dataclass(frozen=True)
@@ -164,20 +166,21 @@ class NumberLearner:
         weight = float(weights.sum())
         mean = float(np.einsum("i,i", values, weights)) / weight
         high = float(values.max())
+        zero_or_one = bool(low >= 0 and high <= 1 and ((values == 0) | (values == 1)).all())
         if len(values) > _SAMPLE:
             values, weights = (each[_sample_of(len(each))] for each in (values, weights))
             weights = weights * (weight / weights.sum())
         sample = Distribution.of(values, weights)
-        return NumberSummary(weight, mean, float(low), high, blank_weight, sample)
+        return NumberSummary(weight, mean, float(low), high, blank_weight, sample, zero_or_one)
 
     def merge(self, ours: NumberSummary, theirs: NumberSummary) -> NumberSummary:
         weight = ours.weight + theirs.weight
         mean = (ours.weight * ours.mean + theirs.weight * theirs.mean) / weight if weight else 0.0
         low, high = min(ours.low, theirs.low), max(ours.high, theirs.high)
         sample = ours.sample.merged(theirs.sample, 2 * _SAMPLE)
-        return NumberSummary(
-            weight, mean, low, high, ours.blank_weight + theirs.blank_weight, sample
-        )
+        blank_weight = ours.blank_weight + theirs.blank_weight
+        zero_or_one = ours.zero_or_one and theirs.zero_or_one
+        return NumberSummary(weight, mean, low, high, blank_weight, sample, zero_or_one)
 
     def learn(self, summary: NumberSummary, total_weight: float) -> Number:
         low, high = (summary.low, summary.high) if summary.weight else (0.0, 0.0)
@@ -185,7 +188,7 @@ class NumberLearner:
         mean = min(max(summary.mean, low), high)
         blank_share = summary.blank_weight / total_weight
         known = (self.name, mean, blank_share > 0, low, high, blank_share, self.is_date)
-        return Number(*known, *_deciles(summary.sample))
+        return Number(*known, *_deciles(summary.sample), summary.zero_or_one and low < high)
 
 
 @lru_cache(maxsize=4)

@@ -35,6 +35,7 @@ class Reference(NamedTuple):
     level: str
     feature: str  # its name as one
     place: int | None  # among the term's features; None if it was left out of them
+    levels: int | None = None  # the first features, if only so many are measured against it
 
 
 class Term(Protocol):

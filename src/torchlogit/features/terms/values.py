@@ -11,6 +11,7 @@ from torchlogit.features.graph import Graph
 from torchlogit.sources.table import Block
 
 _MOST_VALUES = 2**20  # that are kept of a column; of more, an even selection stands for the rest
+_COUNT_DIGITS = 6  # so that weights which were scaled to whole numbers count as those
 
 
 class _Transform(NamedTuple):
@@ -116,7 +117,7 @@ class Distribution:
 
     def cuts(self, parts: int) -> np.ndarray:
         """The quantiles between equal parts, as R's default has them if a weight counts rows."""
-        ends = np.cumsum(self.weights)
+        ends = np.cumsum(self.weights).round(_COUNT_DIGITS)
         places = max(ends[-1] - 1, 0) * np.arange(1, parts) / parts
         below, above = (
             self.values[np.searchsorted(ends[:-1], place, "right")]
