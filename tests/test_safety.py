@@ -219,7 +219,7 @@ def test_fits_in_threads_leave_the_loggers_and_the_warning_filters_alone():
         levels = [logging.getLogger(f"lightning.{name}").level for name in ("pytorch", "fabric")]
         return levels, list(warnings.filters)
 
-    alone = fit(1)  # which imports Lightning
+    alone, _ = fit(1), fit(0)  # which import Lightning and Numba, and those add filters
     before = settings()
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(fit, range(8)))
