@@ -25,7 +25,7 @@ import polars as pl
 from scipy import sparse
 
 import torchlogit
-from torchlogit.data.loading import load_training
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import config_file
 from torchlogit.options.groups import Options, Run

@@ -8,7 +8,7 @@ import polars as pl
 from scipy import sparse
 
 import torchlogit
-from torchlogit.classifier.model_file import FORMAT_VERSION
+from torchlogit.results.classifier.model_file import FORMAT_VERSION
 
 random = np.random.default_rng(0)
 x = random.standard_normal((120, 3)).round(2)

@@ -42,7 +42,7 @@ def scratch_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def blank_plots(monkeypatch):
     """Drawing a report's plots takes most of a small run. Other tests draw and check them."""
-    from torchlogit.report import figures
+    from torchlogit.tools.report import figures
 
     monkeypatch.setattr(figures, "_drawn", lambda title, _: figures.Drawn(title, "", [1, 1]))
 

@@ -16,9 +16,9 @@ from support import mixed_table, problem, trainer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchlogit
-from torchlogit.data.loading import load_scoring
+from torchlogit.data.labels.loading import load_scoring
+from torchlogit.fitting.training.launch import assemble
 from torchlogit.options.groups import Options
-from torchlogit.training.launch import assemble
 
 warnings.simplefilter("ignore")
 DDP = {"devices": 3, "strategy": "ddp", "accelerator": "cpu"}

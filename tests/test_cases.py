@@ -11,7 +11,7 @@ from support import coefficients, plain_fit
 
 import torchlogit
 from torchlogit import TorchlogitWarning, metrics
-from torchlogit.data.loading import load_training
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.preparation import prepare
 from torchlogit.options.groups import Options
 

@@ -13,7 +13,7 @@ from pytest import approx
 from support import ROOT, mixed_table
 
 import torchlogit
-from torchlogit.cli.run_folder import claimed
+from torchlogit.tools.cli.run_folder import claimed
 
 OUTPUTS = ["config.yaml", "history.csv", "metrics.json", "model.safetensors", "report.html"]
 TRAIN = ["train", "rows.csv", "--target", "bought"]

@@ -11,7 +11,7 @@ from support import mixed_table
 
 import torchlogit
 from torchlogit import ConfigError
-from torchlogit.sources import delimited
+from torchlogit.data.sources import delimited
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 
@@ -94,7 +94,7 @@ def test_a_run_with_no_report_leaves_none_of_the_run_that_it_replaces(cli):
 
 
 def test_a_sweep_that_was_cut_short_goes_on(cli, monkeypatch):
-    from torchlogit.cli import runs
+    from torchlogit.tools.cli import runs
 
     mixed_table().write_csv("rows.csv")
     sweep = ["train", "rows.csv", "--target", "bought", "--report", "false", "--out", "grid"]

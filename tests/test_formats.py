@@ -28,10 +28,10 @@ from support import mixed_table
 
 import torchlogit
 from torchlogit import DataError, DataWarning
+from torchlogit.data.sources import columnar
+from torchlogit.data.sources.opening import open_source
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources import columnar
-from torchlogit.sources.opening import open_source
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 if sys.version_info >= (3, 14):

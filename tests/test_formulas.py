@@ -170,7 +170,7 @@ def test_an_unseen_level_in_an_interaction_is_named_and_scored_as_the_average():
 
 def test_a_streamed_file_gives_the_same_terms(monkeypatch):
     table(3000, gaps=True).write_parquet("rows.parquet", row_group_size=500)
-    monkeypatch.setattr("torchlogit.sources.columnar._BLOCK_CELLS", 3000)
+    monkeypatch.setattr("torchlogit.data.sources.columnar._BLOCK_CELLS", 3000)
     whole, streamed = (fit(RICH, "rows.parquet", read={"stream": s}) for s in (False, True))
     assert streamed.logits(table(50)) == approx(whole.logits(table(50)), abs=1e-4)
 

@@ -14,13 +14,13 @@ from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import ConfigError, DataError, metrics, plots
-from torchlogit.classifier.thresholds import chosen_rule, fixed_rule
-from torchlogit.cli import display
+from torchlogit.core.families import family_of
 from torchlogit.errors import MetricWarning
-from torchlogit.metrics import ranking
-from torchlogit.metrics.evaluation import Scored, metric_names
-from torchlogit.model.families import family_of
-from torchlogit.report.page import render
+from torchlogit.results.classifier.thresholds import chosen_rule, fixed_rule
+from torchlogit.results.metrics import ranking
+from torchlogit.results.metrics.evaluation import Scored, metric_names
+from torchlogit.tools.cli import display
+from torchlogit.tools.report.page import render
 
 BINARY, SOFTMAX, MULTILABEL = family_of(2), family_of(7), family_of(3, "multilabel")
 EXCLUSIVE = [BINARY, SOFTMAX, family_of(3, "ovr"), family_of(3, [[0, 1], 2])]

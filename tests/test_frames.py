@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchlogit
 from torchlogit import DataError, TorchlogitWarning
+from torchlogit.data.sources.arrays import as_vector, declared_order
+from torchlogit.data.sources.opening import open_source
 from torchlogit.options.groups import ReadOptions
-from torchlogit.sources.arrays import as_vector, declared_order
-from torchlogit.sources.opening import open_source
 
 X, Y = problem(200, 3, signal=2)
 FRAME = pd.DataFrame(X, columns=list("abc"))

@@ -17,13 +17,13 @@ from scipy import sparse
 from simulated_gpu import SimulatedGpu
 
 import torchlogit
-from torchlogit.data.loading import load_training
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.solvers.solver import Solver
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.preparation import chosen_family, prepare
-from torchlogit.objective.penalty import Strengths
-from torchlogit.objective.precision import Accuracy
 from torchlogit.options.groups import Options
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.solvers.solver import Solver
 
 MIB = 2**20
 WORKSPACE = 128 * MIB  # as docs/scale.md states it
@@ -101,7 +101,7 @@ def test_a_gpu_gives_the_cpus_model(gpu, name, store):
 @pytest.mark.parametrize("options", [{}, {"l1": 1e-3}, {"threshold": "f1"}, {"weight_decay": 0}])
 def test_rows_that_do_not_fit_are_streamed(gpu, monkeypatch, options):
     x, y = problem(30_000, 30)
-    monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda device: 0)
+    monkeypatch.setattr("torchlogit.core.matrix.placement.free_bytes", lambda device: 0)
     assert_the_cpus_answer(fit(x, y, **options), x, y, **options)
 
 
@@ -239,7 +239,7 @@ def test_the_allocators_idle_blocks_count_as_free():
 
 def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypatch):
     x, y = problem(30_000, 100)
-    monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda device: 2**40)
+    monkeypatch.setattr("torchlogit.core.matrix.placement.free_bytes", lambda device: 2**40)
     with SimulatedGpu(10 * MIB):
         fitted = fit(x, y)
     assert_the_cpus_answer(fitted, x, y)
@@ -280,7 +280,7 @@ def test_the_host_seldom_waits_however_many_chunks_there_are(
     monkeypatch, shape, options, most, chunks
 ):
     x, y = problem(*shape)
-    monkeypatch.setattr("torchlogit.matrix.placement._chunk_rows", lambda *_: len(y) // chunks)
+    monkeypatch.setattr("torchlogit.core.matrix.placement._chunk_rows", lambda *_: len(y) // chunks)
     with SimulatedGpu() as gpu:
         fitted = fit(x, y, **options)
     assert gpu.waits.total() <= most, gpu.waits.most_common()
@@ -290,7 +290,7 @@ def test_the_host_seldom_waits_however_many_chunks_there_are(
 def test_a_sparse_fit_waits_no_more_for_having_many_chunks(monkeypatch):
     x, y = problem(125_000, 100)
     x = thinned(x)
-    monkeypatch.setattr("torchlogit.matrix.placement._chunk_rows", lambda *_: len(y) // 12)
+    monkeypatch.setattr("torchlogit.core.matrix.placement._chunk_rows", lambda *_: len(y) // 12)
     with SimulatedGpu() as gpu:
         fitted = fit(x, y)
     assert gpu.waits.total() <= 60, gpu.waits.most_common()

@@ -13,8 +13,8 @@ from support import mixed_table, plain_fit, problem
 
 import torchlogit
 from torchlogit import SeparationError, TorchlogitWarning
-from torchlogit.data import splits
-from torchlogit.data.loading import load_training
+from torchlogit.data.labels import splits
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting import uncertainty
 from torchlogit.options.groups import Options
 

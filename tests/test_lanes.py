@@ -17,7 +17,7 @@ from support import problem
 from threadpoolctl import ThreadpoolController
 
 import torchlogit
-from torchlogit.matrix.dense import Dense
+from torchlogit.core.matrix.dense import Dense
 from torchlogit.runtime.lanes import across, even_slices, lanes, library_threads
 
 BLAS = ThreadpoolController().select(user_api="blas")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import ConfigError, DataError
-from torchlogit.fitting import many, search_batch, together
+from torchlogit.fitting import many, search_batch
 
 
 def problems(fits, rows, width, classes, *, shared=False, seed=0):
@@ -110,7 +110,7 @@ def test_a_hard_problem_spoils_no_other(lone_fits):
 def test_groups_change_nothing(monkeypatch):
     x, y = problems(7, 30, 4, 3)
     whole = torchlogit.fit_many(x, y)
-    monkeypatch.setattr(together, "_CPU_GROUP", 40_000)
+    monkeypatch.setattr(batched, "_CPU_GROUP", 40_000)
     assert torchlogit.fit_many(x, y).weight == approx(whole.weight, abs=1e-3)
 
 

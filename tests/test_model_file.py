@@ -14,7 +14,7 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import ModelFileError
-from torchlogit.classifier import model_file
+from torchlogit.results.classifier import model_file
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -120,7 +120,7 @@ def edits_of(value):
 
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 def test_a_file_that_was_edited_and_signed_again_works_or_gives_our_error(monkeypatch):
-    from torchlogit.classifier import model_file
+    from torchlogit.results.classifier import model_file
 
     rows = mixed_table(60)
     torchlogit.fit(rows, formula="bought ~ city + spline(income, 2)", weight_decay=0).save("model")

@@ -19,12 +19,12 @@ from sklearn.preprocessing import scale
 from support import newton_gap, objective, plain_fit, problem
 
 import torchlogit
-from torchlogit.data.loading import load_training
+from torchlogit.core.matrix.dense import Dense
+from torchlogit.core.objective.objective import Objective
+from torchlogit.core.solvers import plans, preconditioners
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.preparation import chosen_family, prepare
-from torchlogit.matrix.dense import Dense
-from torchlogit.objective.objective import Objective
 from torchlogit.options.groups import Options
-from torchlogit.solvers import plans, preconditioners
 
 DIFFERENTIAL = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "differential.py"))
 QUICK_SHAPES = [(300, 10, 2), (500, 20, 4), (60, 150, 2), (50, 80, 5)]
@@ -133,7 +133,9 @@ def test_blocks_take_only_memory_that_is_free(monkeypatch):
     data = load_training(x.astype("f4"), y, options)
     made = prepare(data, chosen_family(data, options), options, torch.device("cpu")).problem
     for free, best in ((10**9, "blocks"), (10**8, "rotated")):  # the blocks take 72 MB
-        monkeypatch.setattr("torchlogit.matrix.placement.free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(
+            "torchlogit.core.matrix.placement.free_bytes", lambda _, free=free: free
+        )
         assert plans.ladder(made.objective())[-1].kind == best
 
 

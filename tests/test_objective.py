@@ -11,18 +11,18 @@ from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import metrics
-from torchlogit.data.loading import load_training
+from torchlogit.core.families import family_of
+from torchlogit.core.matrix import kernels
+from torchlogit.core.objective.moments import outliers
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.solvers import blocks, preconditioners
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.preparation import prepare
-from torchlogit.matrix import kernels
-from torchlogit.model.families import family_of
-from torchlogit.objective.moments import outliers
-from torchlogit.objective.penalty import Strengths
+from torchlogit.fitting.training.entry import train
+from torchlogit.fitting.training.job import Job
+from torchlogit.fitting.training.trainer import module_for
 from torchlogit.options.groups import Options
 from torchlogit.runtime.lanes import lanes
-from torchlogit.solvers import blocks, preconditioners
-from torchlogit.training.entry import train
-from torchlogit.training.job import Job
-from torchlogit.training.trainer import module_for
 
 CPU = torch.device("cpu")
 FAMILIES = [

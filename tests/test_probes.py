@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchlogit
-from torchlogit.sources import row_store
+from torchlogit.data.sources import row_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

@@ -17,11 +17,11 @@ from pytest import approx
 from support import ROOT, mixed_table, problem
 
 import torchlogit
-from torchlogit.data.loading import load_training
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.single import fit_labelled
+from torchlogit.fitting.training.resuming import Resumable
+from torchlogit.fitting.training.trainer import under_trainer
 from torchlogit.options.groups import Options
-from torchlogit.training.resuming import Resumable
-from torchlogit.training.trainer import under_trainer
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 TRAIN = ["train", "rows.csv", "--target", "bought"]

@@ -11,16 +11,16 @@ from scipy import sparse, special
 from support import ROOT, objective, plain_fit, problem
 
 import torchlogit
-from torchlogit.data.loading import load_training
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.solvers.duality import duality_gap
+from torchlogit.core.solvers.solver import Solver
+from torchlogit.core.solvers.starts import solver_for
+from torchlogit.core.solvers.stopping import Standing, decide
+from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.path import Path as PenaltyPath
 from torchlogit.fitting.preparation import chosen_family, prepare
-from torchlogit.objective.penalty import Strengths
-from torchlogit.objective.precision import Accuracy
 from torchlogit.options.groups import Options
-from torchlogit.solvers.duality import duality_gap
-from torchlogit.solvers.solver import Solver
-from torchlogit.solvers.starts import solver_for
-from torchlogit.solvers.stopping import Standing, decide
 
 DIFFERENTIAL = runpy.run_path(str(ROOT / "scripts" / "differential.py"))
 Case, gap_of = DIFFERENTIAL["Case"], DIFFERENTIAL["gap"]

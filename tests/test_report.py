@@ -15,7 +15,7 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import ConfigError, plots
-from torchlogit.report.alarms import alarms
+from torchlogit.tools.report.alarms import alarms
 
 #: The middle of each marker that the slider moves, from the corner of its plot.
 PLACES = """[...document.querySelectorAll("[id^=marker-]")].flatMap(marker => {

@@ -22,7 +22,7 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import DataError, limits
-from torchlogit.classifier import model_file
+from torchlogit.results.classifier import model_file
 
 TABLE = mixed_table(80)
 

@@ -12,10 +12,10 @@ from pytest import approx
 
 import torchlogit
 from torchlogit import DataError
-from torchlogit.features import schema
+from torchlogit.data.features import schema
+from torchlogit.data.sources import delimited
+from torchlogit.data.sources.opening import open_source
 from torchlogit.options.groups import Options, ReadOptions
-from torchlogit.sources import delimited
-from torchlogit.sources.opening import open_source
 
 EPOCH = datetime.date(1970, 1, 1)
 

@@ -11,12 +11,12 @@ from pytest import approx
 from support import mixed_table, problem
 
 import torchlogit
-from torchlogit.features import array_encoder
+from torchlogit.data.features import array_encoder
+from torchlogit.data.sources import columnar, delimited
+from torchlogit.data.sources.opening import open_source
+from torchlogit.fitting.training import loaders
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.ranks import Ranks
-from torchlogit.sources import columnar, delimited
-from torchlogit.sources.opening import open_source
-from torchlogit.training import loaders
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning"),

@@ -23,12 +23,12 @@ from support import mixed_table, problem
 
 import torchlogit
 from torchlogit import DataError, TorchlogitWarning
-from torchlogit.features import schema
-from torchlogit.features.table_encoder import TableEncoder
-from torchlogit.features.terms.protocol import Encoding, Entries
+from torchlogit.data.features import schema
+from torchlogit.data.features.table_encoder import TableEncoder
+from torchlogit.data.features.terms.protocol import Encoding, Entries
+from torchlogit.data.sources import delimited
+from torchlogit.data.sources.opening import open_source
 from torchlogit.options.groups import Options, ReadOptions
-from torchlogit.sources import delimited
-from torchlogit.sources.opening import open_source
 
 TABLE = mixed_table(80)
 CLEAN = TABLE.write_csv()

@@ -18,8 +18,8 @@ from benchmarks import tasks
 from benchmarks.race import fit
 from benchmarks.timing import best_time
 from benchmarks.workloads import dense
-from torchlogit.cli import runs
 from torchlogit.options.groups import Run
+from torchlogit.tools.cli import runs
 
 
 def private_megabytes() -> float:

@@ -23,10 +23,10 @@ import torchlogit
 from benchmarks.race import fit
 from benchmarks.timing import best_time, peer_time
 from benchmarks.workloads import dense
-from torchlogit.data.encoding import rows_of
-from torchlogit.data.loading import load_training
+from torchlogit.data.labels.encoding import rows_of
+from torchlogit.data.labels.loading import load_training
+from torchlogit.fitting.training.containment import quiet
 from torchlogit.options.groups import Options
-from torchlogit.training.containment import quiet
 
 
 def versus(ours: float, peer: str, theirs: float) -> str:

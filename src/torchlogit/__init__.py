@@ -23,44 +23,44 @@ from torchlogit.runtime import process as _process  # noqa: F401, which notes wh
 
 if TYPE_CHECKING:
     from torchlogit import metrics, plots
-    from torchlogit.classifier.classifier import Classifier, load
-    from torchlogit.classifier.comparison import lr_test
-    from torchlogit.classifier.export import export_onnx
+    from torchlogit.core.model import LogisticRegression
     from torchlogit.fitting.calibration import calibrate
     from torchlogit.fitting.cross_validation import cross_validate
     from torchlogit.fitting.differentiable import differentiable_fit
     from torchlogit.fitting.few_shot import few_shot
     from torchlogit.fitting.many import fit_many
     from torchlogit.fitting.single import fit
-    from torchlogit.model.regression import LogisticRegression
-    from torchlogit.probing.callback import LinearProbe
-    from torchlogit.probing.extraction import extract
-    from torchlogit.probing.features import probe, probe_layers
-    from torchlogit.report.page import write_report
-    from torchlogit.training.callbacks import EarlyStopping
-    from torchlogit.training.module import LogisticModule
+    from torchlogit.fitting.training.callbacks import EarlyStopping
+    from torchlogit.fitting.training.module import LogisticModule
+    from torchlogit.results.classifier.classifier import Classifier, load
+    from torchlogit.results.classifier.comparison import lr_test
+    from torchlogit.results.classifier.export import export_onnx
+    from torchlogit.tools.probing.callback import LinearProbe
+    from torchlogit.tools.probing.extraction import extract
+    from torchlogit.tools.probing.features import probe, probe_layers
+    from torchlogit.tools.report.page import write_report
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "Classifier": "classifier.classifier",
-    "EarlyStopping": "training.callbacks",
-    "LinearProbe": "probing.callback",
-    "LogisticModule": "training.module",
-    "LogisticRegression": "model.regression",
+    "Classifier": "results.classifier.classifier",
+    "EarlyStopping": "fitting.training.callbacks",
+    "LinearProbe": "tools.probing.callback",
+    "LogisticModule": "fitting.training.module",
+    "LogisticRegression": "core.model",
     "differentiable_fit": "fitting.differentiable",
-    "export_onnx": "classifier.export",
+    "export_onnx": "results.classifier.export",
     "few_shot": "fitting.few_shot",
     "fit": "fitting.single",
     "fit_many": "fitting.many",
-    "lr_test": "classifier.comparison",
-    "load": "classifier.classifier",
+    "lr_test": "results.classifier.comparison",
+    "load": "results.classifier.classifier",
     "cross_validate": "fitting.cross_validation",
-    "probe": "probing.features",
-    "probe_layers": "probing.features",
-    "extract": "probing.extraction",
+    "probe": "tools.probing.features",
+    "probe_layers": "tools.probing.features",
+    "extract": "tools.probing.extraction",
     "calibrate": "fitting.calibration",
-    "write_report": "report.page",
+    "write_report": "tools.report.page",
 }
 _MODULES = ("metrics", "plots", "sklearn", "torchmetrics")
 

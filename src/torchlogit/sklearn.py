@@ -9,20 +9,14 @@ import numpy as np
 import torch
 from scipy import sparse, special
 
-from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.scoring import logit_chunks
-from torchlogit.errors import (
-    DataError,
-    MissingExtraError,
-    OptionWarning,
-    SeparationError,
-    warn,
-)
-from torchlogit.features.array_encoder import ArrayEncoder
+from torchlogit.data.features.array_encoder import ArrayEncoder
+from torchlogit.errors import DataError, MissingExtraError, OptionWarning, SeparationError, warn
 from torchlogit.fitting.single import fit
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import FitKeywords
+from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.scoring import logit_chunks
 from torchlogit.runtime.devices import own_modes
 
 try:
@@ -192,7 +186,7 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         encoder = self.classifier_.encoder
         if isinstance(encoder, ArrayEncoder):
             return list(range(encoder.width))
-        from torchlogit.sources.table import unique_names  # which loads polars
+        from torchlogit.data.sources.table import unique_names  # which loads polars
 
         places = {name: at for at, name in enumerate(unique_names([*map(str, X.columns)]))}
         columns = [places[name] for name in encoder.term_names()]

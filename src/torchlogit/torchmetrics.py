@@ -14,7 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from torchlogit import metrics
 from torchlogit.errors import ConfigError, quote, suggest
-from torchlogit.metrics.inputs import as_actual, as_tensor, as_weights
+from torchlogit.results.metrics.inputs import as_actual, as_tensor, as_weights
 
 _FOR_METRIC = (
     *("compute_on_cpu", "compute_with_cache", "sync_on_compute", "dist_sync_on_step"),

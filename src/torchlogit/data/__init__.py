@@ -1,1 +1,1 @@
-"""A source with its labels, weights, offsets and groups."""
+"""From what the user passes to labelled rows of features."""

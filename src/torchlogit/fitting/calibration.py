@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlogit.core.families import Family
+from torchlogit.core.matrix.chunk import rows_in_cache
+from torchlogit.core.objective.precision import NOISE
+from torchlogit.core.solvers.line_search import TRIES, allowed_rise
+from torchlogit.core.solvers.linear_algebra import Iterate, conjugate_gradients
 from torchlogit.errors import ConvergenceError, DataError, SeparationError, listing
-from torchlogit.matrix.chunk import rows_in_cache
-from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.logits import scored_logits
-from torchlogit.model.families import Family
-from torchlogit.objective.precision import NOISE
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Vector
+from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.logits import scored_logits
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.lanes import across, even_slices, lanes
-from torchlogit.solvers.line_search import TRIES, allowed_rise
-from torchlogit.solvers.linear_algebra import Iterate, conjugate_gradients
 
 _METHODS = checks.choice("temperature", "platt", "vector")
 _RIDGE = 1e-10  # keeps finite the scale of a class that is never mistaken

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.classifier import Classifier, load
-from torchlogit.classifier.scoring import sampling_of, subgroups_of
-from torchlogit.data import splits
-from torchlogit.data.labelled import LabelledData
+from torchlogit.data.labels import splits
+from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.errors import ConfigError, blaming, muted
 from torchlogit.fitting.single import fit_labelled, read_arguments, shows_progress
-from torchlogit.metrics.evaluation import Scored
-from torchlogit.metrics.rule import Rule
 from torchlogit.options.groups import Options
+from torchlogit.results.classifier.classifier import Classifier, load
+from torchlogit.results.classifier.scoring import sampling_of, subgroups_of
+from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.rule import Rule
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import own_modes
 

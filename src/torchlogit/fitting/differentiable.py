@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchlogit.data.loading import load_training
-from torchlogit.data.many import ManyData, per_row
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.solvers.starts import solver_for
+from torchlogit.data.labels.loading import load_training
+from torchlogit.data.labels.many import ManyData, per_row
 from torchlogit.errors import DataError, TorchlogitError
 from torchlogit.fitting.implicit import Labels, pull_back
 from torchlogit.fitting.many import fit_all
 from torchlogit.fitting.preparation import chosen_family, prepare
-from torchlogit.objective.penalty import Strengths
-from torchlogit.objective.precision import Accuracy
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.runtime.devices import computing, own_modes, resolve_device
-from torchlogit.solvers.starts import solver_for
 
 _GAP = 1e-20  # of a batch's objectives, so that finite differences of the result mean something
 _DECAYS = checks.several(checks.number(0, strict=True))

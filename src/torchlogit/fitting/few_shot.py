@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.classifier.many import Classifiers
-from torchlogit.data.loading import load_training
-from torchlogit.data.many import check_size, read_features
+from torchlogit.core.matrix.dense import Dense
+from torchlogit.data.labels.loading import load_training
+from torchlogit.data.labels.many import check_size, read_features
+from torchlogit.data.sources.arrays import require_finite
 from torchlogit.errors import ConfigError, DataError, DataWarning, count, warn
 from torchlogit.fitting.many import fit_many
-from torchlogit.matrix.dense import Dense
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Vector
+from torchlogit.results.classifier.many import Classifiers
 from torchlogit.runtime.devices import own_modes
 from torchlogit.runtime.lanes import even_slices
-from torchlogit.sources.arrays import require_finite
 
 _GATHERED_ENTRIES = 2**24  # of the episodes that are drawn at a time
 _REACH = NormalDist().inv_cdf(0.975)  # standard errors, for a 95% interval

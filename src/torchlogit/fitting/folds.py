@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.scoring import Scores, score
-from torchlogit.classifier.thresholds import fixed_rule
-from torchlogit.data import splits
-from torchlogit.data.encoding import rows_of
-from torchlogit.data.labelled import LabelledData
+from torchlogit.core.families import EVEN, Family
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.data.labels import splits
+from torchlogit.data.labels.encoding import rows_of
+from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.errors import muted
 from torchlogit.fitting.preparation import prepare
-from torchlogit.metrics.evaluation import Scored
-from torchlogit.model.families import EVEN, Family
-from torchlogit.objective.penalty import Strengths
+from torchlogit.fitting.training.entry import train, with_own_penalties
+from torchlogit.fitting.training.job import Job, Prepared, Validation
 from torchlogit.options.groups import Options
+from torchlogit.results.classifier.scoring import Scores, score
+from torchlogit.results.classifier.thresholds import fixed_rule
+from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.runtime import progress
-from torchlogit.training.entry import train, with_own_penalties
-from torchlogit.training.job import Job, Prepared, Validation
 
 
 @dataclass(frozen=True)

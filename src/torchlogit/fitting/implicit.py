@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchlogit.model.families import Family
-from torchlogit.objective.batch import Batch, centred
-from torchlogit.objective.batch_coordinates import Frame
-from torchlogit.objective.coordinates import bias_part, feature_part, with_bias
-from torchlogit.solvers.batched import solve_hessian
+from torchlogit.core.families import Family
+from torchlogit.core.objective.batch import Batch, centred
+from torchlogit.core.objective.batch_coordinates import Frame
+from torchlogit.core.objective.coordinates import bias_part, feature_part, with_bias
+from torchlogit.core.solvers.batched import solve_hessian
 
 _ADJOINT_SHARE, _ADJOINT_PRODUCTS = 1e-22, 2000  # of its squared residual; and the most to spend
 

@@ -11,21 +11,21 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.many import Classifiers
-from torchlogit.data.loading import load_training
-from torchlogit.data.many import ManyData
+from torchlogit.core.families import family_of
+from torchlogit.core.matrix.kernels import product_work
+from torchlogit.core.objective.batch import is_shared
+from torchlogit.data.labels.loading import load_training
+from torchlogit.data.labels.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
+from torchlogit.fitting.batched import ABSENT_BIAS, solve_together, with_absent_classes
 from torchlogit.fitting.preparation import check_coefficients
 from torchlogit.fitting.single import fit_labelled
-from torchlogit.fitting.together import ABSENT_BIAS, solve_together, with_absent_classes
-from torchlogit.matrix.kernels import product_work
-from torchlogit.model.families import family_of
-from torchlogit.objective.batch import is_shared
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import ManyKeywords, Strength, Vector
+from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.many import Classifiers
 from torchlogit.runtime.devices import computing, own_modes, resolve_device
 
 _MARGIN = 100  # times as near as the tolerance asks, since `fit` too goes further on small problems

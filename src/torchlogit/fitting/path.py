@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchlogit.core.objective.coordinates import feature_part
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.solvers.solver import Direction
+from torchlogit.core.solvers.starts import solver_for
 from torchlogit.fitting.folds import Fold
 from torchlogit.fitting.search_batch import TINY_FOLD, FoldBatch
-from torchlogit.objective.coordinates import feature_part
-from torchlogit.objective.penalty import Strengths
-from torchlogit.objective.precision import Accuracy
+from torchlogit.fitting.training.job import Prepared
 from torchlogit.runtime import progress
-from torchlogit.solvers.solver import Direction
-from torchlogit.solvers.starts import solver_for
-from torchlogit.training.job import Prepared
 
 ResultT = TypeVar("ResultT")
 

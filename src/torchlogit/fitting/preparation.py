@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.data import splits
-from torchlogit.data.encoding import rows_of
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.spec import require_binary_offset
+from torchlogit.core.families import Family, Tree, family_of, leaves
+from torchlogit.core.matrix.rows import Rows
+from torchlogit.core.objective.moments import measure
+from torchlogit.core.objective.occupied import Occupied
+from torchlogit.core.objective.precision import Aim, Precision, is_small
+from torchlogit.core.objective.problem import Problem
+from torchlogit.data.features.protocol import Encoder
+from torchlogit.data.labels import splits
+from torchlogit.data.labels.encoding import rows_of
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.spec import require_binary_offset
+from torchlogit.data.sources.arrays import require_finite
+from torchlogit.data.sources.cells import find
 from torchlogit.errors import ConfigError, DataError, listing, quote
-from torchlogit.features.protocol import Encoder
+from torchlogit.fitting.training.job import Prepared
 from torchlogit.fitting.uncertainty import wants_errors
-from torchlogit.matrix.rows import Rows
-from torchlogit.model.families import Family, Tree, family_of, leaves
-from torchlogit.objective.moments import measure
-from torchlogit.objective.occupied import Occupied
-from torchlogit.objective.precision import Aim, Precision, is_small
-from torchlogit.objective.problem import Problem
 from torchlogit.options.groups import ModelOptions, Options
 from torchlogit.options.keywords import Label, LabelTree
-from torchlogit.sources.arrays import require_finite
-from torchlogit.sources.cells import find
-from torchlogit.training.job import Prepared
 
 
 def chosen_family(data: LabelledData, options: ModelOptions) -> Family:

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.data.labelled import LabelledData
+from torchlogit.core.objective.coordinates import feature_part
+from torchlogit.core.objective.penalty import Strengths
+from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
 from torchlogit.fitting.path import Path
 from torchlogit.fitting.search_batch import FoldBatch
-from torchlogit.objective.coordinates import feature_part
-from torchlogit.objective.penalty import Strengths
+from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options, is_searched
-from torchlogit.training.job import Prepared
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
 _MOST_CANDIDATES = 60

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.many import ManyData
+from torchlogit.core.matrix.dense import Dense
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.many import ManyData
+from torchlogit.data.sources.arrays import Array
+from torchlogit.fitting.batched import solve_together
 from torchlogit.fitting.folds import Fold
-from torchlogit.fitting.together import solve_together
-from torchlogit.matrix.dense import Dense
 from torchlogit.options.groups import ModelOptions
-from torchlogit.sources.arrays import Array
 
 # Warm starts along the path are usually faster past these sizes, and always for a lone fold.
 _MOST_WORK = 1e5  # rows x features x outputs

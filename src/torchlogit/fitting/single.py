@@ -10,16 +10,12 @@ from typing import Unpack
 
 import torch
 
-from torchlogit.classifier import thresholds
-from torchlogit.classifier.classifier import Classifier
-from torchlogit.classifier.contrasts import base_class_of
-from torchlogit.classifier.scoring import score
-from torchlogit.data.digests import labels_digest, source_digest
-from torchlogit.data.encoding import resident_on
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.loading import load_training
-from torchlogit.data.spec import DataSpec
-from torchlogit.data.vectors import UNIT_ROLES
+from torchlogit.data.labels.digests import labels_digest, source_digest
+from torchlogit.data.labels.encoding import resident_on
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.loading import load_training
+from torchlogit.data.labels.spec import DataSpec
+from torchlogit.data.labels.vectors import UNIT_ROLES
 from torchlogit.errors import (
     ConfigError,
     ConvergenceWarning,
@@ -31,17 +27,21 @@ from torchlogit.errors import (
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
 from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.fitting.search import choose_penalty
+from torchlogit.fitting.training import placement
+from torchlogit.fitting.training.entry import join_ranks, train, with_own_penalties
+from torchlogit.fitting.training.job import Job, Prepared, Trained
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
 from torchlogit.fitting.validation import split_validation
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords
+from torchlogit.results.classifier import thresholds
+from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.contrasts import base_class_of
+from torchlogit.results.classifier.scoring import score
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import CPU, computing, own_modes
-from torchlogit.training import placement
-from torchlogit.training.entry import join_ranks, train, with_own_penalties
-from torchlogit.training.job import Job, Prepared, Trained
 
 
 def fit(x: object = None, y: object = None, **keywords: Unpack[FitKeywords]) -> Classifier:

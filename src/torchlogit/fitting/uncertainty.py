@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.outcomes import WHICH_WEIGHTS
-from torchlogit.data.units import FEW_UNITS, count_units
+from torchlogit.core.matrix.rows import Rows
+from torchlogit.core.objective.coordinates import bias_first, bias_part
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.outcomes import WHICH_WEIGHTS
+from torchlogit.data.labels.units import FEW_UNITS, count_units
 from torchlogit.errors import count, listing
-from torchlogit.inference import statistics
-from torchlogit.inference.covariance import SampleDesign, covariances, estimated
-from torchlogit.matrix.rows import Rows
-from torchlogit.metrics.inputs import chosen
-from torchlogit.objective.coordinates import bias_first, bias_part
+from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options
-from torchlogit.training.job import Prepared
+from torchlogit.results.inference import statistics
+from torchlogit.results.inference.covariance import SampleDesign, covariances, estimated
+from torchlogit.results.metrics.inputs import chosen
 
 _CHEAP = 3e9  # rows x coefficients squared: about a third of a second
 

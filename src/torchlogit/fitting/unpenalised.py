@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlogit import limits
+from torchlogit.core.matrix.selection import FEWEST_SAMPLE_ROWS
+from torchlogit.core.objective.coordinates import Coordinates, with_bias
+from torchlogit.core.objective.objective import Objective
+from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.problem import Problem
+from torchlogit.core.solvers.solver import Solver
 from torchlogit.errors import DataError
-from torchlogit.inference import collinearity, separation
-from torchlogit.matrix.selection import FEWEST_SAMPLE_ROWS
-from torchlogit.objective.coordinates import Coordinates, with_bias
-from torchlogit.objective.objective import Objective
-from torchlogit.objective.precision import Accuracy
-from torchlogit.objective.problem import Problem
-from torchlogit.solvers.solver import Solver
+from torchlogit.results.inference import collinearity, separation
 
 _FINE = Accuracy.of("coefficients")
 _SAMPLE_ROWS_PER_PARAMETER = 10

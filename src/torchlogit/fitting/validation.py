@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import cast
 
-from torchlogit.data import splits
-from torchlogit.data.labelled import LabelledData
-from torchlogit.data.spec import DataSpec
+from torchlogit.data.labels import splits
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.spec import DataSpec
 from torchlogit.errors import ConfigError
 from torchlogit.options.groups import TrainingOptions
 from torchlogit.options.keywords import ScoringKeywords

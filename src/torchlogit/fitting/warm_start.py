@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from torchlogit.classifier.classifier import Classifier, load
+from torchlogit.data.features.array_encoder import ArrayEncoder
+from torchlogit.data.sources.cells import places_of
 from torchlogit.errors import ConfigError, count, listing
-from torchlogit.features.array_encoder import ArrayEncoder
+from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.keywords import Label
-from torchlogit.sources.cells import places_of
-from torchlogit.training.job import Prepared
+from torchlogit.results.classifier.classifier import Classifier, load
 
 
 def start_from(init: Classifier | str, prepared: Prepared, classes: list[Label]) -> Tensor:

@@ -13,7 +13,7 @@ from torchlogit.options.keywords import Label, LabelTree, PerRow
 from torchlogit.options.settings import Settings, option
 
 if TYPE_CHECKING:
-    from torchlogit.classifier.classifier import Classifier
+    from torchlogit.results.classifier.classifier import Classifier
 
 
 HOLDOUT = 0.2  # of the rows

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from torch import Tensor
 
-    from torchlogit.classifier.classifier import Classifier
+    from torchlogit.results.classifier.classifier import Classifier
 
 Label: TypeAlias = str | int | float | bool
 LabelTree: TypeAlias = "Label | Sequence[LabelTree]"

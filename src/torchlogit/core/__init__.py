@@ -1,0 +1,1 @@
+"""The model, its objective and its solvers. A reader starts here."""

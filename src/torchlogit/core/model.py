@@ -1,0 +1,99 @@
+"""The model: one linear layer."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from torchlogit.core.families import NAMED, Nesting, family_of, leaves
+from torchlogit.errors import ConfigError
+
+
+class LogisticRegression(nn.Module):
+    """One `nn.Linear`, with a sigmoid for two classes and a softmax for more.
+
+    `multiclass` may also be "ovr", "multilabel" or a nesting of class indices. The weights start
+    at zero: the problem is convex, and the caller's random state is left alone.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int = 2,
+        *,
+        multiclass: "str | Nesting" = "softmax",
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_shape(in_features, num_classes, multiclass)
+        self.family = family_of(num_classes, multiclass)
+        outputs = self.family.outputs
+        self.linear = nn.Linear(in_features, outputs, bias, "meta")  # draws no random numbers
+        weight = torch.zeros(outputs, in_features, device=device, dtype=dtype)
+        self.linear.weight = nn.Parameter(weight)
+        if bias:
+            self.linear.bias = nn.Parameter(weight.new_zeros(outputs))
+
+    def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        """Logits. (rows, features) -> (rows, outputs), with one output for two classes.
+
+        `x` may be a sparse CSR tensor. `offset` is added: one for each row, or for each logit.
+        """
+        x = x.to(self.linear.weight.dtype)
+        logits = self._sparse_linear(x) if x.layout == torch.sparse_csr else self.linear(x)
+        return shifted(logits, offset)
+
+    def predict_proba(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
+        """(rows, features) -> (rows, classes)"""
+        return self.family.probabilities(self(x, offset))
+
+    def coefficients(self) -> tuple[Tensor, Tensor]:
+        """Copies of the weight and bias in float64. The bias of a model without one is zero."""
+        return coefficients_of(self.linear)
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, bias: Tensor) -> None:
+        self.linear.weight.copy_(weight)
+        if self.linear.bias is not None:
+            self.linear.bias.copy_(bias)
+
+    def _sparse_linear(self, x: Tensor) -> Tensor:
+        """As `self.linear(x)`, whose backward pass through CSR is some thirty times slower."""
+        logits = F.embedding_bag(
+            x.col_indices(),
+            self.linear.weight.T.contiguous(),
+            x.crow_indices()[:-1],
+            mode="sum",
+            per_sample_weights=x.values(),
+        )
+        return logits if self.linear.bias is None else logits + self.linear.bias
+
+
+def shifted(logits: Tensor, offset: Tensor | None) -> Tensor:
+    return logits if offset is None else logits + offset.to(logits.dtype).reshape(logits.shape)
+
+
+def coefficients_of(linear: nn.Linear) -> tuple[Tensor, Tensor]:
+    """Copies of a layer's weight and bias in float64, on the CPU."""
+    weight = linear.weight.detach().cpu().to(torch.float64, copy=True)
+    if linear.bias is None:
+        return weight, weight.new_zeros(len(weight))
+    return weight, linear.bias.detach().cpu().to(torch.float64, copy=True)
+
+
+def check_shape(in_features: int, num_classes: int, multiclass: "str | Nesting") -> None:
+    fewest_classes = 1 if multiclass == "multilabel" else 2
+    if in_features < 1 or num_classes < fewest_classes:
+        raise ConfigError(
+            f"A model needs a feature and two classes, not {in_features} and {num_classes}."
+        )
+    if isinstance(multiclass, str):
+        known = multiclass in NAMED
+    else:
+        known = sorted(leaves(multiclass)) == list(range(num_classes))
+    if not known:
+        raise ConfigError(
+            'multiclass must be "softmax", "ovr", "multilabel" or a nesting of the class '
+            f"indices, not {multiclass!r}."
+        )

@@ -1,0 +1,1 @@
+"""Finding what kind of thing each column holds, and parsing it."""

@@ -1,0 +1,1 @@
+"""A source with its labels, weights, offsets and groups."""

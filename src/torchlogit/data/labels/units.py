@@ -1,0 +1,61 @@
+"""The sampling unit: which rows belong together, and their order in time.
+
+Every split, fold, resample and standard error asks this, so `groups` and `cluster` hold in all.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchlogit.data.labels.coded import Coded
+from torchlogit.data.sources.cells import key
+
+#: With fewer units than this, tests and intervals are too confident (Cameron and Miller, 2015).
+FEW_UNITS = 20
+
+
+@dataclass(frozen=True)
+class Units:
+    """Each array has a value for every row. None is for rows that are independent, or timeless."""
+
+    groups: np.ndarray | None = None  # rows that share a group or a cluster have one number
+    clusters: np.ndarray | None = None  # for standard errors: `cluster`, or else `groups`
+    times: np.ndarray | None = None
+    names: frozenset[str] = frozenset()  # of the clusters, by which other data may share them
+
+    @classmethod
+    def of(cls, columns: list[Coded], times: np.ndarray | None, *, case_sensitive: bool) -> "Units":
+        """`columns` has those of `groups` and `cluster` that were given, in that order."""
+        if not columns:
+            return cls(times=times)
+        codes, names = zip(*(_numbered(each, case_sensitive) for each in columns), strict=True)
+        groups = codes[0] if len(codes) == 1 else _linked(*codes)
+        return cls(groups, codes[-1], times, frozenset(names[-1]))
+
+
+def count_units(codes: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))
+
+
+def _numbered(column: Coded, case_sensitive: bool) -> tuple[np.ndarray, list[str]]:
+    """Number the units by their names, so that neither the format nor the rows' order matters.
+
+    A row with no name is a unit by itself.
+    """
+    keys = [str(each) if type(each) is int else key(each, case_sensitive) for each in column.values]
+    names = sorted({each for each in keys if each is not None})
+    numbers = {name: number for number, name in enumerate(names)}
+    codes = np.array([-1 if each is None else numbers[each] for each in keys])[column.codes]
+    nameless = np.flatnonzero(codes < 0)
+    codes[nameless] = len(names) + np.arange(len(nameless))
+    return codes, names
+
+
+def _linked(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Number the smallest sets of rows that divide no unit of either kind."""
+    from scipy.sparse import coo_array, csgraph  # here, so that other fits need not load it
+
+    second = second + first.max() + 1
+    size = second.max() + 1
+    links = coo_array((np.ones(len(first), bool), (first, second)), (size, size))
+    return csgraph.connected_components(links, directed=False)[1][first]

@@ -1,0 +1,114 @@
+"""Reading a torch `Dataset` or `DataLoader` once, leaving the caller's random state as it was."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
+
+from torchlogit.core.matrix.dense import share_memory
+from torchlogit.data.sources.arrays import as_vector
+from torchlogit.data.sources.row_store import RowStore
+from torchlogit.errors import DataError, DataWarning, warn
+
+_DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
+
+
+@contextmanager
+def random_state_kept(*loaders: object) -> Iterator[None]:
+    """Restore the global generators, and any that these loaders or their samplers own."""
+    generators = [each for loader in loaders for each in _generators_of(loader)]
+    states = [generator.get_state() for generator in generators]
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    try:
+        with torch.random.fork_rng(range(gpus)):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def require_order(data: object, what: str) -> None:
+    """Refuse a loader whose rows cannot be paired with `what` by position."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return
+    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+    if not isinstance(sampler, SequentialSampler):
+        raise DataError(
+            f"The DataLoader shuffles or samples its rows, so they cannot be paired with {what}. "
+            "Use one with shuffle=False."
+        )
+
+
+def pair(batch: object) -> tuple[Any, Any]:
+    """A batch as (x, y); y is None for a batch of features alone."""
+    if isinstance(batch, Tensor):
+        return batch, None
+    found = type(batch).__name__
+    if isinstance(batch, list | tuple):
+        if len(batch) == 1:
+            return batch[0], None
+        if len(batch) == 2:
+            return batch[0], batch[1]
+        found += f" of {len(batch)}"
+    raise DataError(
+        f"Each batch must be an (x, y) pair, not a {found}. "
+        "For probes, pass unpack=lambda batch: (x, y)."
+    )
+
+
+def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.ndarray | None]:
+    """All of x as (rows, features), and all of y."""
+    batches, xs, ys = as_batches(loader), RowStore(), []
+    with random_state_kept(batches):
+        for x, y in map(pair, batches):
+            x = as_tensor(x)
+            xs.add(x.reshape(len(x), -1))
+            if y is not None:
+                ys.append(as_vector(y, "y").copy())
+    return xs.joined(), np.concatenate(ys) if ys else None
+
+
+def as_tensor(x: object) -> Tensor:
+    return x.detach() if isinstance(x, Tensor) else share_memory(np.asarray(x))
+
+
+def _generators_of(loader: object) -> list[torch.Generator]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
+    owned = (getattr(owner, "generator", None) for owner in owners)
+    return [each for each in owned if isinstance(each, torch.Generator)]
+
+
+def as_batches(loader: object) -> Iterable[object]:
+    if isinstance(loader, Dataset):
+        return DataLoader(loader, batch_size=_DATASET_BATCH_ROWS)
+    lone_batch = isinstance(loader, tuple) and hasattr(loader[0], "shape")
+    if lone_batch or not isinstance(loader, Iterable):
+        raise DataError("A loader must be a DataLoader, a Dataset or a list of (x, y) batches.")
+    if getattr(loader, "drop_last", False):
+        warn(
+            DataWarning,
+            "The DataLoader has drop_last=True, so the rows of a last, short batch are left out.",
+        )
+    return loader
+
+
+def unpadded_rows(sampler: DistributedSampler[Any]) -> int:
+    """How many of a rank's rows are its own. The sampler pads its share with repeats after them."""
+    dataset: Any = sampler.dataset
+    return len(range(sampler.rank, len(dataset), sampler.num_replicas))

@@ -1,0 +1,83 @@
+"""What `LogisticModule` trains on, and the checks on a user's own batches."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchlogit.core.families import Family
+from torchlogit.core.matrix.chunk import Chunk
+from torchlogit.data.labels.outcomes import check_offsets, check_weights, read_targets, row_of
+from torchlogit.errors import DataError
+
+_SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
+_DIFFERENT_INDICES = 12  # counts that are all different are unlikely among so many rows
+
+
+class Batch(NamedTuple):
+    """Known to be sound, and already on the model's device."""
+
+    x: Tensor
+    y: Tensor  # in one of the forms that `core/families/base.py` lists
+    weight: Tensor | None = None
+    offset: Tensor | None = None
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Batch":
+        return cls(chunk.x.tensor, chunk.targets, chunk.weights, chunk.offset)
+
+    def to(self, *_: object, **__: object) -> "Batch":
+        """Lightning moves a batch by this method, or else searches all through it for tensors."""
+        return self
+
+
+def unpack(batch: object) -> Batch:
+    """A user's batch as it came, for `checked_batch`."""
+    sized = isinstance(batch, list | tuple) and len(batch) in _SIZES
+    if not (isinstance(batch, list | tuple) and sized and isinstance(batch[1], Tensor)):
+        raise DataError("Each batch must be (x, y), (x, y, weight) or (x, y, weight, offset).")
+    return Batch(*batch)
+
+
+def checked_batch(batch: Batch, family: Family, rows: int) -> Batch:
+    """Return it with its targets in shape, and a weight of zero for each row that has no label."""
+    x, y, weight, offset = batch
+    if weight is not None:
+        if weight.numel() != rows:
+            raise DataError("A batch's weights must be one number for each row.")
+        weight = weight.flatten()
+        check_weights(weight, row_of("A batch's weights"))
+    if offset is not None:
+        if not family.takes_offset or offset.numel() != rows:
+            raise DataError("A batch's offsets must be one number for each row, of a binary model.")
+        check_offsets(offset.flatten(), row_of("A batch's offsets"))
+    shape = (rows,) if family.exclusive and y.numel() == rows else (rows, family.classes)
+    if y.numel() != math.prod(shape) or len(y) != rows:
+        wanted = f"({rows},) or {shape}" if family.exclusive else shape
+        raise DataError(f"A batch must have y of shape {wanted}, not {tuple(y.shape)}.")
+    y = (y if y.is_floating_point() else y.long()).reshape(shape)
+    y, labelled = read_targets(y, family.classes, row_of("A batch's y"), exclusive=family.exclusive)
+    if labelled is not None:
+        weight = labelled if weight is None else weight * labelled
+    return Batch(x, y, weight, offset)
+
+
+class IndexWatch:
+    """Tells the row numbers of (x, y, index) from whole weights, which soon repeat a value."""
+
+    def __init__(self) -> None:
+        self.seen: set[int] | None = set()  # None once a value has come twice
+
+    def check(self, third: Tensor | None) -> None:
+        if self.seen is None or third is None or third.is_floating_point():
+            return
+        values = third.flatten().tolist()
+        if len(self.seen.union(values)) < len(self.seen) + len(values):
+            self.seen = None
+            return
+        self.seen.update(values)
+        if len(self.seen) >= _DIFFERENT_INDICES:
+            raise DataError(
+                "A batch's third part is its weights, but these are integers that never repeat, as "
+                "row numbers are. Leave them out or, if they are weights, make them floats."
+            )

@@ -1,0 +1,1 @@
+"""What a fit gives: the classifier, its inference and its metrics."""

@@ -1,0 +1,141 @@
+"""The covariance of a binary or softmax maximum-likelihood fit.
+
+The classical one inverts the Fisher information. The robust and clustered ones put the observed
+spread of the scores between two such inverses (White, 1982; Liang and Zeger, 1986). With survey
+weights these are the design-based errors (Binder, 1983).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.core.matrix import kernels
+from torchlogit.core.objective.coordinates import bias_part, feature_part, with_bias
+from torchlogit.core.objective.objective import Objective
+
+#: The scores of a cluster's own effect sum to zero, so they show nothing of its variance. Such a
+#: coefficient rests on that cluster and its reference, which are at most two.
+_FEWEST_CLUSTERS = 2.25
+
+
+@dataclass(frozen=True)
+class SampleDesign:
+    """How the rows were drawn. The arrays are indexed by row id."""
+
+    observations: float
+    clusters: np.ndarray | None = None
+    trials: np.ndarray | None = None  # a row's trials are in its weight, but are one observation
+    survey: bool = False  # whether a row is one observation whatever its weight
+
+
+def estimated(objective: Objective) -> Tensor:
+    """Which entries of theta are parameters. Softmax is measured against its first class."""
+    free = objective.coordinates.free.repeat(objective.family.outputs, 1)
+    if objective.family.relative:
+        free[0] = False
+    return free
+
+
+def covariances(
+    objective: Objective, theta: Tensor, sampling: SampleDesign, means: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """By kind, the covariance and the standard errors, in the user's units.
+
+    The errors are in the shape of theta, and NaN where nothing was estimated. The covariance is of
+    theta flattened, and zero there. Its bias is the logit at the columns' `means`, since the logit
+    at zero of a column far from zero would leave no digits for that of any real row.
+    """
+    free, jacobian = estimated(objective), objective.coordinates.jacobian()
+    index = free.flatten().nonzero()[:, 0]
+    centred = jacobian.clone()
+    bias_part(centred.T).add_(feature_part(jacobian.T) @ means)
+    to_centred = torch.block_diag(*[centred] * len(free))[:, index]
+    information = objective.rows.total * objective.hessian(theta)[0][index][:, index]
+    bread = torch.linalg.solve_ex(information, to_centred.T).result.T
+    # Survey weights are not counts, so the information alone says nothing about the errors.
+    found = {} if sampling.survey else {"classical": bread @ to_centred.T}
+    meats, spreads = _meats(objective, theta, index, sampling, _uncentred_rows(bread, means))
+    found |= {kind: bread @ meat @ bread.T for kind, meat in meats.items()}
+    found = {kind: ((each + each.T) / 2).cpu() for kind, each in found.items()}
+    variances = {kind: uncentred(each, means.cpu()).diagonal() for kind, each in found.items()}
+    held = ~free.cpu()
+    errors = {
+        k: v.sqrt().view(held.shape).masked_fill(held, torch.nan) for k, v in variances.items()
+    }
+    if spreads is not None:
+        errors["cluster"].masked_fill_(
+            (spreads < _FEWEST_CLUSTERS).view(held.shape).cpu(), torch.nan
+        )
+    return found, errors
+
+
+def uncentred(covariance: Tensor, means: Tensor) -> Tensor:
+    """One from `covariances`, with the bias as the logit at zero."""
+    return _uncentred_rows(_uncentred_rows(covariance, means).T, means)
+
+
+def _uncentred_rows(matrix: Tensor, means: Tensor) -> Tensor:
+    by_output = matrix.T.unflatten(1, (-1, len(means) + 1))
+    weight = feature_part(by_output)
+    return with_bias(weight, bias_part(by_output) - weight @ means).flatten(1).T
+
+
+def _meats(
+    objective: Objective, theta: Tensor, index: Tensor, sampling: SampleDesign, bread: Tensor
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Return the summed outer products of the rows' scores, and of the clusters'.
+
+    With them comes the effective number of clusters that each coefficient rests on, from the share
+    of its variance that each has (MacKinnon, Nielsen and Webb, 2023).
+    """
+    rows, size, clusters = objective.rows, len(index), sampling.clusters
+    groups = 0 if clusters is None else int(clusters.max()) + 1
+    robust = rows.zeros(size, size)
+    sums, members = rows.zeros(groups, size), rows.zeros(groups)
+    variances = rows.zeros(groups, len(bread))
+    for ids, weights, scores in _scores(objective, theta, index):
+        squared = weights
+        if sampling.survey:
+            squared = weights.square()
+        elif sampling.trials is not None:
+            squared = weights * torch.from_numpy(sampling.trials[ids]).to(weights)
+        robust += kernels.gram(scores * squared.sqrt()[:, None])
+        if clusters is not None:
+            group = torch.from_numpy(clusters[ids]).to(rows.device, torch.int64)
+            sums.index_add_(0, group, scores * weights[:, None])
+            members.index_add_(0, group, weights)
+            variances.index_add_(0, group, (scores @ bread.T).square_() * squared[:, None])
+    robust, sums, members, variances = rows.ranks.sum(robust, sums, members, variances)
+    observations, parameters = sampling.observations, size
+    if sampling.survey:  # as R's svyglm corrects them
+        robust, parameters = robust * observations / (observations - 1), 1
+    if clusters is None:
+        return {"robust": robust}, None
+    factor = _small_sample_factor(int(members.count_nonzero()), observations, parameters)
+    spreads = variances.sum(0).square() / variances.square().sum(0)
+    return {"robust": robust, "cluster": factor * sums.T @ sums}, spreads
+
+
+def _scores(
+    objective: Objective, theta: Tensor, index: Tensor
+) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+    """Some rows at a time: their ids, their weights, and the gradient of each one's loss."""
+    for chunk, logits in objective.logits(theta):
+        residual = objective.family.derivatives(logits, chunk.targets).residual
+        span = chunk.ids
+        ids = np.arange(span.start, span.stop) if isinstance(span, range) else span.cpu().numpy()
+        weights = chunk.row_weights()
+        for part, x in objective.standardised_blocks(chunk, theta.numel()):
+            scores = (residual[part, :, None] * x[:, None]).flatten(1)
+            yield ids[part], weights[part], scores[:, index]
+
+
+def _small_sample_factor(clusters: int, observations: float, parameters: int) -> float:
+    """As Stata and statsmodels have it."""
+    factor = clusters / max(1, clusters - 1)  # of a lone cluster, no error is estimated
+    if observations <= parameters:
+        return factor
+    return factor * (observations - 1) / (observations - parameters)

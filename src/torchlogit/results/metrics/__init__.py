@@ -1,0 +1,1 @@
+"""The metrics. `torchlogit.metrics` has the public ones."""

@@ -1,0 +1,92 @@
+"""The full table of metrics for the logits of any network."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.core.families import EVEN, family_of
+from torchlogit.data.labels.coded import Coded
+from torchlogit.data.labels.outcomes import weighting_of
+from torchlogit.data.labels.units import Units
+from torchlogit.data.sources.arrays import as_vector
+from torchlogit.errors import ConfigError, DataError
+from torchlogit.results.metrics import inputs
+from torchlogit.results.metrics.bootstrap import USUAL_LEVEL, Sampling
+from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.inputs import Values
+from torchlogit.results.metrics.rule import Rule
+from torchlogit.runtime.devices import own_modes
+
+
+def evaluate(
+    logits: Values,
+    y: Values,
+    *,
+    sample_weight: Values | None = None,
+    threshold: float = EVEN,
+    soft: bool | None = None,
+    groups: Values | None = None,
+    survey: bool | None = None,
+    intervals: bool | float = False,
+) -> dict[str, Any]:
+    """What `Classifier.evaluate` gives. Labels of -100 are left out.
+
+    One logit for each row, or two, is a binary model, and more are a softmax. A `y` in the shape of
+    the logits holds classes if each row sums to 1, and is otherwise multi-label, unless `soft` says
+    which. The intervals resample whole `groups`, which for logits of tokens are their texts.
+    """
+    level = USUAL_LEVEL if intervals is True else intervals
+    if not (0 <= threshold <= 1 and 0 <= level < 1):
+        raise ConfigError("threshold and the level of intervals must be between 0 and 1.")
+    with own_modes():
+        return scored_logits(
+            logits, y, sample_weight, threshold, soft=soft, groups=groups, survey=survey
+        ).results(level)
+
+
+def scored_logits(
+    logits: Values,
+    y: Values,
+    sample_weight: Values | None = None,
+    threshold: float = EVEN,
+    *,
+    soft: bool | None = None,
+    groups: Values | None = None,
+    survey: bool | None = None,
+) -> Scored:
+    """On the CPU. Logits of (rows, tokens, classes) give a row for each token."""
+    logits, y = (
+        each if isinstance(each, Tensor) else inputs.as_array(each, name)
+        for each, name in ((logits, "logits"), (y, "y"))
+    )
+    examples, tokens = len(logits) if logits.ndim else 0, math.prod(logits.shape[1:-1])
+    if logits.ndim > 2:
+        groups = np.arange(examples) if groups is None else groups
+        y = y.reshape(-1, *y.shape[logits.ndim - 1 :])
+        logits = logits.reshape(-1, logits.shape[-1])
+    logits = logits.cpu() if isinstance(logits, Tensor) else logits
+    scores, outcomes, rows = inputs.labelled_rows(logits, y, sample_weight, "logits", soft)
+    if not len(scores):
+        raise DataError("There are no labelled rows.")
+    units = None if groups is None else _units(groups, examples).repeat_interleave(tokens)[rows]
+    scores = scores.double().reshape(len(scores), -1)
+    if outcomes.classes == 2:  # a softmax of two logits is the sigmoid of their difference
+        scores, outcomes = scores.diff(), outcomes.column(1)
+    multilabel = outcomes.actual.ndim == 2 and outcomes.classes is None
+    family = family_of(max(2, scores.shape[1]), "multilabel" if multilabel else "softmax")
+    if not family.thresholded and threshold != EVEN:
+        raise ConfigError("threshold is for two classes or multi-label.")
+    rule = Rule(family, [threshold] * family.outputs if family.thresholded else [])
+    targets, weights = outcomes.actual, outcomes.weights
+    sampling = Sampling(units, weighting_of(weights, targets, survey))
+    return Scored(rule, list(range(family.classes)), scores, targets, weights, sampling=sampling)
+
+
+def _units(groups: Values, examples: int) -> Tensor:
+    vector = as_vector(groups, "groups")
+    if vector.shape != (examples,):
+        raise DataError(f"groups must have shape ({examples},), not {vector.shape}.")
+    return torch.from_numpy(Units.of([Coded.of(vector)], None, case_sensitive=False).groups)

@@ -1,0 +1,1 @@
+"""The commands. `torchlogit.cli` is their entry point."""

@@ -1,0 +1,1 @@
+"""The plots. `torchlogit.plots` has the public ones."""

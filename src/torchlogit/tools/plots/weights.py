@@ -1,0 +1,87 @@
+"""What the model has learnt."""
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from torchlogit.errors import printable
+from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.effects import effect_of
+from torchlogit.tools.plots.style import (
+    AXIS_WIDTH,
+    BLUE,
+    GREY,
+    NAME_WIDTH,
+    ORANGE,
+    TICK_WIDTH,
+    name_ticks,
+    new_axes,
+    palette,
+    with_legend,
+)
+
+_LEVEL_WIDTH = 0.6  # of the space between two levels, that one level's dots may take
+_SECONDS_IN_DAY = 86_400
+
+
+def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) -> Axes:
+    """Per standard deviation for numbers, and as they are for levels and words.
+
+    Those that move the training rows' logits most come first, so a rare level does not lead.
+    """
+    scaled = torch.from_numpy(classifier.encoder.scaled())
+    units = classifier.feature_deviations.where(scaled, 1)
+    effects = classifier.weight * units
+    across = "change in log-odds"
+    if (units != 1).any():  # a classifier made from an nn.Linear knows no deviations
+        across += " (numbers: per standard deviation)"
+    ax = new_axes(ax, across, "")
+    spreads = (classifier.weight * classifier.feature_deviations).abs()
+    largest = spreads.flatten().topk(min(top, effects.numel())).indices.flip(0)
+    values = effects.flatten()[largest].tolist()
+    ax.barh(range(len(values)), values, color=[ORANGE if value > 0 else BLUE for value in values])
+    ax.set_yticks(range(len(values)), _coefficient_names(classifier, largest), parse_math=False)
+    ax.xaxis.label.set(x=1, ha="right")
+    ax.grid(False, axis="y")
+    return ax
+
+
+def _coefficient_names(classifier: Classifier, places: Tensor) -> list[str]:
+    """Of places in the flattened weight."""
+    features, outputs = classifier.feature_names, classifier.output_names
+    names = []
+    for place in places.tolist():
+        output, feature = divmod(place, len(features))
+        name = printable(features[feature], NAME_WIDTH)
+        if len(outputs) > 1:
+            name += f" → {printable(outputs[output], TICK_WIDTH)}"
+        names.append(name)
+    return names
+
+
+def effect(classifier: Classifier, term: str, ax: Axes | None = None) -> Axes:
+    """What a term or column adds to the log-odds, with its 95% interval if the fit has one."""
+    column, along, lines = effect_of(classifier, term)
+    ax = new_axes(ax, printable(column, AXIS_WIDTH), "log-odds, against the average row")
+    ax.axhline(0, color=GREY, linewidth=1)
+    colours = palette(len(lines))
+    is_date = any(row[:2] == (column, "date") for row in classifier.encoder.describe())
+    for at, ((name, values, reach), colour) in enumerate(zip(lines, colours, strict=True)):
+        label = printable(name, AXIS_WIDTH)
+        if isinstance(along, list):
+            places = np.arange(len(along)) + _LEVEL_WIDTH * ((at + 0.5) / len(lines) - 0.5)
+            ax.plot(places, values, "o", color=colour, label=label)
+            if reach is not None:
+                ax.vlines(places, values - reach, values + reach, color=colour)
+            continue
+        places = (along * _SECONDS_IN_DAY).astype("datetime64[s]") if is_date else along
+        ax.plot(places, values, color=colour, label=label)
+        if reach is not None:
+            ax.fill_between(places, values - reach, values + reach, color=colour, alpha=0.15, lw=0)
+    if is_date:
+        ax.tick_params("x", labelrotation=30)
+    if isinstance(along, list):
+        name_ticks(ax, [printable(level, TICK_WIDTH) for level in along])
+        ax.set_xlim(-0.5, len(along) - 0.5)
+    return with_legend(ax)

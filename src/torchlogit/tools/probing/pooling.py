@@ -1,0 +1,88 @@
+"""From a layer's output to rows of features."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlogit.data.sources.batches import as_tensor
+from torchlogit.errors import ConfigError, DataError, listing, quote
+from torchlogit.options.checks import is_list
+
+Pool: TypeAlias = str | Callable[..., Tensor] | None
+_NAMES = ("mean", "max", "first", "last", "tokens", "flatten")
+SEQUENCE = 3  # dimensions: (batch, tokens, features). With more it is (batch, channels, ...)
+
+
+def read_pools(pool: object) -> list[Pool]:
+    pools: list[Any] = list(pool) if is_list(pool) else [pool]
+    for each in pools or [pool]:
+        if not (each is None or callable(each) or (isinstance(each, str) and each in _NAMES)):
+            raise ConfigError(f"pool must be {listing(_NAMES)} or a function, not {quote(each)}.")
+    if "tokens" in pools and len(pools) > 1:
+        raise ConfigError('pool "tokens" has a label for each token, so it cannot join others.')
+    return list(dict.fromkeys(pools))
+
+
+def main_tensor(output: object, what: str) -> Tensor:
+    """Of a tuple, or a mapping such as Hugging Face's `ModelOutput`, the first that is no loss."""
+    members = output.values() if isinstance(output, Mapping) else output
+    for each in members if isinstance(output, Mapping | tuple | list) else [output]:  # type: ignore[attr-defined]
+        if isinstance(each, Tensor | np.ndarray) and each.ndim:
+            return as_tensor(each)
+    raise DataError(f"A probe needs a tensor, but {what} gave a {type(output).__name__}.")
+
+
+def pooled(output: Tensor, pool: Pool, mask: Tensor | None, what: str) -> Tensor:
+    """(rows, features). `mask` is (batch, tokens), and true for those that are not padding."""
+    if callable(pool):
+        output = main_tensor(pool(output, mask) if _takes_mask(pool) else pool(output), "pool")
+    elif pool is None and output.ndim == SEQUENCE:
+        raise ConfigError(
+            f"The output of {what} is a sequence, of shape {tuple(output.shape)}. Set pool to "
+            f"one of {listing(_NAMES)}, or to a function."
+        )
+    elif pool == "tokens" and output.ndim < SEQUENCE:
+        raise ConfigError(f'pool is "tokens", but {what} gives no sequence.')
+    elif pool not in (None, "flatten") and output.ndim >= SEQUENCE:
+        return _over_places(_as_sequence(output, mask, what), pool, mask)
+    return output.reshape(len(output), -1)
+
+
+def _as_sequence(output: Tensor, mask: Tensor | None, what: str) -> Tensor:
+    """A feature map's places become its tokens."""
+    sequence = output if output.ndim == SEQUENCE else output.flatten(2).mT
+    if mask is not None and mask.shape != sequence.shape[:2]:
+        raise DataError(
+            f"The mask has shape {tuple(mask.shape)}, which does not fit the {tuple(output.shape)} "
+            f"that {what} gives. Pool that with a function of your own."
+        )
+    return sequence
+
+
+def _over_places(sequence: Tensor, pool: Pool, mask: Tensor | None) -> Tensor:
+    kept = torch.ones_like(sequence[..., 0], dtype=torch.bool) if mask is None else mask
+    kept = kept.to(sequence.device)
+    if pool == "tokens":
+        return sequence[kept]
+    if pool == "max":
+        return sequence.masked_fill(~kept[..., None], -torch.inf).amax(1)
+    if pool == "mean":
+        wide = torch.promote_types(sequence.dtype, torch.float32)
+        return sequence.where(kept[..., None], 0).sum(1, dtype=wide) / kept.sum(1, keepdim=True)
+    # The count of real tokens peaks first at the last of them, whichever side the padding is on.
+    places = (kept.byte() if pool == "first" else kept.cumsum(1)).argmax(1)
+    return sequence[torch.arange(len(sequence), device=sequence.device), places]
+
+
+def _takes_mask(pool: Callable[..., Tensor]) -> bool:
+    """Whether it needs a second argument, or has one named for the mask."""
+    with suppress(ValueError, IndexError):  # torch's own functions have no signature
+        second = list(inspect.signature(pool).parameters.values())[1]
+        needed = second.default is second.empty and second.kind is second.POSITIONAL_OR_KEYWORD
+        return needed or "mask" in second.name
+    return False

@@ -1,0 +1,88 @@
+"""Which plots a report has, and each as SVG."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
+
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.effects import drawable_terms
+from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.runtime.process import ignoring
+from torchlogit.tools.plots import boundary, cells, curves, training, weights
+from torchlogit.tools.plots.boundary import has_boundary
+from torchlogit.tools.plots.style import MOST_CURVES
+
+_MOST_EFFECTS = 8  # each takes a tenth of a second to draw
+_POINTS_PER_INCH = 72  # an SVG's own unit
+_FIGURE_INCHES = (5.2, 3.7)  # two fit side by side
+_MARGIN = 0.4  # of the font's size
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "torchlogit",
+    "font.size": 9,
+    "text.usetex": False,
+}
+
+
+class Drawn(NamedTuple):
+    title: str
+    svg: Markup
+    scale: list[float]  # the SVG's units for one of each axis, by which a marker can be moved
+
+
+def decision_figures(classifier: Classifier, data: LabelledData, scored: Scored) -> list[Drawn]:
+    which = f", the {MOST_CURVES} hardest classes" if len(scored.classes) > MOST_CURVES else ""
+    wanted: dict[str, Callable[..., Axes]] = {}
+    if not scored.family.has_positive:  # the slider has its own
+        wanted["Confusion matrix"] = cells.confusion
+    wanted |= {
+        f"ROC curve{which}": curves.roc,
+        f"Precision and recall{which}": curves.precision_recall,
+    }
+    if scored.rule.costs and scored.family.has_positive:
+        wanted = {"Cost by threshold": curves.cost} | wanted
+    wanted |= {"Calibration": curves.calibration, "Scores by class": curves.score_distributions}
+    figures = [_drawn(title, partial(plot, classifier, scored)) for title, plot in wanted.items()]
+    if has_boundary(classifier):
+        figures.append(
+            _drawn("Decision boundary", partial(boundary.decision_boundary, classifier, data))
+        )
+    return figures
+
+
+def model_figures(classifier: Classifier) -> list[Drawn]:
+    wanted = {"Largest coefficients": partial(weights.coefficients, classifier)}
+    # A straight line with no interval says no more than its coefficient.
+    plain = set() if classifier.covariances else {*classifier.encoder.wanted()}
+    for name in [name for name in drawable_terms(classifier) if name not in plain][:_MOST_EFFECTS]:
+        wanted[f"Effect of {name}"] = partial(weights.effect, classifier, name)
+    if classifier.path:
+        wanted["Choice of penalty"] = partial(training.penalty_path, classifier)
+    if classifier.history:
+        wanted["Learning curves"] = partial(training.learning_curves, classifier)
+    return [_drawn(title, draw) for title, draw in wanted.items()]
+
+
+def _drawn(title: str, draw: Callable[..., Axes]) -> Drawn:
+    output = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    # Text stays text, so the browser's fonts draw any script that matplotlib's lack.
+    no_font = "Glyph .* missing|Matplotlib currently does not support"
+    with matplotlib.rc_context(_STYLE), ignoring(no_font):
+        figure = Figure(_FIGURE_INCHES)
+        ax = draw(ax=figure.subplots())
+        TightLayoutEngine(pad=_MARGIN).execute(figure)  # as the figure's own, it would draw twice
+        figure.savefig(output, format="svg", metadata=no_metadata)
+    text = output.getvalue()
+    svg = Markup(text[text.index("<svg") :])  # matplotlib has escaped the text within
+    width, height = ax.get_position().size * figure.get_size_inches() * _POINTS_PER_INCH
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    return Drawn(title, svg, [width / (right - left), height / (bottom - top)])

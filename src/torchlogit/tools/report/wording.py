@@ -1,0 +1,163 @@
+"""What the report and the terminal say about a set of results."""
+
+import math
+from typing import Any
+
+from torchlogit.errors import count, quote
+from torchlogit.results.metrics.confusion import amount
+from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.ranking import gains_of
+
+NAMES = {
+    "expected_cost": "Cost for each row",
+    "baseline_cost": "  with no model",
+    "accuracy": "Accuracy",
+    "baseline_accuracy": "  always the majority",
+    "balanced_accuracy": "Balanced accuracy",
+    "top_5_accuracy": "Top-5 accuracy",
+    "exact_match": "All labels right",
+    "precision": "Precision",
+    "recall": "Recall",
+    "fpr": "False positive rate",
+    "f1": "F1",
+    "micro_f1": "F1, micro",
+    "mcc": "MCC",
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+    "log_loss": "Log loss",
+    "brier": "Brier score",
+    "calibration_error": "Calibration error",
+    "prediction_bias": "Prediction bias",
+}
+_ROWS = {
+    "holdout": "held-out row",
+    "test": "test row",
+    "training": "training row",
+    "cross-validation": "cross-validated row",
+}
+_MOST_RANKED = 10  # classes; with more, a mean AUROC is nearly 1 and says little
+_WORST_CONFUSIONS = 10  # a list that can be read at a glance
+
+
+def number(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:.4f}"
+
+
+def headline(results: dict[str, Any]) -> str:
+    noun = _ROWS.get(results.get("scored_on", ""), "row")
+    text = f"Scored on {count(results['rows'], noun)}"
+    if "total_weight" in results:
+        text += f", of total weight {results['total_weight']:,.6g}"
+    if "folds" in results:
+        text += f", in {len(results['folds'])} folds"
+    if "split_by" in results:
+        order = "each later than its training rows" if "folds" in results else "the latest"
+        text += f", {order} by {quote(results['split_by'])}"
+    if "positive" in results:
+        positive = quote(results["positive"])
+        threshold = f"{results['threshold']:.4g}"
+        text += f". The positive class is {positive}, above a probability of {threshold}."
+        return text + _fold_thresholds(results)
+    size = len(results["classes"])
+    multilabel = "threshold" in results
+    averaged = count(size, "label") if multilabel else f"{size:,} classes"
+    return f"{text}. Precision, recall, F1 and areas are means over the {averaged}."
+
+
+def _fold_thresholds(results: dict[str, Any]) -> str:
+    """The rows were decided by these, and not by the threshold of the saved model."""
+    thresholds = {fold["threshold"] for fold in results.get("folds", ())}
+    if len(thresholds) < 2:
+        return ""
+    return (
+        f" These rows were decided by their own fold's threshold, from {min(thresholds):.4g} to "
+        f"{max(thresholds):.4g}."
+    )
+
+
+def goal(results: dict[str, Any]) -> str | None:
+    """What the threshold was chosen for, and how these rows bear that out."""
+    aim = results.get("goal")
+    if aim is None:
+        return None
+    if isinstance(aim, str):
+        return f"The threshold was chosen for the best F1. Here F1 is {number(results['f1'])}."
+    if "cost_fp" in aim:
+        return (
+            f"The threshold was chosen for the least cost, at {aim['cost_fp']:g} for a false "
+            f"positive and {aim['cost_fn']:g} for a false negative. Here a row costs "
+            f"{results['expected_cost']:.4g}, against {results['baseline_cost']:.4g} with no model."
+        )
+    ((name, bound),) = aim.items()
+    direction, _, rate = name.partition("_")
+    what = f"{NAMES[rate].lower()} of at {'least' if direction == 'min' else 'most'} {bound:g}"
+    return f"The threshold was chosen for a {what}. Here it is {number(results[rate])}."
+
+
+def main_metrics(results: dict[str, Any]) -> list[str]:
+    """Those that lead a page, with the goal's own first."""
+    aim = results.get("goal") or "accuracy"
+    first = aim if isinstance(aim, str) else next(iter(aim)).partition("_")[2]
+    first = "expected_cost" if "expected_cost" in results else first
+    ranking = "auroc" if len(results["classes"]) <= _MOST_RANKED else "top_5_accuracy"
+    names = dict.fromkeys([first, "precision", "recall", "f1", ranking, "log_loss"])
+    return [name for name in names if name in results]
+
+
+def subgroup_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    keys = main_metrics(results) + ["fpr", "prediction_bias"] * ("positive" in results)
+    keys = list(dict.fromkeys(keys))
+    rows = [
+        [
+            "(missing)" if level is None else level,
+            f"{own['rows']:,}",
+            *(number(own[k]) for k in keys),
+        ]
+        for level, own in results["groups"].items()
+    ]
+    return ["group", "rows", *(NAMES[key] for key in keys)], rows
+
+
+def gains_table(scored: Scored) -> tuple[list[str], list[list[str]]]:
+    lines = zip(
+        *(each.tolist() for each in gains_of(scored.scores, scored.outcomes, 10)), strict=True
+    )
+    rows = [[f"{share:.0%}", f"{gain:.1%}", f"{lift:.2f}"] for share, gain, lift in lines]
+    return ["highest scores", "share of positives", "lift"], rows
+
+
+def label_notes(scored: Scored) -> list[str]:
+    """How the metrics count labels that are fractional or absent."""
+    if scored.outcomes.hard:
+        return []
+    notes = []
+    if scored.targets.nan_to_num(0).frac().any():
+        notes.append("A row with a fractional label counts as that share of a row in each class.")
+    if blanks := int(scored.targets.isnan().sum()):
+        notes.append(
+            f"The metrics leave out {count(blanks, 'cell')} with no label, and "
+            f'"{NAMES["exact_match"]}" is over the labelled cells of each row.'
+        )
+    return notes
+
+
+def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    heading = ["metric", "value"]
+    rows = {key: [name, number(results[key])] for key, name in NAMES.items() if key in results}
+    if "intervals" in results:
+        heading.append(f"{100 * results['interval_level']:g}% interval")
+        for key, row in rows.items():
+            low, high = results["intervals"][key]
+            row.append(f"{number(low)} to {number(high)}")
+    return heading, list(rows.values())
+
+
+def worst_confusions(scored: Scored) -> list[list[object]]:
+    mistakes = scored.confusion.counts.clone().fill_diagonal_(0).flatten()
+    sizes, places = mistakes.topk(_WORST_CONFUSIONS)
+    rows = []
+    for size, place in zip(sizes.tolist(), places.tolist(), strict=True):
+        actual, predicted = divmod(place, len(scored.classes))
+        if size:
+            rows.append([scored.classes[actual], scored.classes[predicted], amount(size)])
+    return rows
