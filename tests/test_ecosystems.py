@@ -114,7 +114,7 @@ def test_a_grid_search_over_a_pipeline_scores_as_scikit_learns():
 
 @pytest.mark.parametrize(
     ("module", "package", "hint"),
-    [("sklearn", "sklearn.base", "scikit-learn"), ("classifier.export", "onnx", "onnx")],
+    [("sklearn", "sklearn.base", "scikit-learn"), ("results.classifier.export", "onnx", "onnx")],
 )
 def test_a_missing_extra_gives_an_install_hint(monkeypatch, module, package, hint):
     monkeypatch.setitem(sys.modules, package, None)

@@ -459,7 +459,7 @@ def test_a_run_on_counts_scores_its_holdout_by_trials(cli):
         (np.c_[Y, Y], {"trials": 3}, "one column of successes"),
         (SHARES / 2, {"soft": True}, "sum to 0.5, not 1"),
         (X3[:, :3], {"soft": True}, "Apply a softmax"),
-        (np.where(SHARES < 0.01, np.nan, SHARES), {"soft": True}, "lack a value"),
+        (np.where(SHARES < 0.01, np.nan, SHARES), {"soft": True}, "row 5 .*not missing"),
         (Y3, {"soft": True}, "a column of probabilities for each class"),
         (np.c_[Y3 - 1, Y], {}, "-1 beside 0"),
         (SIZES, {"classes": ORDER[:2]}, "must name each label"),

@@ -18,7 +18,7 @@ from simulated_gpu import SimulatedGpu
 
 import torchlogit
 from torchlogit.core.objective.penalty import Strengths
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.solver import Solver
 from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.preparation import chosen_family, prepare
@@ -320,11 +320,13 @@ def test_a_solver_resumes_with_less_memory_than_it_had():
     data = load_training(x, y, options)
     made = prepare(data, chosen_family(data, options), options, torch.device("cpu")).problem
     roomy = made.objective(Strengths(1 / 3000))
-    first = Solver(roomy, made.start(), Accuracy.of("promise"))
+    first = Solver(roomy, made.start(), StoppingRule.of("promise"))
     first.step()
     assert first.direction.plan.kind != "diagonal"
     second = Solver(
-        replace(roomy, rows=replace(roomy.rows, room=1000)), made.start(), Accuracy.of("promise")
+        replace(roomy, rows=replace(roomy.rows, room=1000)),
+        made.start(),
+        StoppingRule.of("promise"),
     )
     second.load_state_dict(first.state_dict())
     torch.testing.assert_close(second.run(), first.run(), atol=1e-2, rtol=0)
@@ -382,6 +384,6 @@ def test_auto_leaves_small_data_on_the_cpu_and_so_does_a_full_card_or_a_fork(mon
         patch.setattr("torchlogit.runtime.devices.is_forked", lambda: True)
         assert not kernels((125_000, 100))
     # The card fills up after it was chosen.
-    for module in ("runtime.devices", "matrix.placement"):
+    for module in ("runtime.devices", "core.matrix.placement"):
         monkeypatch.setattr(f"torchlogit.{module}.free_bytes", lambda device: 2**40)
     assert not kernels((125_000, 100), MIB // 4)

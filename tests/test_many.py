@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import torchlogit
 from torchlogit import ConfigError, DataError
-from torchlogit.fitting import many, search_batch
+from torchlogit.fitting import batched, many, search_batch
 
 
 def problems(fits, rows, width, classes, *, shared=False, seed=0):

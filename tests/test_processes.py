@@ -209,7 +209,7 @@ def test_a_full_disk_damages_no_earlier_run(start, cli):
 
 
 def test_runs_started_together_get_a_folder_each(start):
-    claim = "from torchlogit.cli.run_folder import claimed\nfor _ in range(30):\n"
+    claim = "from torchlogit.tools.cli.run_folder import claimed\nfor _ in range(30):\n"
     claim += "    with claimed(None, 'same', overwrite=False, resume=False) as f: print(f.path)"
     processes = [start("-c", claim) for _ in range(2)]
     assert len({line for process in processes for line in finished(process)[0].split()}) == 60

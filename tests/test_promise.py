@@ -12,7 +12,7 @@ from support import ROOT, objective, plain_fit, problem
 
 import torchlogit
 from torchlogit.core.objective.penalty import Strengths
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.duality import duality_gap
 from torchlogit.core.solvers.solver import Solver
 from torchlogit.core.solvers.starts import solver_for
@@ -51,13 +51,13 @@ def test_a_proved_gap_is_never_below_the_true_distance(seed):
         reached = objective(x, y, *made.coefficients(theta), decay, l1, weights)
         for wanted in (np.inf, 1e-3):  # by the penalty alone, and with the Hessian's help
             point = function.evaluate(theta)
-            bounds.append(duality_gap(function, point, Accuracy(wanted, 1), 1e-12, False))
+            bounds.append(duality_gap(function, point, StoppingRule(wanted, 1), 1e-12, False))
             assert bounds[-1] >= 1 - lowest / reached - 1e-13
     assert min(bounds) < 0.1
 
 
 def test_an_estimate_alone_never_ends_a_fit_that_makes_a_promise():
-    promise, near = Accuracy.of("promise"), Standing(1e-9, 0, 5, torch.float32, False, False)
+    promise, near = StoppingRule.of("promise"), Standing(1e-9, 0, 5, torch.float32, False, False)
     stalled = near._replace(idle=10)
     assert decide(promise, near, lambda exhausted: 1e-7) == "done"
     assert decide(promise, near, lambda exhausted: 1e-5) == "go on"
@@ -158,7 +158,9 @@ def test_a_solver_resumed_at_any_step_takes_the_same_steps(l1, store):
     made = problem_of(store(x), y, l1=l1, standardize=True)
 
     def new_solver():
-        return Solver(made.objective(Strengths(1 / 4000, l1)), made.start(), Accuracy.of("promise"))
+        return Solver(
+            made.objective(Strengths(1 / 4000, l1)), made.start(), StoppingRule.of("promise")
+        )
 
     whole, relay = new_solver(), new_solver()
     whole.run()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.objective.penalty import Strengths
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.starts import solver_for
 from torchlogit.data.labels.loading import load_training
 from torchlogit.data.labels.many import ManyData, per_row
@@ -70,7 +70,7 @@ def _one(x: Tensor, weights: Tensor, decay: float, y: object, soft: bool | None)
     device = resolve_device(str(x.device))
     with computing(device, data.work):
         problem = prepare(data, chosen_family(data, options), options, device).problem
-        solver = solver_for(problem, Strengths(decay), accuracy=Accuracy.of("digits"))
+        solver = solver_for(problem, Strengths(decay), accuracy=StoppingRule.of("digits"))
         weight, bias = problem.coefficients(solver.run())
     counted = torch.from_numpy(data.mask).to(device) | (weights == 0)
     targets = torch.from_numpy(data.targets).to(device).movedim(0, -1)

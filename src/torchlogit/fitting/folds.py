@@ -1,7 +1,8 @@
-"""Cross-validation folds, each with an encoding and scaling of its own."""
+"""The rows that a fit validates on: those set aside, or folds with their own encodings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,15 +13,20 @@ from torchlogit.core.objective.penalty import Strengths
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.encoding import rows_of
 from torchlogit.data.labels.labelled import LabelledData
-from torchlogit.errors import muted
+from torchlogit.data.labels.spec import DataSpec
+from torchlogit.errors import ConfigError, muted
 from torchlogit.fitting.preparation import prepare
 from torchlogit.fitting.training.entry import train, with_own_penalties
 from torchlogit.fitting.training.job import Job, Prepared, Validation
-from torchlogit.options.groups import Options
+from torchlogit.options.groups import Options, TrainingOptions
+from torchlogit.options.keywords import ScoringKeywords
 from torchlogit.results.classifier.scoring import Scores, score
 from torchlogit.results.classifier.thresholds import fixed_rule
 from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.runtime import progress
+
+_EARLY_STOPPING_SHARE = 0.1  # of the rows, where early stopping is given no validation rows
+_VALIDATION_PARTS = ("x", "y", "sample_weight")
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,35 @@ def out_of_fold(
         torch.cat([part.targets for part in parts]),
         torch.cat(weights) if weights else None,
     )
+
+
+def split_validation(
+    data: LabelledData, data_spec: DataSpec, options: TrainingOptions
+) -> tuple[LabelledData, LabelledData | None]:
+    """The rows to train on, and those to validate on."""
+    given = options.validation
+    if given is None and options.patience:
+        given = _EARLY_STOPPING_SHARE
+    if given is None:
+        return data, None
+    if isinstance(given, float):
+        return splits.hold_out(data, given, options.seed, "validation")
+    parts = _validation_parts(given)
+    x, y = parts.pop("x"), parts.pop("y", None)
+    return data, data_spec.like(data, x, y, cast("ScoringKeywords", parts))
+
+
+def _validation_parts(given: object) -> dict[str, object]:
+    if isinstance(given, Mapping):
+        parts = dict(given)
+    elif isinstance(given, tuple | list):
+        fitting = len(given) <= len(_VALIDATION_PARTS)
+        parts = dict(zip(_VALIDATION_PARTS, given, strict=False)) if fitting else {}
+    else:
+        parts = {"x": given}
+    if "x" not in parts:
+        raise ConfigError(
+            "validation must be a fraction, a table, (x, y), (x, y, weights), or a mapping such "
+            'as {"x": x, "y": y, "offset": offset}.'
+        )
+    return parts

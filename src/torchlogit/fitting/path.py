@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlogit.core.objective.coordinates import feature_part
 from torchlogit.core.objective.penalty import Strengths
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.solver import Direction
 from torchlogit.core.solvers.starts import solver_for
 from torchlogit.fitting.folds import Fold
@@ -21,9 +21,9 @@ ResultT = TypeVar("ResultT")
 
 # A candidate is only compared with others, so it needs no proof. But under a weak penalty an
 # estimate alone can miss a flat direction, along which the held-out loss is not flat.
-_ROUGH = Accuracy(gap=1e-2, estimate=2e-5, proved=False)  # its loss is right to about 0.1%
-_COARSE = Accuracy(gap=1, estimate=1e-3, proved=False)  # and to about 1%
-_EXACT = Accuracy.of("digits")._replace(proved=False)
+_ROUGH = StoppingRule(gap=1e-2, estimate=2e-5, proved=False)  # its loss is right to about 0.1%
+_COARSE = StoppingRule(gap=1, estimate=1e-3, proved=False)  # and to about 1%
+_EXACT = StoppingRule.of("digits")._replace(proved=False)
 _POOR = 0.04  # a held-out loss this far above the best need only be coarse
 _PARABOLA = 3  # points
 _MOST_AMPLIFIED = 8  # times the solutions' errors, in their continuation; even steps give 7
@@ -132,7 +132,7 @@ class Path:
             self._label_losses[value] = torch.from_numpy(np.average(each, 0, self._sizes))
         return self._label_losses[value]
 
-    def _losses(self, value: float, accuracy: Accuracy) -> list[float]:
+    def _losses(self, value: float, accuracy: StoppingRule) -> list[float]:
         thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value, accuracy)
 
         def loss(at: int) -> float:
@@ -141,7 +141,7 @@ class Path:
 
         return list(self._each_fold(loss))
 
-    def _solve(self, value: float, accuracy: Accuracy) -> list[Tensor]:
+    def _solve(self, value: float, accuracy: StoppingRule) -> list[Tensor]:
         """Solve each fold from its own path alone, so that no held-out row can reach its model."""
         shares = self._shares(value)
 

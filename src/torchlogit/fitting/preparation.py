@@ -10,7 +10,7 @@ from torchlogit.core.families import Family, Tree, family_of, leaves
 from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.objective.moments import measure
 from torchlogit.core.objective.occupied import Occupied
-from torchlogit.core.objective.precision import Aim, Precision, is_small
+from torchlogit.core.objective.precision import Aim, Arithmetic, is_small
 from torchlogit.core.objective.problem import Problem
 from torchlogit.data.features.protocol import Encoder
 from torchlogit.data.labels import splits
@@ -56,7 +56,7 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
     rows = occupied.rows(rows)
 
-    precision = Precision.planned(
+    precision = Arithmetic.planned(
         rows, family.outputs, _aim(rows, family, options), options.tolerance
     )
     if options.asks_for_float64 or options.firth:

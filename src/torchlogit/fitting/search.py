@@ -227,7 +227,7 @@ class Search:
         at = values.index(self.path.best)
         if 0 < at < len(values) - 1:
             below, best, above = (self.path.scores[v]["val_loss"] for v in values[at - 1 : at + 2])
-            bend = below - 2 * best + above
-            offset = (below - above) / (2 * bend) if bend > 0 else 0
-            if bend * offset**2 / 2 > _NEGLIGIBLE * best:
+            curvature = below - 2 * best + above
+            offset = (below - above) / (2 * curvature) if curvature > 0 else 0
+            if curvature * offset**2 / 2 > _NEGLIGIBLE * best:
                 self.path.score(self.path.best * ratio**offset)

@@ -24,7 +24,7 @@ from torchlogit.errors import (
     muted,
     warn,
 )
-from torchlogit.fitting.folds import Fold, make_folds, out_of_fold
+from torchlogit.fitting.folds import Fold, make_folds, out_of_fold, split_validation
 from torchlogit.fitting.preparation import chosen_family, prepare
 from torchlogit.fitting.search import choose_penalty
 from torchlogit.fitting.training import placement
@@ -32,7 +32,6 @@ from torchlogit.fitting.training.entry import join_ranks, train, with_own_penalt
 from torchlogit.fitting.training.job import Job, Prepared, Trained
 from torchlogit.fitting.uncertainty import uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
-from torchlogit.fitting.validation import split_validation
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords

@@ -11,13 +11,13 @@ from torchlogit import limits
 from torchlogit.core.matrix.selection import FEWEST_SAMPLE_ROWS
 from torchlogit.core.objective.coordinates import Coordinates, with_bias
 from torchlogit.core.objective.objective import Objective
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.objective.problem import Problem
 from torchlogit.core.solvers.solver import Solver
 from torchlogit.errors import DataError
 from torchlogit.results.inference import collinearity, separation
 
-_FINE = Accuracy.of("coefficients")
+_FINE = StoppingRule.of("coefficients")
 _SAMPLE_ROWS_PER_PARAMETER = 10
 _SAMPLE_SHARE = 2  # a sample of more than half the rows saves nothing
 

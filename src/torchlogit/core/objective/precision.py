@@ -29,7 +29,7 @@ NOISE = {torch.float32: 1e-5, torch.float64: 1e-11}
 _ESTIMATES = {"promise": 1.0, "existence": 1e-9, "coefficients": 1e-14, "digits": 1e-21}
 
 
-class Accuracy(NamedTuple):
+class StoppingRule(NamedTuple):
     """How near a fit must come to the optimal objective, relative to it. It must meet both."""
 
     gap: float  # the bound that duality must give
@@ -37,20 +37,20 @@ class Accuracy(NamedTuple):
     proved: bool = True  # or else a rough gap will do, as for a search's candidate
 
     @classmethod
-    def of(cls, aim: Aim, tolerance: float = TOLERANCE) -> "Accuracy":
+    def of(cls, aim: Aim, tolerance: float = TOLERANCE) -> "StoppingRule":
         gap = tolerance / (1 + tolerance)  # as it is measured against the value reached
         return cls(gap, min(gap, _ESTIMATES[aim]))
 
 
 @dataclass(frozen=True)
-class Precision:
+class Arithmetic:
     dtype: torch.dtype  # of the products, until a solver finds it too coarse
     aim: Aim
     stored_in_float64: bool
     tolerance: float
 
     @classmethod
-    def planned(cls, rows: Rows, outputs: int, aim: Aim, tolerance: float) -> "Precision":
+    def planned(cls, rows: Rows, outputs: int, aim: Aim, tolerance: float) -> "Arithmetic":
         """From the size and storage of the rows, before their values are known."""
         mine = any(chunk.x.values.dtype == torch.float64 for chunk in rows.chunks)
         stored_in_float64 = any(rows.ranks.gather(mine))
@@ -66,17 +66,17 @@ class Precision:
         return cls(dtype, aim, stored_in_float64, tolerance)
 
     @property
-    def accuracy(self) -> Accuracy:
-        return Accuracy.of(self.aim, self.tolerance)
+    def accuracy(self) -> StoppingRule:
+        return StoppingRule.of(self.aim, self.tolerance)
 
     def for_measuring(self, rows: Rows) -> Rows:
         """Columns are measured before they are centred, so no stored digit may be dropped."""
         return replace(rows, dtype=torch.float64 if self.stored_in_float64 else self.dtype)
 
-    def widened(self) -> "Precision":
+    def widened(self) -> "Arithmetic":
         return replace(self, dtype=torch.float64)
 
-    def polished(self) -> "Precision":
+    def polished(self) -> "Arithmetic":
         return replace(self, dtype=torch.float64, aim="digits")
 
 

@@ -13,7 +13,7 @@ from torchlogit.core.objective.moments import Moments, outliers
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.occupied import Occupied
 from torchlogit.core.objective.penalty import Strengths
-from torchlogit.core.objective.precision import Precision, off_centre
+from torchlogit.core.objective.precision import Arithmetic, off_centre
 from torchlogit.runtime.process import cached_property
 
 #: The most that a column too small for float32 is multiplied by. MiniLM's embeddings have some.
@@ -26,7 +26,7 @@ class Problem:
     rows: Rows  # as they are multiplied: in the precision's dtype, less the coordinates' shift
     family: Family
     coordinates: Coordinates
-    precision: Precision
+    precision: Arithmetic
     moments: Moments
     penalty_scale: Tensor  # the penalty is on the user's weights times this
     base_bias: Tensor  # the best without features
@@ -39,7 +39,7 @@ class Problem:
         stored: Rows,
         moments: Moments,
         family: Family,
-        precision: Precision,
+        precision: Arithmetic,
         *,
         occupied: Occupied,
         class_totals: Tensor,

@@ -25,7 +25,7 @@ from torchlogit.core.matrix.chunk import Chunk
 from torchlogit.core.matrix.selection import FEWEST_SAMPLE_ROWS
 from torchlogit.core.objective.coordinates import bias_part, feature_part
 from torchlogit.core.objective.objective import Local, Objective, Point
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers import plans
 from torchlogit.core.solvers.preconditioners import of_hessian
 from torchlogit.runtime.vectors import inner, read, scalar
@@ -37,7 +37,7 @@ _GROWTH = 6  # of the number of columns, from one try to the next
 
 
 def duality_gap(
-    objective: Objective, point: Point, accuracy: Accuracy, estimate: float, exhausted: bool
+    objective: Objective, point: Point, accuracy: StoppingRule, estimate: float, exhausted: bool
 ) -> float:
     """Bound the relative distance. It may be infinite, if it would have been above the wanted one.
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchlogit.core.objective.coordinates import feature_part, with_bias
 from torchlogit.core.objective.objective import Objective, Point
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers import blocks, duality, plans, preconditioners
 from torchlogit.core.solvers.blocks import Blocks
 from torchlogit.core.solvers.line_search import Step
@@ -87,7 +87,7 @@ class Newton:
         self._refresh(objective, point, affordable[-1])
         return self.decrement
 
-    def propose(self, objective: Objective, point: Point, accuracy: Accuracy) -> Step:
+    def propose(self, objective: Objective, point: Point, accuracy: StoppingRule) -> Step:
         if self._descent is None:  # as after resuming
             self._ladder = plans.ladder(objective)
             self._measure(objective, point)
@@ -154,7 +154,7 @@ class Newton:
             return min(self.plan.cost, cost) / _MENDED_EARLY
         return self.plan.upkeep
 
-    def _goal(self, accuracy: Accuracy, gap: float) -> float:
+    def _goal(self, accuracy: StoppingRule, gap: float) -> float:
         """Return the decrement at which the fit will probably be done, given its rough `gap`."""
         goal = accuracy.estimate
         if gap:
@@ -228,7 +228,7 @@ class Newton:
         return damped
 
     def _solve(
-        self, objective: Objective, point: Point, accuracy: Accuracy, gap: float
+        self, objective: Objective, point: Point, accuracy: StoppingRule, gap: float
     ) -> Step | None:
         """Return the step that conjugate gradients find, unless rounding defeats them."""
         assert self.preconditioner is not None

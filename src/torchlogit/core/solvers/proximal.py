@@ -13,7 +13,7 @@ from torch import Tensor
 from torchlogit.core.objective.coordinates import feature_part, with_bias
 from torchlogit.core.objective.objective import Objective, Point
 from torchlogit.core.objective.penalty import Lasso
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers import plans
 from torchlogit.core.solvers.by_products import ByProducts
 from torchlogit.core.solvers.line_search import Step
@@ -55,7 +55,7 @@ class Proximal:
         self._violation = None
         return self.gain
 
-    def propose(self, objective: Objective, point: Point, accuracy: Accuracy) -> Step:
+    def propose(self, objective: Objective, point: Point, accuracy: StoppingRule) -> Step:
         if self._violation is None:
             self._violation = objective.penalty.violation(point.theta, point.gradient)
         if self.ridge:  # which only the model reads

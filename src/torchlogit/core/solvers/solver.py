@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlogit import limits
 from torchlogit.core.objective.objective import Objective, Point
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers import line_search
 from torchlogit.core.solvers.duality import duality_gap
 from torchlogit.core.solvers.line_search import Step
@@ -39,7 +39,7 @@ class Direction(Protocol):
     def arrive(self, objective: Objective, before: Point, point: Point, length: float) -> float:
         """Estimate the same after a step, of which the line search took this `length`."""
 
-    def propose(self, objective: Objective, point: Point, accuracy: Accuracy) -> Step:
+    def propose(self, objective: Objective, point: Point, accuracy: StoppingRule) -> Step:
         """Return the next step from the point that was last arrived at."""
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -54,7 +54,12 @@ class Solver:
     """
 
     def __init__(
-        self, objective: Objective, start: Tensor, accuracy: Accuracy, *, long_steps: bool = True
+        self,
+        objective: Objective,
+        start: Tensor,
+        accuracy: StoppingRule,
+        *,
+        long_steps: bool = True,
     ) -> None:
         self.objective, self.accuracy, self.long_steps = objective, accuracy, long_steps
         self.direction: Direction = Newton() if objective.penalty.smooth else Proximal()

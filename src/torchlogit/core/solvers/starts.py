@@ -16,7 +16,7 @@ from torchlogit.core.matrix.selection import FEWEST_SAMPLE_ROWS, drawn, largest_
 from torchlogit.core.objective.coordinates import Coordinates, bias_part, feature_part, with_bias
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.penalty import Penalty, Strengths
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.objective.problem import Problem
 from torchlogit.core.solvers import plans, preconditioners
 from torchlogit.core.solvers.linear_algebra import cholesky
@@ -27,7 +27,7 @@ from torchlogit.runtime import progress
 
 _SAMPLE_SHARE = 10  # a sample has at most one row in this many
 _SAMPLE_ROWS = 30  # for each parameter; with fewer, its optimum is not near that of all the rows
-_ROUGH = Accuracy(math.inf, 1e-5, proved=False)  # so that its Hessian serves all the rows well
+_ROUGH = StoppingRule(math.inf, 1e-5, proved=False)  # so that its Hessian serves all the rows well
 _SPAN_PRODUCTS = 40  # the most that the span may cost: about what a fit without it takes
 _SPAN_MARGIN = 100  # times nearer, as the whole problem estimates its distance more roughly
 _EPOCHS = 60  # a smaller problem that needs more is given up
@@ -37,7 +37,7 @@ def solver_for(
     problem: Problem,
     strengths: Strengths,
     guesses: Sequence[Tensor] = (),
-    accuracy: Accuracy | None = None,
+    accuracy: StoppingRule | None = None,
     earlier: Direction | None = None,
 ) -> Solver:
     """Return a solver that starts at the best guess, unless that is no better than no features.
@@ -64,7 +64,7 @@ def solver_for(
     return Solver(objective, cold, accuracy)
 
 
-def _from_sample(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver | None:
+def _from_sample(objective: Objective, cold: Tensor, accuracy: StoppingRule) -> Solver | None:
     """With many rows for each parameter, solve some of them, and go on with their Hessian."""
     rows = objective.rows
     size = min(rows.count // _SAMPLE_SHARE, largest_sample(rows))
@@ -90,7 +90,7 @@ def _from_sample(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solv
     return solver
 
 
-def _from_span(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver | None:
+def _from_span(objective: Objective, cold: Tensor, accuracy: StoppingRule) -> Solver | None:
     """With fewer rows than features, solve the same problem with a feature for each row.
 
     An L2-penalised optimum is a combination of the rows (the representer theorem). If L is the
@@ -119,7 +119,7 @@ def _from_span(objective: Objective, cold: Tensor, accuracy: Accuracy) -> Solver
         variances=with_bias(factor.square().mean(0).double(), 1.0),
     )
     start = with_bias(feature_part(cold)[:, : len(x)], bias_part(cold))
-    inner = Accuracy(accuracy.gap, accuracy.estimate / _SPAN_MARGIN, proved=False)
+    inner = StoppingRule(accuracy.gap, accuracy.estimate / _SPAN_MARGIN, proved=False)
     theta = Solver(spanned, start, inner).run(_EPOCHS)
     shares = torch.linalg.solve_triangular(factor.T.double(), feature_part(theta).T, upper=True)
     weight = (shares.T.to(x.dtype) @ scaled).double() * scale

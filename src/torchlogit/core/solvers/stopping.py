@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from torchlogit.core.objective.precision import Accuracy
+from torchlogit.core.objective.precision import StoppingRule
 
 Verdict = Literal["go on", "needs float64", "done", "failed"]
 
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
     separated: bool  # as `Point.is_separated` has it, which is for the caller to name
 
 
-def decide(accuracy: Accuracy, standing: Standing, gap: Callable[[bool], float]) -> Verdict:
+def decide(accuracy: StoppingRule, standing: Standing, gap: Callable[[bool], float]) -> Verdict:
     """Say what a fit should do next. An estimate alone never ends a fit that makes a promise.
 
     `gap` bounds the distance. That is costly, so it is called only when the estimate

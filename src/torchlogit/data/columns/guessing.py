@@ -1,4 +1,4 @@
-"""Telling from its census, and its name, what kind of thing a column holds."""
+"""Telling from its profile, and its name, what kind of thing a column holds."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchlogit.data.columns.field import Field
 from torchlogit.data.columns.parsing.conventions import Hints, settle_dates, settle_numbers, unit_of
 from torchlogit.data.columns.parsing.forms import FEW_VALUES, Traits
-from torchlogit.data.columns.profile import Census, Counts
+from torchlogit.data.columns.profile import ColumnProfile, Counts
 from torchlogit.data.sources.table import UNNAMED
 from torchlogit.errors import DataError, quote
 from torchlogit.options.groups import ReadOptions
@@ -63,49 +63,49 @@ class Guesser:
     """One column, and what is known that bears on its kind."""
 
     name: str
-    census: Census
+    profile: ColumnProfile
     read: ReadOptions
     chosen: bool  # whether the user asked for this column, so that it is no identifier
     table_rows: int
 
     def needs_counts(self) -> bool:
         """Whether its kind turns on how often values repeat, and some were not counted."""
-        census = self.census
-        if census.declared or census.counts.total == census.rows:
+        profile = self.profile
+        if profile.declared or profile.counts.total == profile.rows:
             return False
         named = self._is_named_as_id() or self._is_named_as_index()
         return named or not (self._is_numbers() or self._is_dates())
 
     def field(self, hints: Hints) -> Field:
-        census = self.census
-        if census.declared:
+        profile = self.profile
+        if profile.declared:
             return self._as_declared()
-        if not census.forms:
+        if not profile.forms:
             return Field(self.name, "unused", EMPTY)
         if self._is_stray():
             return Field(self.name, "unused", STRAY)
-        if self._is_named_as_index() and not _repeats(census.counts):
+        if self._is_named_as_index() and not _repeats(profile.counts):
             return Field(self.name, "unused", IDENTIFIER)
         if self._is_compact_dates():
             return Field(self.name, "date")
         if self._is_numbers():
             self._refuse_multiple_answers()
-            spelt = settle_numbers(census.forms, self.read, hints).name
-            return self._as_labels() or Field(self.name, "number", spelt, unit_of(census.forms))
+            spelt = settle_numbers(profile.forms, self.read, hints).name
+            return self._as_labels() or Field(self.name, "number", spelt, unit_of(profile.forms))
         if self._is_dates():
-            return Field(self.name, "date", settle_dates(census.forms, self.read, hints).name)
+            return Field(self.name, "date", settle_dates(profile.forms, self.read, hints).name)
         return self._as_words()
 
     def _as_declared(self) -> Field:
-        if "unused" in self.census.declared:
+        if "unused" in self.profile.declared:
             if self.chosen:
                 raise DataError(
                     f"Column {quote(self.name)} holds {NESTED}. Turn it into plain columns, or "
                     "list it in ignore."
                 )
             return Field(self.name, "unused", NESTED)
-        kind, *others = sorted(self.census.declared)
-        if others or (kind != "category" and self.census.forms):
+        kind, *others = sorted(self.profile.declared)
+        if others or (kind != "category" and self.profile.forms):
             raise DataError(
                 f"Column {quote(self.name)} holds lists in some rows, and other things in others. "
                 "Give it one type, or list it in ignore."
@@ -117,7 +117,7 @@ class Guesser:
 
         Numbers that are padded have as many decimals as each other, unlike 008.45 and 250.1.
         """
-        forms = self.census.forms
+        forms = self.profile.forms
         coded = any(each.code for each in forms) and not any(each.is_marked for each in forms)
         if any(each.padded for each in forms):
             texts = (v for form in forms.values() for v in form.values if isinstance(v, str))
@@ -126,17 +126,17 @@ class Guesser:
 
     def may_be_codes(self) -> bool:
         """Say whether it holds a handful of whole numbers, which may stand for categories."""
-        values = {value for form in self.census.forms.values() for value in form.values}
-        repeated = self.census.rows >= _COMMON_ROWS * len(values)
-        return self.census.wholes is not None and _ANSWERS < len(values) <= _HANDFUL and repeated
+        values = {value for form in self.profile.forms.values() for value in form.values}
+        repeated = self.profile.rows >= _COMMON_ROWS * len(values)
+        return self.profile.wholes is not None and _ANSWERS < len(values) <= _HANDFUL and repeated
 
     def _is_stray(self) -> bool:
         nameless = self.name.startswith((UNNAMED, "Unnamed: ")) and not self.chosen
-        return nameless and _ROWS_PER_TYPO * self.census.rows <= self.table_rows
+        return nameless and _ROWS_PER_TYPO * self.profile.rows <= self.table_rows
 
     def _refuse_multiple_answers(self) -> None:
         """In a survey, 1,3 means the first answer and the third. Halves are likelier decimals."""
-        forms = self.census.forms
+        forms = self.profile.forms
         marked = [form for traits, form in forms.items() if traits.is_marked]
         pairs = [_TWO_ANSWERS.fullmatch(str(value)) for form in marked for value in form.values]
         if self.read.decimal or not all(pair and pair[1] < pair[2] for pair in pairs):
@@ -149,7 +149,7 @@ class Guesser:
 
     def _is_compact_dates(self) -> bool:
         """Such as 20240131, which only the column's name tells from a number."""
-        wholes = self.census.wholes
+        wholes = self.profile.wholes
         in_range = wholes and _COMPACT_DATES[0] <= wholes.low <= wholes.high <= _COMPACT_DATES[1]
         return bool(in_range and _DATE_NAME.search(self.name))
 
@@ -157,10 +157,10 @@ class Guesser:
         return self._fits_but_for_typos(lambda traits: traits.is_date)
 
     def _fits_but_for_typos(self, fits: Callable[[Traits], bool]) -> bool:
-        forms = self.census.forms
+        forms = self.profile.forms
         if all(map(fits, forms)):
             return True
-        rows = self.census.rows
+        rows = self.profile.rows
         odd = [form for traits, form in forms.items() if not fits(traits)]
         odd_rows = sum(form.rows for form in odd)
         if _ROWS_PER_TYPO * odd_rows <= rows or (odd_rows <= _FEW_TYPOS and 2 * odd_rows < rows):
@@ -169,8 +169,8 @@ class Guesser:
         return len(fitting) > FEW_VALUES and sum(len(form.values) for form in odd) <= _FEW_MARKS
 
     def _is_named_as_id(self) -> bool:
-        census = self.census
-        if self.chosen or census.wholes is None or census.rows < _LEAST_ID_ROWS:
+        profile = self.profile
+        if self.chosen or profile.wholes is None or profile.rows < _LEAST_ID_ROWS:
             return False
         return any(name.search(self.name) for name in (_ID_NAME, _CODE_NAME, _COUNTER_NAME))
 
@@ -179,19 +179,19 @@ class Guesser:
 
     def _as_labels(self) -> Field | None:
         """Whole numbers that name or count the rows, and measure nothing. Else None."""
-        census = self.census
-        if not self.chosen and _counts_the_rows(census):
+        profile = self.profile
+        if not self.chosen and _counts_the_rows(profile):
             return Field(self.name, "unused", IDENTIFIER)
         if not self._is_named_as_id():
             return None
         if _ID_NAME.search(self.name) or _CODE_NAME.search(self.name):
-            return self._as_words() if _different(census.counts) > _ANSWERS else None
-        if _different(census.counts) > _ID_DISTINCT_SHARE * census.rows:
+            return self._as_words() if _different(profile.counts) > _ANSWERS else None
+        if _different(profile.counts) > _ID_DISTINCT_SHARE * profile.rows:
             return Field(self.name, "unused", IDENTIFIER)
         return None
 
     def _as_words(self) -> Field:
-        counts = self.census.counts
+        counts = self.profile.counts
         different, words = _different(counts), counts.words.mean()
         repeats = _repeats(counts)
         if self.chosen:
@@ -226,9 +226,9 @@ def _has_common_values(counts: Counts) -> bool:
     return bool(several and rare_rows <= (1 - _COMMON_SHARE) * counts.total)
 
 
-def _counts_the_rows(census: Census) -> bool:
+def _counts_the_rows(profile: ColumnProfile) -> bool:
     """Whether it is 0 or 1 up to the number of rows, in any order, to judge by its moments."""
-    wholes, rows = census.wholes, census.rows
+    wholes, rows = profile.wholes, profile.rows
     if wholes is None or rows < _LEAST_ID_ROWS or wholes.low not in (0, 1):
         return False
     low, high = wholes.low, wholes.high

@@ -1,7 +1,7 @@
 """What each column of a table holds, from every row on every rank.
 
-A census adds up over blocks, so a column's kind never depends on the order of the rows or files, or
-on where they were cut.
+A profile adds up over blocks, so a column's kind never depends on the order of the rows or files,
+or on where they were cut.
 """
 
 from collections.abc import Iterator, Sequence
@@ -65,7 +65,7 @@ class Wholes(NamedTuple):
         return Wholes(low, high, self.total + other.total, self.squares + other.squares)
 
 
-class Census(NamedTuple):
+class ColumnProfile(NamedTuple):
     forms: Forms = {}  # noqa: RUF012, as none is ever changed
     declared: frozenset[Kind] = frozenset()  # by the column's own type, where that settles it
     wholes: Wholes | None = Wholes()  # None if any cell is something else
@@ -81,8 +81,8 @@ class Census(NamedTuple):
         values = {value for form in self.forms.values() for value in form.values}
         return len(values) == 1 and not self.declared
 
-    def joined(self, other: "Census") -> "Census":
-        return Census(
+    def joined(self, other: "ColumnProfile") -> "ColumnProfile":
+        return ColumnProfile(
             forms.joined(self.forms, other.forms),
             self.declared | other.declared,
             self.wholes and other.wholes and self.wholes.joined(other.wholes),
@@ -90,21 +90,23 @@ class Census(NamedTuple):
         )
 
 
-def take_census(table: Table, columns: Sequence[str], *, as_text: bool = False) -> list[Census]:
+def profiles_of(
+    table: Table, columns: Sequence[str], *, as_text: bool = False
+) -> list[ColumnProfile]:
     """One pass. `as_text` takes no short cut for numbers, and so counts their values too."""
-    by_rank = table.ranks.gather(_own_census(table, columns, as_text=as_text))
-    return [reduce(Census.joined, parts) for parts in zip(*by_rank, strict=True)]
+    by_rank = table.ranks.gather(_own_profiles(table, columns, as_text=as_text))
+    return [reduce(ColumnProfile.joined, parts) for parts in zip(*by_rank, strict=True)]
 
 
 def own_forms(table: Table, columns: Sequence[str]) -> dict[str, Forms]:
     """Of this rank's rows. A text file's other columns are there too, to show its convention."""
     columns = columns if table.typed else table.columns
-    found = _own_census(table, columns, as_text=False)
-    return {column: census.forms for column, census in zip(columns, found, strict=True)}
+    found = _own_profiles(table, columns, as_text=False)
+    return {column: profile.forms for column, profile in zip(columns, found, strict=True)}
 
 
-def _own_census(table: Table, columns: Sequence[str], *, as_text: bool) -> list[Census]:
-    own = [Census() for _ in columns]
+def _own_profiles(table: Table, columns: Sequence[str], *, as_text: bool) -> list[ColumnProfile]:
+    own = [ColumnProfile() for _ in columns]
     survey = _survey_texts if as_text else _survey
     for number, block in enumerate(table.blocks() if columns else ()):
         found = dict(survey(block, columns, table.read))
@@ -117,13 +119,13 @@ def _own_census(table: Table, columns: Sequence[str], *, as_text: bool) -> list[
 
 def _survey(
     block: Block, columns: Sequence[str], read: ReadOptions
-) -> Iterator[tuple[str, Census]]:
+) -> Iterator[tuple[str, ColumnProfile]]:
     values: dict[str, tuple[np.ndarray, Traits]] = {}
     written = []
     for column in columns:
         cells = block.stored[column]
-        if (census := _by_type(cells)) is not None:
-            yield column, census
+        if (profile := _by_type(cells)) is not None:
+            yield column, profile
         elif (numbers := typed_numbers(cells)) is not None:
             values[column] = numbers, forms.WHOLE_NUMBER  # which says nothing of a decimal mark
         elif (days := typed_days(cells)) is not None:
@@ -139,26 +141,26 @@ def _survey(
     yield from _survey_texts(block, [name for name in written if name not in values], read)
 
 
-def _by_type(cells: pl.Series) -> Census | None:
+def _by_type(cells: pl.Series) -> ColumnProfile | None:
     """None unless the column's own type settles its kind, or it is empty."""
     dtype = cells.dtype
     if cells.null_count() == len(cells):
-        return Census()
+        return ColumnProfile()
     if isinstance(dtype, _CATEGORIES):
-        return Census(declared=frozenset({"category"}))
+        return ColumnProfile(declared=frozenset({"category"}))
     if isinstance(getattr(dtype, "inner", dtype), _NESTED):
-        return Census(declared=frozenset({"unused"}))
+        return ColumnProfile(declared=frozenset({"unused"}))
     if not isinstance(dtype, _LISTS):
         return None
     if dtype.inner == pl.Null:
-        return Census()
+        return ColumnProfile()
     numeric = dtype.inner.is_numeric() or dtype.inner == pl.Boolean
-    return Census(declared=frozenset({"vector" if numeric else "tags"}))
+    return ColumnProfile(declared=frozenset({"vector" if numeric else "tags"}))
 
 
 def _survey_values(
     block: Block, columns: dict[str, tuple[np.ndarray, Traits]]
-) -> Iterator[tuple[str, Census]]:
+) -> Iterator[tuple[str, ColumnProfile]]:
     """Of columns that are already floats, with NaN for missing."""
     arrays = [values for values, _ in columns.values()]
     stack = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
@@ -168,9 +170,9 @@ def _survey_values(
         if rows:
             example = Example.at(block, name, first, values[first])
             form = Form(rows, example, _some_different(values))
-            yield name, Census({traits: form}, wholes=wholes if traits.is_number else None)
+            yield name, ColumnProfile({traits: form}, wholes=wholes if traits.is_number else None)
         else:
-            yield name, Census()
+            yield name, ColumnProfile()
 
 
 def _some_different(values: np.ndarray) -> tuple[object, ...]:
@@ -202,12 +204,12 @@ def _wholes(stack: np.ndarray) -> list[Wholes | None]:
 
 def _survey_texts(
     block: Block, columns: Sequence[str], read: ReadOptions
-) -> Iterator[tuple[str, Census]]:
+) -> Iterator[tuple[str, ColumnProfile]]:
     for names, cells in stacks(block, columns):
         different = forms.distinct_cells(cells, len(names))
         found = forms.forms_of(block, names, forms.with_readings(different, read))
         for name, own, counts in zip(names, found, _counts(different, len(names)), strict=True):
-            yield name, Census(own, wholes=None if own else Wholes(), counts=counts)
+            yield name, ColumnProfile(own, wholes=None if own else Wholes(), counts=counts)
 
 
 def _counts(different: pl.DataFrame, columns: int) -> Iterator[Counts]:

@@ -12,7 +12,7 @@ from torchlogit.data.columns.guessing import EMPTY, FREE_TEXT, Guesser
 from torchlogit.data.columns.parsing.conventions import Hints, file_convention
 from torchlogit.data.columns.parsing.parser import Parser
 from torchlogit.data.columns.parsing.stacking import as_text
-from torchlogit.data.columns.profile import own_forms, take_census
+from torchlogit.data.columns.profile import own_forms, profiles_of
 from torchlogit.data.features.design import products_of
 from torchlogit.data.sources.table import ROW_NAMES, UNNAMED, Block, Table
 from torchlogit.errors import (
@@ -74,12 +74,12 @@ def infer(
     selection = _select(table, options, taken)
     undecided = [name for name in selection.names if name not in selection.given]
     guessers = _guessers(table, undecided, selection.chosen)
-    hints = Hints(file=file_convention(each.census.forms for each in guessers), typed=table.typed)
+    hints = Hints(file=file_convention(each.profile.forms for each in guessers), typed=table.typed)
     found = selection.given | {each.name: each.field(hints) for each in guessers}
     fields = [found[name] for name in selection.names]
-    censuses = {each.name: each.census for each in guessers}
+    profiles = {each.name: each.profile for each in guessers}
     used = (field.name for field in fields if field.used)
-    if all(name in censuses and censuses[name].is_constant for name in used):
+    if all(name in profiles and profiles[name].is_constant for name in used):
         # With nothing else to learn from, any sentences must be what is meant.
         fields = [Field(each.name, "text") if each.detail == FREE_TEXT else each for each in fields]
     _report_unused(fields, table.name)
@@ -190,13 +190,13 @@ def _select(table: Table, options: Options, taken: Sequence[str]) -> _Selection:
 def _guessers(table: Table, names: list[str], chosen: set[str]) -> list[Guesser]:
     """A second pass is made only for codes and ids, whose values the first does not count."""
     guessers = {
-        name: Guesser(name, census, table.read, name in chosen, table.rows)
-        for name, census in zip(names, take_census(table, names), strict=True)
+        name: Guesser(name, profile, table.read, name in chosen, table.rows)
+        for name, profile in zip(names, profiles_of(table, names), strict=True)
     }
     if again := [name for name, guesser in guessers.items() if guesser.needs_counts()]:
-        for name, recount in zip(again, take_census(table, again, as_text=True), strict=True):
-            census = guessers[name].census._replace(counts=recount.counts)
-            guessers[name] = replace(guessers[name], census=census)
+        for name, recount in zip(again, profiles_of(table, again, as_text=True), strict=True):
+            profile = guessers[name].profile._replace(counts=recount.counts)
+            guessers[name] = replace(guessers[name], profile=profile)
     return list(guessers.values())
 
 

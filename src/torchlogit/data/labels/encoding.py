@@ -1,9 +1,12 @@
 """From labelled data to the encoded chunks that a solver reads."""
 
+import tempfile
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchlogit.core.matrix.chunk import Chunk
 from torchlogit.core.matrix.dense import share_memory
@@ -11,8 +14,8 @@ from torchlogit.core.matrix.placement import placed
 from torchlogit.core.matrix.rows import Rows
 from torchlogit.data.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.data.labels.labelled import LabelledData, row_index
-from torchlogit.data.labels.spool import spooled
 from torchlogit.data.sources.arrays import Array
+from torchlogit.runtime.files import in_temporary_folder
 
 
 def resident_on(data: LabelledData, device: torch.device) -> LabelledData:
@@ -39,7 +42,7 @@ def rows_of(
     chunks = (_chunk(data, piece, mask) for piece in pieces)
     views = isinstance(data.source, Array) and (masked or data.active is None)
     streamed, ranks = data.source.streamed, data.source.ranks
-    kept = spooled(chunks) if streamed and not views else list(chunks)
+    kept = _spooled(chunks) if streamed and not views else list(chunks)
     kept, room = placed(kept, device, data.outputs, mapped=streamed, frugal=data.frugal)
     room = room if device.type == "cpu" else min(ranks.gather(room))  # as all must plan alike
     return Rows(kept, encoder.width, device, ranks, streamed=streamed, room=room)
@@ -72,3 +75,22 @@ def _chunk(data: LabelledData, piece: Encoded, mask: np.ndarray | None) -> Chunk
         v if v is None else share_memory(v).to(home, non_blocking=True) for v in (weights, offsets)
     )
     return Chunk(piece.x, targets, weight, ids, offset)
+
+
+def _spooled(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """The same chunks, mapped from a nameless temporary file that vanishes with them."""
+    spans: list[slice] = []
+    with in_temporary_folder("the encoded rows"), tempfile.TemporaryFile() as file:
+
+        def write(tensor: Tensor) -> Tensor:
+            start = file.seek(file.tell() + -file.tell() % 64)
+            file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            spans.append(slice(start, file.tell()))
+            return tensor.to("meta")  # keeps the shape and dtype, and frees the memory
+
+        outlines = [chunk.moved(write) for chunk in chunks]
+        file.write(b"\0")
+        file.flush()
+        mapped = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
+    places = iter(spans)
+    return [c.moved(lambda t: mapped[next(places)].view(t.dtype).view(t.shape)) for c in outlines]

@@ -14,7 +14,7 @@ _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
 _DIFFERENT_INDICES = 12  # counts that are all different are unlikely among so many rows
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Known to be sound, and already on the model's device."""
 
     x: Tensor
@@ -23,23 +23,23 @@ class Batch(NamedTuple):
     offset: Tensor | None = None
 
     @classmethod
-    def of(cls, chunk: Chunk) -> "Batch":
+    def of(cls, chunk: Chunk) -> "Minibatch":
         return cls(chunk.x.tensor, chunk.targets, chunk.weights, chunk.offset)
 
-    def to(self, *_: object, **__: object) -> "Batch":
+    def to(self, *_: object, **__: object) -> "Minibatch":
         """Lightning moves a batch by this method, or else searches all through it for tensors."""
         return self
 
 
-def unpack(batch: object) -> Batch:
+def unpack(batch: object) -> Minibatch:
     """A user's batch as it came, for `checked_batch`."""
     sized = isinstance(batch, list | tuple) and len(batch) in _SIZES
     if not (isinstance(batch, list | tuple) and sized and isinstance(batch[1], Tensor)):
         raise DataError("Each batch must be (x, y), (x, y, weight) or (x, y, weight, offset).")
-    return Batch(*batch)
+    return Minibatch(*batch)
 
 
-def checked_batch(batch: Batch, family: Family, rows: int) -> Batch:
+def checked_batch(batch: Minibatch, family: Family, rows: int) -> Minibatch:
     """Return it with its targets in shape, and a weight of zero for each row that has no label."""
     x, y, weight, offset = batch
     if weight is not None:
@@ -59,7 +59,7 @@ def checked_batch(batch: Batch, family: Family, rows: int) -> Batch:
     y, labelled = read_targets(y, family.classes, row_of("A batch's y"), exclusive=family.exclusive)
     if labelled is not None:
         weight = labelled if weight is None else weight * labelled
-    return Batch(x, y, weight, offset)
+    return Minibatch(x, y, weight, offset)
 
 
 class IndexWatch:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchlogit.core.matrix.chunk import Chunk, join
 from torchlogit.core.matrix.rows import Rows
-from torchlogit.fitting.training.batch import Batch
+from torchlogit.fitting.training.batch import Minibatch
 from torchlogit.fitting.training.job import Validation
 
 _BUFFER_ENTRIES = 2**22  # shuffled at once: 16 MB in float32
@@ -56,7 +56,7 @@ class ShuffledBatches:
     def __len__(self) -> int:
         return self.buffers * self.steps
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Minibatch]:
         random = np.random.default_rng([self.seed, self.epoch, self.rows.ranks.rank])
         for buffer in self._buffers(random):
             if buffer is None:
@@ -66,12 +66,12 @@ class ShuffledBatches:
             order = torch.from_numpy(random.permutation(len(present))).to(present.device)
             yield from self._cut(buffer.take(present[order]))
 
-    def _cut(self, shuffled: Chunk) -> list[Batch]:
+    def _cut(self, shuffled: Chunk) -> list[Minibatch]:
         """Into nearly equal batches. All at once, while this code is still in the cache."""
         size, longer = divmod(len(shuffled), self.steps)
         starts = [step * size + min(step, longer) for step in range(self.steps + 1)]
         return [
-            Batch.of(shuffled.take(slice(start, stop))) if start < stop else self.empty
+            Minibatch.of(shuffled.take(slice(start, stop))) if start < stop else self.empty
             for start, stop in pairwise(starts)
         ]
 
@@ -97,11 +97,11 @@ class ValidationBatches:
     def __len__(self) -> int:
         return max(1, len(self.validation.rows.chunks))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Minibatch]:
         if not self.validation.rows.chunks:
             yield self.empty
         for chunk in self.validation.rows:
-            yield Batch.of(self._narrowed(chunk))
+            yield Minibatch.of(self._narrowed(chunk))
 
     def _narrowed(self, chunk: Chunk) -> Chunk:
         """The model has no weights for levels unseen in training, so their part is an offset."""
@@ -121,8 +121,8 @@ def _runs(chunk: Chunk) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(chunk), step))
 
 
-def _empty_batch(rows: Rows, width: int | None = None) -> Batch:
+def _empty_batch(rows: Rows, width: int | None = None) -> Minibatch:
     """For a rank with no rows left, which must still take the step. Another may know its form."""
     mine: list[Tensor] = [chunk.targets[:0].cpu().clone() for chunk in rows.chunks[:1]]
     targets = next(each for rank in rows.ranks.gather(mine) for each in rank)
-    return Batch(rows.zeros(0, width or rows.width), targets.to(rows.device))
+    return Minibatch(rows.zeros(0, width or rows.width), targets.to(rows.device))

@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, Optimizer
 from torchlogit.core.model import LogisticRegression, shifted
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.fitting.training import settings
-from torchlogit.fitting.training.batch import Batch, IndexWatch, checked_batch, unpack
+from torchlogit.fitting.training.batch import IndexWatch, Minibatch, checked_batch, unpack
 from torchlogit.fitting.training.full_batch import FullBatch
 from torchlogit.fitting.training.minibatches import Minibatches
 from torchlogit.fitting.training.own_batches import OwnBatches
@@ -160,7 +160,7 @@ class LogisticModule(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Probabilities, (rows, classes). A batch is x, or as for training."""
         parts = batch if isinstance(batch, list | tuple) else [batch]
-        named = dict(zip(Batch._fields, parts, strict=False))
+        named = dict(zip(Minibatch._fields, parts, strict=False))
         return self.model.family.probabilities(shifted(self(named["x"]), named.get("offset")))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -230,9 +230,9 @@ class LogisticModule(LightningModule):
     def _ranks(self) -> Ranks:
         return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
-    def _scored(self, batch: object) -> tuple[Tensor, Batch]:
+    def _scored(self, batch: object) -> tuple[Tensor, Minibatch]:
         """The logits, by `forward` as a subclass may have it, and the batch made sound."""
-        sound = batch if isinstance(batch, Batch) else unpack(batch)
+        sound = batch if isinstance(batch, Minibatch) else unpack(batch)
         # Under autocast the product is in half precision, which is too coarse for a loss.
         logits = self(sound.x).to(self.model.linear.weight.dtype)
         if sound is not batch:

@@ -1,11 +1,12 @@
 """A classifier as the tensors and plain values of a model file, and back."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from torchlogit.core import families
-from torchlogit.data.features import encoder
+from torchlogit.data.features.array_encoder import ArrayEncoder
+from torchlogit.data.features.protocol import Encoder
 from torchlogit.data.labels.spec import DataSpec
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -48,7 +49,7 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
             group, _, kind = name.partition(".")
             by_kind[group][kind] = tensors[name]
         rule = Rule(families.restore(model["rule"].pop(_FAMILY)), **model["rule"])
-        learnt = encoder.restore(model["encoder"])
+        learnt = _encoder_of(model["encoder"])
         parts = {
             "rule": rule,
             "encoder": learnt,
@@ -64,3 +65,11 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise model_file.damaged(path, error) from None
     return classifier
+
+
+def _encoder_of(state: dict[str, Any]) -> Encoder:
+    if state["kind"] == "table":
+        from torchlogit.data.features.table_encoder import TableEncoder  # which loads polars
+
+        return TableEncoder.restore(state)
+    return ArrayEncoder.restore(state)

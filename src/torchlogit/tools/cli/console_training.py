@@ -14,7 +14,7 @@ from torchlogit.tools.cli import display
 _QUICK_WORK = 3e7
 
 
-class InView:
+class ConsoleTraining:
     """Says how the columns were read, then trains with a progress bar and a checkpoint."""
 
     def __init__(self, checkpoint: Path) -> None:

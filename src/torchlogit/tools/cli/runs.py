@@ -20,7 +20,7 @@ from torchlogit.results.classifier.model_file import FILE_NAME
 from torchlogit.results.metrics.evaluation import Scored, without_nan
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
-from torchlogit.tools.cli.console_training import InView
+from torchlogit.tools.cli.console_training import ConsoleTraining
 from torchlogit.tools.cli.datasets import Reader
 from torchlogit.tools.cli.inputs import name_of, paths_of, resolved
 from torchlogit.tools.cli.resuming import has_finished, record_inputs
@@ -60,9 +60,9 @@ def train(
             record_inputs(folder, run, ranks, reader.checksum, resume=resume)
         data, test, scored_on = reader.datasets(run, ranks)
         folds = CrossValidation.of(data, run, run.cv) if run.cv else None
-        in_view = InView(folder.checkpoint)
+        console = ConsoleTraining(folder.checkpoint)
         classifier = fit_labelled(
-            data, run, in_view, held_out=scored_on == "holdout" or bool(folds)
+            data, run, console, held_out=scored_on == "holdout" or bool(folds)
         )
         scored = folds.pooled(classifier.rule) if folds else classifier.scored(test)
         if ranks.rank != 0:
@@ -74,7 +74,7 @@ def train(
         if run.split_by is not None and scored_on in ("holdout", "cross-validation"):
             results["split_by"] = data.role_columns["split_by"]
         if scored_on != "training":
-            in_view.loggers.log_scores("cv" if folds else "test", scored.numbers())
+            console.loggers.log_scores("cv" if folds else "test", scored.numbers())
         files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
         files.write(folder.work / "history.csv", _history_csv(classifier.history))
         if run.report:
@@ -82,9 +82,9 @@ def train(
 
             files.write(folder.work / REPORT, render(classifier, test, scored, results, notes))
         classifier.save(folder.work / FILE_NAME)
-        if in_view.chosen:
+        if console.chosen:
             record_inputs(
-                folder, Run.of(run.values() | in_view.chosen), ranks, reader.checksum, resume=False
+                folder, Run.of(run.values() | console.chosen), ranks, reader.checksum, resume=False
             )
         folder.publish(report=run.report)
     return Outcome(folder.path, classifier, scored, results)
