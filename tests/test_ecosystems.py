@@ -179,7 +179,7 @@ def test_a_selector_pairs_a_mixed_frames_columns_with_their_own_weights():
     from sklearn.feature_selection import SelectFromModel
 
     random = np.random.default_rng(0)
-    signal, groups = random.normal(size=300), random.choice(["u", "v"], 300)
+    signal, groups = random.normal(size=300), random.choice(list("abcdefghij"), 300)
     frame = pl.DataFrame({"g": groups, "signal": signal, "row": np.arange(300)})
     selector = SelectFromModel(LogisticClassifier(), max_features=1, threshold=-np.inf)
     selector.fit(frame, signal + random.normal(size=300) > 0)

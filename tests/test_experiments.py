@@ -128,7 +128,8 @@ def test_a_sweep_that_was_cut_short_goes_on(cli, monkeypatch):
 )
 def test_no_command_replaces_a_file_of_another_kind(cli, words):
     mixed_table().write_csv("rows.csv")
-    Path("other.csv").write_text("kept")
     torchlogit.fit("rows.csv", target="bought").save("model")
-    assert "exists, and is no" in cli(*words, "other.csv")[2]
-    assert Path("other.csv").read_text() == "kept"
+    for name in ("other.csv", "other", "other.safetensors"):
+        Path(name).write_text("kept")
+        assert "exists, and is no" in cli(*words, name)[2]
+        assert Path(name).read_text() == "kept"

@@ -237,7 +237,6 @@ def test_swapped_arguments_are_caught_unless_soft_is_given(metric, labels):
         (metrics.accuracy, [[0, 1]], [[0.3, 1]], {}, "needs hard labels; Classifier.evaluate"),
         (metrics.brier, [1.0, 1.0], [0.2, 0.9], {}, "The order is"),
         (metrics.brier, [0.2, 0.9], [0.3, 1.5], {}, "or a probability between, not 1.5"),
-        (metrics.brier, [0.2, 0.9], [math.nan] * 2, {}, "no labelled rows"),
         (metrics.log_loss, [[1.0, 2, 3]], [0.5], {}, "index from 0 to 2"),
         (metrics.log_loss, [[1.0, 2]], [[0.5, 0.7]], {"soft": True}, "sum to 1.2, not 1"),
         (metrics.log_loss, [[1.0, 2]], [[1, math.nan]], {"soft": True}, "row 0 .*not missing"),

@@ -388,3 +388,7 @@ def test_row_numbers_are_not_taken_for_weights():
             counted.training_step((rows, labels, numbers.float()))
             indexed.training_step((rows, labels, numbers))
     assert numbers[-1] == 11
+    with pytest.raises(torchlogit.DataError, match="as row numbers are"):  # drawn with replacement
+        LogisticModule(3).training_step(
+            (rows.repeat(8, 1), labels.repeat(8), torch.arange(32) // 2)
+        )

@@ -420,10 +420,11 @@ def test_a_layer_that_puts_the_tokens_first_is_pooled_over_them(tokens):
 
 
 def test_a_convolution_and_its_activation_are_pooled_over_their_places():
-    network, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU()), torch.randn(8, 2, 6)
+    layers = nn.Conv1d(2, 4, 3), nn.ReLU(), nn.ConstantPad1d(2, 1.0), nn.GLU(1), nn.Linear(8, 2)
+    network, x = nn.Sequential(*layers), torch.randn(8, 2, 6)
     features, _ = torchlogit.extract(network, [x], layers="*", pool="mean")
-    assert features["0", "mean"].allclose(network[0](x).mean(2))
-    assert features["1", "mean"].allclose(network(x).mean(2))
+    for at, axis in enumerate([2, 2, 2, 2, 1]):
+        assert features[str(at), "mean"].allclose(network[: at + 1](x).mean(axis))
 
 
 def test_a_compiled_network_that_has_run_can_be_tapped():
@@ -434,5 +435,6 @@ def test_a_compiled_network_that_has_run_can_be_tapped():
     compiled = torch.compile(network, backend="eager")
     with torch.no_grad():
         compiled(x)
-    features, _ = torchlogit.extract(compiled, [x], layers="_orig_mod.1")
-    assert features["_orig_mod.1", None].allclose(network[:2](x))
+    for name in ("1", "_orig_mod.1"):
+        features, _ = torchlogit.extract(compiled, [x], layers=name)
+        assert features[name, None].allclose(network[:2](x))

@@ -258,3 +258,38 @@ def test_the_spellings_of_yes_are_one_label():
             == expected.evaluate("rows.csv")["auroc"]
         )
     assert metrics.accuracy(words, np.where(DATA["y"], "yes", "no")) == 1
+
+
+@pytest.mark.parametrize("right", ["flag / dose", "dose:flag"])
+def test_a_flag_keeps_both_slopes_where_no_other_term_has_one(right):
+    fitted = [
+        torchlogit.fit(
+            DATA.assign(flag=np.where(DATA["flag"], *words)),
+            formula=f"y ~ {right}",
+            weight_decay=decay,
+        )
+        for words, decay in ((("yes", "no"), 1e-9), (("yes", "no"), 0))
+    ]
+    data = DATA.assign(flag=DATA["flag"] > 0)
+    assert fitted[0].predict_proba(data) == approx(fitted[1].predict_proba(data), abs=1e-5)
+
+
+def test_masks_gaps_and_marks_in_text_are_no_label_to_anyone():
+    x, y = problem(60)
+    expected = torchlogit.fit(x[1:], y[1:])
+    scores = expected.logits(x)
+    masked = np.ma.array(y, mask=np.arange(60) == 0)
+    for labels in (masked, [None, *y[1:]], pd.array([None, *(y[1:] > 0)], "boolean")):
+        assert metrics.auroc(scores, labels) == metrics.auroc(scores[1:], y[1:])
+        assert metrics.evaluate(scores, labels)["rows"] == 59
+        assert torchlogit.fit_many(x, labels)[0].weight == approx(expected.weight, abs=1e-4)
+    assert torchlogit.fit(x, ["-100", *y[1:].astype(str)]).weight == approx(expected.weight)
+    assert np.isnan(AUROC()(scores, torch.full((60,), -100)))
+
+
+def test_one_hot_decisions_are_classes_and_token_labels_must_match_their_logits():
+    decided, actual = np.eye(3)[[0, 1, 2, 0]], np.eye(3)[[0, 1, 2, 1]]
+    assert metrics.accuracy(decided, actual) == 3 / 4
+    assert metrics.accuracy(decided, actual, soft=False) == 10 / 12
+    with pytest.raises(torchlogit.DataError, match=r"y must begin with the shape \(4, 5\)"):
+        metrics.evaluate(torch.zeros(4, 5, 3), torch.zeros(5, 4))

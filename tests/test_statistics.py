@@ -113,14 +113,16 @@ def test_episodes_that_are_all_perfect_have_an_interval():
 
 def test_a_handful_of_whole_numbers_is_named_where_there_are_tests():
     rows = DATA.assign(race=np.arange(500) % 3 + 1, visits=np.arange(500) % 4)
-    with pytest.warns(DataWarning, match='"race", "visits" has only a few whole values') as notes:
+    with pytest.warns(DataWarning, match='a few whole values in "race", "visits"') as notes:
         fit("y ~ race + visits + x", rows)
     assert len(notes) == 1
     fit("y ~ C(race) + poly(visits, 2)", rows)
     fit("y ~ race", rows, weight_decay=0.1)
 
 
-@pytest.mark.parametrize("right", ["x + x^2", "x**2", "x:x", "log(z) * log(z)", "I(x^2)"])
+@pytest.mark.parametrize(
+    "right", ["x + x^2", "x**2", "x:x", "log(z) * log(z)", "I(x^2)", "(x - 1)^2", "x:z:x", "x^0.5"]
+)
 def test_a_square_in_a_formula_is_refused_with_the_way_to_write_it(right):
     with pytest.raises(ConfigError, match=r"poly\("):
         fit(f"y ~ {right}")
@@ -205,3 +207,24 @@ def test_a_temperature_scales_with_the_logits():
     assert torchlogit.calibrate(1e6 * logits, y).temperature == approx(
         1e6 * torchlogit.calibrate(logits, y).temperature
     )
+
+
+def test_a_tie_does_not_make_whole_weights_counts():
+    y, weights = np.r_[0.5, DATA["y"][1:]], 2 * np.arange(500, 1000)
+    assert not torchlogit.fit(
+        DATA[["x"]].to_numpy(), y, sample_weight=weights, weight_decay=0
+    ).standard_errors
+
+
+def test_rows_of_no_weight_do_not_narrow_an_interval():
+    y, weights = np.arange(600) % 2, 1.5 * (np.arange(600) < 6)
+    found = metrics.evaluate(4.0 * y - 2, y, sample_weight=weights, intervals=True)
+    assert found["intervals"]["accuracy"] == approx([0.025 ** (1 / 6), 1])
+
+
+@pytest.mark.filterwarnings("ignore:Collinear columns")
+def test_anova_leaves_out_what_turns_on_a_levels_name():
+    rows = DATA.assign(within=DATA["a"] + DATA["b"])
+    assert fit("y ~ a + within", rows).anova()["p"].is_nan().to_list() == [True, False]
+    one, other = (fit("y ~ poly(x, 2) + a + x:a", reference={"a": each}).anova() for each in "pq")
+    assert one["statistic"].to_list() == approx(other["statistic"].to_list())

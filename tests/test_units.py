@@ -126,6 +126,8 @@ def test_a_clusters_own_effect_has_no_clustered_error():
         tables = fitted.summary()[1:], fitted.margins(rows), fitted.anova()
     for table in tables:
         assert table["p"].is_nan().to_list() == [False] + [True] * (len(table) - 1)
+    with pytest.warns(InferenceWarning, match="600 rows cannot be estimated"):
+        assert fitted.predict_interval(rows)["low"].is_nan().all()
 
 
 def test_a_token_probe_keeps_each_text_on_one_side():

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
+import xlsxwriter
 
 import torchlogit
 from torchlogit import DataError, DataWarning, OptionWarning
@@ -70,6 +71,8 @@ DAYS = [datetime.date(2024, 1, 1) + datetime.timedelta(2 * at) for at in range(6
     ("cells", "message"),
     [
         ([1.5, *["#NAME?"] * 59], r'row 3, column "v": #NAME\? is an error'),
+        ([datetime.time(1, 30), 1.5, 3] * 20, 'row 2, column "v": 01:30:00 is a time'),
+        ([DAYS[20], 45292, DAYS[21]] * 20, 'row 3, column "v": 45292.* is a number'),
         ([1.5, "=A2*2", 2.5] * 20, 'row 3, column "v" has a formula with no saved value'),
         (
             [d.replace(day=d.month, month=d.day) if d.day <= 12 else f"{d:%d/%m/%Y}" for d in DAYS],
@@ -131,7 +134,17 @@ def test_codes_and_multiple_answers_are_not_taken_for_decimals():
     assert len(torchlogit.fit(codes, target="y").feature_names) == 3
     with pytest.raises(DataError, match='"1,3" may be two answers'):
         torchlogit.fit(csv_of(["1", "1,3", "2", "2,3"] * 15), target="y")
-    assert torchlogit.fit(csv_of(["1", "1,5", "2", "2,5"] * 15), target="y").feature_names == ["v"]
+    for decimals in (["1", "1,5", "2", "2,5"], ["1", "1,3", "1,7", "2"]):
+        assert torchlogit.fit(csv_of(decimals * 15), target="y").feature_names == ["v"]
+
+
+def test_the_zeros_that_xlsxwriter_saves_for_formulas_are_no_values():
+    with xlsxwriter.Workbook("rows.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, row in enumerate([[1.125, "y"], *zip([1.5, "=A2*2", 2.5] * 20, Y, strict=True)]):
+            sheet.write_row(at, 0, row)
+    with pytest.raises(DataError, match='row 3, column "1.125" has a formula with no saved value'):
+        torchlogit.fit("rows.xlsx", target="y")
 
 
 def test_json_may_have_nested_objects_and_lists_of_numbers_as_labels():

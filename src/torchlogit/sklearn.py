@@ -43,7 +43,7 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
 
     A data frame with columns that are not numbers is encoded as `torchlogit.fit` would, and `text`
     names those that hold sentences. scikit-learn pairs `coef_` with the columns, so there is one
-    only if each column gives one feature. Otherwise `feature_importances_` has a size for each.
+    only if each column gives one feature. Otherwise `feature_importances_` has each one's effect.
 
     The fitted `torchlogit.Classifier` is `classifier_`; its labels are indices into `classes_`.
     """
@@ -121,7 +121,8 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         if owners == list(range(X.shape[1])):
             self.coef_ = coef
         else:
-            self.feature_importances_ = np.bincount(owners, np.abs(coef).sum(0), X.shape[1])
+            variances = np.square(coef * self.classifier_.feature_deviations.numpy()).sum(0)
+            self.feature_importances_ = np.sqrt(np.bincount(owners, variances, X.shape[1]))
         self.n_iter_ = np.array([len(self.classifier_.history)])
         return self
 
@@ -146,6 +147,12 @@ class LogisticClassifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):
         if logits.ndim == 1:
             return special.log_expit(np.stack([-logits, logits], 1))
         return special.log_softmax(logits, 1)
+
+    def sparsify(self) -> "LogisticClassifier":
+        return self if hasattr(self, "feature_importances_") else super().sparsify()
+
+    def densify(self) -> "LogisticClassifier":
+        return self if hasattr(self, "feature_importances_") else super().densify()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -64,15 +64,21 @@ def uncertainty_of(
     found["clusters"] = count_units(clusters[data.index])
     lost = (errors["cluster"].isnan() & ~errors["robust"].isnan()).any(0)
     names = chosen(["Intercept", *prepared.encoder.names], bias_first(lost))
-    return Uncertainty(errors, found, _cluster_caveat(int(found["clusters"]), names), spread)
+    unfree = survey and found["clusters"] <= found["parameters"]
+    caveat = _cluster_caveat(int(found["clusters"]), names, unfree=unfree)
+    return Uncertainty(errors, found, caveat, spread)
 
 
-def _cluster_caveat(clusters: int, lost: list[object]) -> str | None:
+def _cluster_caveat(clusters: int, lost: list[object], *, unfree: bool) -> str | None:
     """`lost` names the coefficients that have no clustered error."""
     sentences = []
     if clusters < FEW_UNITS:
         sentences.append(
             f"With only {count(clusters, 'cluster')}, the clustered tests may be too confident."
+        )
+    if unfree:
+        sentences.append(
+            "A survey's tests need more clusters than coefficients, so there are none."
         )
     if lost:
         sentences.append(

@@ -128,15 +128,12 @@ def _node(tree: Any, depth: int) -> _Node:
         power = getattr(tree.args[1], "token", "")
         if power not in map(str, range(1, limits.INTERACTION_FACTORS + 1)):
             raise ConfigError(
-                f"A power in a formula must be from 1 to {limits.INTERACTION_FACTORS}."
+                f"A power in a formula crosses terms, and must be from 1 to "
+                f"{limits.INTERACTION_FACTORS}. For a column's power, write poly(x, 2) or sqrt(x)."
             )
-        base = _node(tree.args[0], depth + 1)
-        _refuse_power(base, base, power)
-        return _Node(power, (base,))
+        return _Node(power, (_node(tree.args[0], depth + 1),))
     if symbol in (":", "*", "/"):
-        first, second = (_node(each, depth + 1) for each in tree.args)
-        _refuse_power(first, second, "2")
-        return _Node(symbol, (first, second))
+        return _Node(symbol, tuple(_node(each, depth + 1) for each in tree.args))
     if symbol is not None:
         raise ConfigError(f"A formula cannot have the operator {quote(symbol)} there.")
     if tree.kind.value == "name":
@@ -150,12 +147,16 @@ def _node(tree: Any, depth: int) -> _Node:
     return _Node(tree.token)
 
 
-def _refuse_power(first: _Node, second: _Node, power: str) -> None:
-    """R takes a column crossed with itself for that column, which nobody means."""
-    if isinstance(factor := first.what, Factor) and factor == second.what and power != "1":
+def _refuse_power(node: _Node, first: _Products, second: _Products, power: str) -> None:
+    """R takes a term crossed with itself for that term, which nobody means."""
+    terms = [[key for key in each if key] for each in (first, second)]
+    # A dot may happen to stand for one column.
+    if power == "1" or [*map(len, terms)] != [1, 1] or Formula([], [("+", node)]).has_dot:
+        return
+    if shared := sorted(factor.name for factor in terms[0][0] & terms[1][0]):
         raise ConfigError(
-            f"A formula has no arithmetic, so {quote(factor.name)} cannot be raised to a power or "
-            f"multiplied by itself. Write poly({printable(factor.name)}, {power})."
+            f"A formula has no arithmetic, so {quote(shared[0])} cannot be raised to a power or "
+            f"multiplied by itself. Write poly({printable(shared[0])}, {power})."
         )
 
 
@@ -188,6 +189,7 @@ class _Expansion:
             return _products([()] if node.what == "1" else [])
         first = self._of(node.operands[0])
         if node.what.isdigit():
+            _refuse_power(node, first, first, node.what)
             power = first
             for _ in range(int(node.what) - 1):
                 power = first | _crossed(power, first)
@@ -195,6 +197,7 @@ class _Expansion:
         second = self._of(node.operands[1])
         if node.what == "/":  # the second within each combination of the first
             return first | _crossed(_products([tuple(chain(*first.values()))]), second)
+        _refuse_power(node, first, second, "2")
         crossed = _crossed(first, second)
         return crossed if node.what == ":" else first | second | crossed
 

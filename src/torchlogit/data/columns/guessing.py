@@ -36,6 +36,7 @@ _ID_DISTINCT_SHARE = 0.95  # leaves room for a few repeated rows
 _ROWS_PER_ID = 30  # with so many, an id is a category like any other, such as a shop
 _ANSWERS = 2  # a column such as has_id has no more values than this
 _HANDFUL = 6  # values; a column of more is likelier a count than a code
+_HALF = 5  # after a decimal comma
 _TWO_ANSWERS = re.compile(r"([1-9]),([1-9])")
 _COMPACT_DATES = (1900_01_01, 2100_12_31)
 _DATE_NAME = re.compile(r"(?i)(^|[\s_.-])(date|day|dob|dt|datum|born)($|[\s_.-])|date$|ymd|yyyy")
@@ -135,13 +136,19 @@ class Guesser:
         return nameless and _ROWS_PER_TYPO * self.profile.rows <= self.table_rows
 
     def _refuse_multiple_answers(self) -> None:
-        """In a survey, 1,3 means the first answer and the third. Halves are likelier decimals."""
+        """In a survey, 1,3 means the first answer and the third. Halves are likelier decimals.
+
+        So are cells whose second part is far beyond any answer that stands alone.
+        """
         forms = self.profile.forms
         marked = [form for traits, form in forms.items() if traits.is_marked]
         pairs = [_TWO_ANSWERS.fullmatch(str(value)) for form in marked for value in form.values]
         if self.read.decimal or not all(pair and pair[1] < pair[2] for pair in pairs):
             return
-        if any(pair and pair[2] != "5" for pair in pairs) and len(marked) < len(forms):
+        seconds = {int(pair[2]) for pair in pairs if pair}
+        alone = [v for traits, form in forms.items() if not traits.is_marked for v in form.values]
+        last_answer = 1 + max((int(str(v)) for v in alone if str(v).isdecimal()), default=-1)
+        if seconds - {_HALF} and max(seconds) <= last_answer:
             raise DataError(
                 f"{min(form.first for form in marked)} may be two answers, or have a decimal "
                 'comma. List the column in categorical, or set read.decimal to ",".'

@@ -148,7 +148,7 @@ def _by_type(cells: pl.Series) -> ColumnProfile | None:
         return ColumnProfile()
     if isinstance(dtype, _CATEGORIES):
         return ColumnProfile(declared=frozenset({"category"}))
-    if isinstance(getattr(dtype, "inner", dtype), _NESTED):
+    if isinstance(dtype, _NESTED) or isinstance(getattr(dtype, "inner", None), _NESTED + _LISTS):
         return ColumnProfile(declared=frozenset({"unused"}))
     if not isinstance(dtype, _LISTS):
         return None

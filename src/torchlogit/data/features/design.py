@@ -118,7 +118,7 @@ class Design:
         for product, own in self.parts.items():
             parts = [factors[factor] for factor in own]
             if not _is_free(product, self.options):
-                parts = [Flag.of(each) if isinstance(each, Category) else each for each in parts]
+                parts = [self._as_flag(*pair, product) for pair in zip(parts, product, strict=True)]
             if len(parts) > 1:
                 terms.append(self._interaction(product, parts, spanned))
                 continue
@@ -135,6 +135,11 @@ class Design:
             terms.append(term)
         check_exempt(terms, self.options)
         return terms
+
+    def _as_flag(self, part: Term, factor: Factor, product: Product) -> Term:
+        """An interaction needs both answers, unless the model has it without this factor too."""
+        has_rest = len(product) == 1 or frozenset(product) - {factor} in self._present
+        return Flag.of(part) if has_rest and isinstance(part, Category) else part
 
     def _interaction(self, product: Product, parts: list[Term], spanned: "_Spanned") -> Interaction:
         _check_width(_name(product), parts)

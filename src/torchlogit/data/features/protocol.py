@@ -50,7 +50,7 @@ class Encoder(Protocol):
     def term_names(self) -> list[str]: ...
 
     def containers(self) -> list[list[int]]:
-        """Return for each term the indices of the interactions that have all its factors."""
+        """Return for each term the indices of the interactions that contain it, or its columns."""
 
     def owners(self) -> Tensor:
         """For each column of a scoring matrix, the index of its term."""

@@ -218,8 +218,8 @@ def _report_codes(numbers: list[Guesser], table: str) -> None:
     if names := [each.name for each in numbers if each.may_be_codes()]:
         warn(
             DataWarning,
-            f"{table}: {listing(names)} has only a few whole values, and is fitted as a number "
-            "with one slope. If they are codes, list the column in categorical.",
+            f"{table}: there are only a few whole values in {listing(names)}. Each column gets one "
+            "slope, so list any that holds codes in categorical.",
         )
 
 

@@ -132,7 +132,11 @@ class TableEncoder:
     def containers(self) -> list[list[int]]:
         names = [{factor.name for factor in factors_of(term)} for term in self.terms]
         products = [at for at, own in enumerate(names) if len(own) > 1]
-        return [[at for at in products if own < names[at]] for own in names]
+        columns = [set(term.columns) for term in self.terms]
+        return [
+            [at for at in products if own < names[at] or read < columns[at]]
+            for own, read in zip(names, columns, strict=True)
+        ]
 
     def owners(self) -> Tensor:
         features = np.repeat(np.arange(len(self.terms)), [term.width for term in self.terms])

@@ -72,6 +72,15 @@ def of_vector(array: np.ndarray, rules: LabelRules, where: str) -> LabelColumn:
 def of_values(column: Coded, rules: LabelRules, where: str, *, typed: bool) -> LabelColumn:
     """Read labels that have been renamed. If any is text, all are."""
     if any(isinstance(value, str) for value in column.values):
+        keys = [key(value) for value in column.values]
+        negative = {each for each in keys if each and each.startswith("-")}
+        if rules.allow_no_label and negative == {str(NO_LABEL)}:
+            column = column.recoded(
+                [
+                    None if k == str(NO_LABEL) else v
+                    for k, v in zip(keys, column.values, strict=True)
+                ]
+            )
         column = labels.from_text(
             column.as_text(), where, rules.case_sensitive, typed, rules.classes
         )
@@ -103,6 +112,15 @@ def distinct_numbers(column: Coded) -> np.ndarray | None:
     if not all(value is None or isinstance(value, Real) for value in column.values):
         return None
     return np.array([math.nan if value is None else value for value in column.values], float)
+
+
+def as_numbers(array: np.ndarray) -> np.ndarray | None:
+    """Return an array of numbers as it is, and one of objects with NaN for gaps. None for text."""
+    if array.dtype.kind != "O":
+        return array if array.dtype.kind in "biuf" else None
+    column = Coded.of(array.ravel())
+    values = distinct_numbers(column)
+    return None if values is None else values[column.codes].reshape(array.shape)
 
 
 def without_marks(values: np.ndarray) -> np.ndarray:

@@ -11,8 +11,9 @@ from torchlogit import limits
 from torchlogit.core.families import NO_LABEL
 from torchlogit.core.matrix.dense import share_memory
 from torchlogit.core.objective.batch import is_shared, of_fits
+from torchlogit.data.labels.label_columns import as_numbers
 from torchlogit.data.labels.outcomes import Place, are_probabilities, check_weights, read_targets
-from torchlogit.data.sources.arrays import as_array_source, as_vector
+from torchlogit.data.sources.arrays import as_array_source, as_vector, declared_order
 from torchlogit.errors import DataError
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -103,15 +104,18 @@ def read_features(x: object) -> Tensor:
             "x must be (fits, rows, features), or (rows, features) if the fits share it, but its "
             f"shape is {tuple(values.shape)}."
         )
+    if isinstance(values, Tensor) and 0 in values.stride():  # which flattening would write out
+        check_size("The fits, rows and features of an expanded x", *values.shape)
     matrix = as_array_source(values.reshape(-1, values.shape[-1])).x
     return matrix.values.reshape(values.shape)
 
 
 def per_row(values: object, name: str, features: Tensor) -> Tensor:
     """(fits, rows), with one fit if they share it."""
-    array, rows = as_vector(values, name), features.shape[-2]
-    if array.dtype.kind not in "biuf":
-        raise DataError(f"{name} must hold numbers. Give labels as class indices.")
+    array, rows = as_numbers(as_vector(values, name)), features.shape[-2]
+    order = declared_order(values) or []
+    if array is None or order != sorted(order):
+        raise DataError(f"{name} must hold numbers. Give labels as class indices, such as codes.")
     if array.ndim not in (1, 2) or array.shape[-1] != rows:
         raise DataError(
             f"{name} must be (fits, rows) or (rows,), with the {rows:,} rows of x, but its shape "

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.core.families import NO_LABEL
+from torchlogit.core.families import EVEN, NO_LABEL
 from torchlogit.errors import DataError, DataWarning, warn
 
 Numbers = TypeVar("Numbers", Tensor, np.ndarray)
@@ -25,6 +25,7 @@ WHICH_WEIGHTS = (
     "differs greatly. Pass survey=False for counts, or survey=True."
 )
 _SUM_ROUNDING = 0.02  # how far from 1 a row of probabilities may sum, when written to two decimals
+_PROPORTIONS = 0.25  # of the labels, that must be fractions
 _COUNT_ROUNDING = 1e-6  # of a weight: a share in float32, times its trials, misses a count by less
 
 
@@ -120,7 +121,9 @@ def weighting_of(weights: Tensor | None, targets: Tensor, survey: bool | None) -
         return "survey"
     if (weights <= 1).all():
         return "counts"
-    if targets.ndim == 1 and not is_whole(targets):  # proportions, perhaps beside their trials
+    # Proportions may have their trials for weights. A few ties among other labels do not show that.
+    fractions = (targets > 0) & (targets < 1) & (targets != EVEN)
+    if targets.ndim == 1 and fractions.double().mean() >= _PROPORTIONS:
         successes = targets * weights
         if ((successes - successes.round()).abs() <= _COUNT_ROUNDING * weights).all():
             return "counts"

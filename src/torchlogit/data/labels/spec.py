@@ -130,7 +130,10 @@ class DataSpec:
             )
         values = read_unlabelled(source, found)
         parts = [part for role in roles if (part := values.numbers(role)) is not None]
-        return np.nan_to_num(np.prod(parts, 0)) if parts else None
+        weights = np.nan_to_num(np.prod(parts, 0)) if parts else None
+        if weights is not None and not weights.any():
+            raise DataError(f"{source.name}: every row has zero weight.")
+        return weights
 
     def labelled(
         self,

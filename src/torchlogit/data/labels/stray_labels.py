@@ -45,8 +45,8 @@ def check(columns: Columns, active: np.ndarray | None) -> None:
         raise DataError(
             f"{_place(columns, column, stray[0], active)}: the label {quote(stray[0])} has only "
             f"{count(sizes[stray[0]], 'row')}, beside {listing(others, _MOST_NAMED)}. If that is a "
-            "total, a header or a mistake, remove the row or use relabel. If it is a class, name "
-            "every class in classes."
+            "total, a header or a mistake, remove the row, or use read.skip or relabel. If it is "
+            "a class, name every class in classes."
         )
     if rare:
         rows = count(max(sizes[label] for label in rare), "row")

@@ -88,6 +88,8 @@ def is_frame(data: object) -> bool:
 def _open_file(
     file: DataFile, read: ReadOptions, wanted: Sequence[str], optional: Sequence[str], ranks: Ranks
 ) -> "Array | Table":
+    if file.format in ("libsvm", "json lines"):  # which have no header to skip to
+        read = replace(read, skip=None)
     if file.format == "npy":
         return as_array_source(load_array(file.path), file.name)
     if file.format == "npz":

@@ -12,9 +12,10 @@ from torchlogit.errors import DataError
 _CELL = rb'<c r="([A-Z]{1,3})([0-9]{1,8})"'
 _FILLED = re.compile(_CELL + rb"[^>/]*>\s*<(?!/c)")
 # The empty result of a formula that did run is marked as a string.
-_UNSAVED = re.compile(
-    _CELL + rb'(?![^>]*t="str")[^>]*>\s*<f[^>]*(?:/>|>[^<]*</f>)\s*(?:<v\s*/>|<v></v>)?\s*</c>'
+_FORMULA = re.compile(
+    _CELL + rb'(?![^>]*t="str")[^>]*>\s*<f[^>]*(?:/>|>[^<]*</f>)\s*(?:<v\s*/>|<v>([^<]*)</v>)?'
 )
+_NEVER_RAN = b'fullCalcOnLoad="1"'  # as XlsxWriter notes, which saves 0 for each formula
 _EXTENT = re.compile(rb'<dimension ref="[A-Z0-9]+:([A-Z]{1,3})([0-9]{1,8})"')
 _EXTENT_BYTES = 4096  # it comes at the start of a sheet
 _LETTERS = 26
@@ -43,15 +44,21 @@ def check_size(file: DataFile) -> None:
 
 def unsaved_formulas(file: DataFile, sheet: str) -> dict[int, list[int]]:
     """Return by column the rows whose formulas have no value, as a script leaves them. From 1."""
-    found: dict[int, list[int]] = {}
     if not zipfile.is_zipfile(file.path):
-        return found
+        return {}
     with zipfile.ZipFile(file.path) as archive:
-        member = _member_of(archive, sheet)
-        text = archive.read(member) if member else b""
-    for letters, row in _UNSAVED.findall(text) if b"<f" in text else ():
-        found.setdefault(_column_number(letters), []).append(int(row))
-    return found
+        if (member := _member_of(archive, sheet)) is None:
+            return {}
+        text, never_ran = archive.read(member), _NEVER_RAN in archive.read(_BOOK)
+    by_column: dict[int, dict[int, bytes]] = {}
+    for letters, row, value in _FORMULA.findall(text) if b"<f" in text else ():
+        by_column.setdefault(_column_number(letters), {})[int(row)] = value
+    return {
+        column: [*values]
+        if never_ran and {*values.values()} == {b"0"}
+        else [row for row, value in values.items() if not value]
+        for column, values in by_column.items()
+    }
 
 
 def _member_of(archive: zipfile.ZipFile, sheet: str) -> str | None:

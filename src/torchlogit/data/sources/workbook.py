@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +36,12 @@ Area: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # its first and last 
 
 _DATE_IN_NUMBERS = re.compile(r"\s*[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{2}")
 _MONTHS = 12
+_NEARLY_ALL = 0.8  # of the dates; by chance, two in five are on a day that could be a month
+_KINDS: dict[type, str] = {
+    **dict.fromkeys((int, float), "a number"),
+    **dict.fromkeys((datetime.date, datetime.datetime), "a date"),
+    **dict.fromkeys((datetime.time, datetime.timedelta), "a time"),
+}
 _DAY_ZERO = datetime.datetime(1899, 12, 31)
 _FAULTS = (*UNPACKING_FAULTS, UnicodeError, SyntaxError, OverflowError, CalamineError)
 
@@ -146,7 +153,13 @@ def _sheet(book: CalamineWorkbook, name: str, read: ReadOptions, wanted: Sequenc
     _fill(rows, [(a, (b[0], a[1])) for a, b in merged])  # only downward, until the header is known
     kept = ((line, row) for line, row in enumerate(rows, 1) if line not in skipped)
     records = [
-        (line, [_text(cell, read) or "" for cell in row[first:]])
+        (
+            line,
+            [
+                f"{cell:.15g}" if type(cell) is float else _text(cell, read) or ""
+                for cell in row[first:]
+            ],
+        )
         for line, row in itertools.islice(kept, header.HEADER_LINES)
     ]
     records = [(line, cells) for line, cells in records if not header.is_blank(cells)]
@@ -203,10 +216,18 @@ def _fault(cells: Sequence[Cell], read: ReadOptions) -> tuple[int, str] | None:
     missing = MISSING | {fold(mark) for mark in read.missing or ()}
     days = [cell.day for cell in cells if isinstance(cell, datetime.date)]
     # A program that expects the month first makes dates only of the texts that it can so misread.
-    all_swappable = bool(days) and max(days) <= _MONTHS
+    all_swappable = sum(day <= _MONTHS for day in days) > _NEARLY_ALL * len(days)
+    has_times = any(isinstance(cell, datetime.time) for cell in cells)
+    kinds = [_KINDS.get(type(_as_duration(cell) if has_times else cell)) for cell in cells]
+    usual = next(iter(Counter(filter(None, kinds)).most_common()), (None,))[0]
     for at, cell in enumerate(cells):
         if isinstance(cell, CellError) and fold(cell.value) not in missing:
             return at, f"{cell.value} is an error. Correct it, or add it to read.missing."
+        if kinds[at] not in (None, usual):
+            return (
+                at,
+                f"{cell} is {kinds[at]}, where the usual cell is {usual}. Give them one format.",
+            )
         if all_swappable and isinstance(cell, str) and _DATE_IN_NUMBERS.match(cell):
             return at, (
                 f"{quote(cell)} is text, among dates that may have had their days and months "

@@ -11,7 +11,9 @@ from torchlogit.data.labels.outcomes import check_offsets, check_weights, read_t
 from torchlogit.errors import DataError
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
-_DIFFERENT_INDICES = 12  # counts that are all different are unlikely among so many rows
+_WATCHED_ROWS = 64
+_DIFFERENT_INDICES = 12  # counts seldom have so many values among a few rows
+_DIFFERENT_SHARE = 0.4  # of the rows; a sampler that balances two classes leaves about half
 
 
 class Minibatch(NamedTuple):
@@ -36,6 +38,8 @@ def unpack(batch: object) -> Minibatch:
     sized = isinstance(batch, list | tuple) and len(batch) in _SIZES
     if not (isinstance(batch, list | tuple) and sized and isinstance(batch[1], Tensor)):
         raise DataError("Each batch must be (x, y), (x, y, weight) or (x, y, weight, offset).")
+    if not all(isinstance(part, Tensor | None) for part in batch[2:]):
+        raise DataError("A batch's third and fourth parts must be tensors of weights and offsets.")
     return Minibatch(*batch)
 
 
@@ -63,21 +67,18 @@ def checked_batch(batch: Minibatch, family: Family, rows: int) -> Minibatch:
 
 
 class IndexWatch:
-    """Tells the row numbers of (x, y, index) from whole weights, which soon repeat a value."""
+    """Tells the row numbers of (x, y, index) from counts, most of which repeat a value."""
 
     def __init__(self) -> None:
-        self.seen: set[int] | None = set()  # None once a value has come twice
+        self.seen: list[int] = []
 
     def check(self, third: Tensor | None) -> None:
-        if self.seen is None or third is None or third.is_floating_point():
+        if third is None or third.is_floating_point() or len(self.seen) >= _WATCHED_ROWS:
             return
-        values = third.flatten().tolist()
-        if len(self.seen.union(values)) < len(self.seen) + len(values):
-            self.seen = None
-            return
-        self.seen.update(values)
-        if len(self.seen) >= _DIFFERENT_INDICES:
+        self.seen += third.flatten()[: _WATCHED_ROWS - len(self.seen)].tolist()
+        if len(set(self.seen)) >= max(_DIFFERENT_INDICES, _DIFFERENT_SHARE * len(self.seen)):
+            self.seen.clear()  # so that another try is refused too
             raise DataError(
-                "A batch's third part is its weights, but these are integers that never repeat, as "
+                "A batch's third part is its weights, but these are integers of many values, as "
                 "row numbers are. Leave them out or, if they are weights, make them floats."
             )

@@ -21,7 +21,7 @@ class EarlyStopping(Callback):
 
     def __init__(self, patience: int = 10) -> None:
         self.patience = checked("patience", checks.integer(1), patience)
-        self._run: tuple[int, int] | None = None  # the trainer and module that the state is of
+        self._has_run = False
         self._forget()
 
     def _forget(self) -> None:
@@ -34,12 +34,11 @@ class EarlyStopping(Callback):
         return self.waited >= self.patience
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Start afresh, unless this is the same fit going on. A checkpoint is loaded afterwards."""
+        """Start each fit afresh, as its rows may be others. A checkpoint is loaded afterwards."""
         if stage == "fit":
-            run = id(trainer), id(pl_module)
-            if self._run is not None and (run != self._run or not trainer.current_epoch):
+            if self._has_run:
                 self._forget()
-            self._run = run
+            self._has_run = True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, LogisticModule):

@@ -9,7 +9,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import bias_first, feature_part, with_bias
+from torchlogit.core.objective.coordinates import bias_first, bias_part, feature_part, with_bias
 from torchlogit.data.features.protocol import scoring_rows
 from torchlogit.data.sources.cells import find
 from torchlogit.data.sources.protocol import Source
@@ -25,7 +25,7 @@ from torchlogit.errors import (
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.results.classifier.contrasts import contrasts
-from torchlogit.results.inference.estimates import Estimates, are_estimable
+from torchlogit.results.inference.estimates import Estimates, are_estimable, stands_in
 from torchlogit.results.inference.summary import coefficient_table, tails
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.results.metrics.inputs import chosen
@@ -114,7 +114,8 @@ class Analysis:
         ):
             own, without = owners == at, torch.isin(owners, owners.new_tensor(wider))
             freedom, *test = estimates.wald_test(own.nonzero()[:, 0], without.nonzero()[:, 0])
-            lines.append((name, freedom, *([math.nan] * 2 if lost[own].any() else test)))
+            is_open = lost[own].any() or stands_in(self.model.aliases, own, without)
+            lines.append((name, freedom, *([math.nan] * 2 if is_open else test)))
         return pl.DataFrame(lines, ["term", "df", "statistic", "p"], orient="row")
 
     def intervals(self, source: Source, offsets: np.ndarray | None) -> pl.DataFrame:
@@ -135,12 +136,13 @@ class Analysis:
                 parts[-1][~are_estimable(model.aliases, x[:, None], x.new_ones(len(x), 1))] = (
                     math.nan
                 )
+                parts[-1][self.lack_errors(x, biased=True), :, 1:] = math.nan
         joined = torch.cat(parts)
-        if unknown := int(joined[:, 0, 0].isnan().sum()):
+        if unknown := int(joined[:, 0, 1].isnan().sum()):
             warn(
                 InferenceWarning,
-                f"{source.name}: {count(unknown, 'row')} cannot be estimated, as no training row "
-                "had such a combination of values.",
+                f"{source.name}: {count(unknown, 'row')} cannot be estimated, as no training row, "
+                "or only a cluster or two, had such a combination of values.",
             )
         values = joined.flatten(0, 1).numpy()
         return self._by_class(pl.DataFrame(values, ["p", "low", "high"], orient="row"))
@@ -177,18 +179,23 @@ class Analysis:
         effect = torch.cat([each.values for each in effects.values()])
         se = torch.full_like(effect, torch.nan)
         if estimates:
-            se = torch.cat([estimates.errors(*each[1:]) for each in effects.values()])
+            se = torch.cat(
+                [estimates.errors(each.by_weight, each.by_bias) for each in effects.values()]
+            )
         terms = [name for name, each in effects.items() for _ in each.values]
         if model.aliases is not None:
             known = torch.cat(
-                [are_estimable(model.aliases, *each[1:]) for each in effects.values()]
+                [
+                    are_estimable(model.aliases, each.by_weight, each.by_bias)
+                    for each in effects.values()
+                ]
             )
             effect[~known] = se[~known] = torch.nan
             if unknown := dict.fromkeys(chosen(terms, ~known)):
                 warn(InferenceWarning, f"No margin can be estimated for {listing(unknown)}.")
         if estimates:
-            lost = set(chosen(model.feature_names, feature_part(self._lost)))
-            se[torch.tensor([name in lost for name in terms])] = torch.nan
+            moved = [each.moved.expand(len(each.values), -1) for each in effects.values()]
+            se[self.lack_errors(torch.cat(moved))] = torch.nan
         columns = {"effect": effect, "se": se, "low": effect - self.reach * se}
         columns |= {
             "high": effect + self.reach * se,
@@ -196,6 +203,15 @@ class Analysis:
         }
         table = pl.DataFrame({"term": terms} | {name: v.numpy() for name, v in columns.items()})
         return self._by_class(table if estimates else table.fill_nan(None))
+
+    def lack_errors(self, changes: Tensor, *, biased: bool = False) -> Tensor:
+        """Say which changes of the features involve a coefficient with no error of this kind."""
+        lost = self._lost
+        # Where every cluster has its own effect, the bias is that of the reference cluster.
+        is_bias_lost = bias_part(lost) | (
+            lost.sum() >= self.model.statistics.get("clusters", math.inf) - 1
+        )
+        return changes[:, feature_part(lost)].any(1) | (is_bias_lost & biased)
 
     @property
     def reach(self) -> float:

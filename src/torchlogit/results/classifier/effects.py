@@ -107,6 +107,7 @@ def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
             analysis = Analysis.of(model, None)
             gradient = contrast[:, None] * x[:, None]
             reach = analysis.reach * analysis.estimates.errors(gradient, 0 * gradient[..., 0])
+            reach[analysis.lack_errors(x)] = torch.nan
         name = ", ".join(names if outputs == 1 else [str(label), *names])
         lines.append(Line(name, x @ (contrast @ model.weight), reach))
     return lines

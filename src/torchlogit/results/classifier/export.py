@@ -67,7 +67,10 @@ class _Graph:
         cells = self._input(column, TensorProto.DOUBLE)
         if self._inputs[column].type.tensor_type.elem_type == TensorProto.STRING:
             cells = self.node("Cast", cells, to=TensorProto.DOUBLE)  # it is also a category
-        for mark in marks_as_numbers(self.missing_marks):
+        marks = marks_as_numbers(self.missing_marks)
+        for mark in sorted(
+            {*marks, *np.array(marks, np.float32).tolist()}
+        ):  # as a column may have it
             cells = self.node("Where", self.node("Equal", cells, mark), np.nan, cells)
         return self.node("Unsqueeze", cells, [_ACROSS])
 

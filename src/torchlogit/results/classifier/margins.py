@@ -24,6 +24,7 @@ class Margin(NamedTuple):
     values: Tensor  # (classes,)
     by_weight: Tensor  # (classes, outputs, features), or nothing if it is not wanted
     by_bias: Tensor  # (classes, outputs)
+    moved: Tensor  # how far each feature is changed, (features,)
 
 
 def average_effects(
@@ -73,14 +74,18 @@ def _summed(
         _, effects = torch.autograd.functional.jvp(probabilities, z, change, create_graph=True)
     values = (shares @ effects)[1 if model.family.has_positive else 0 :]
     if not gradients:
-        return Margin(values.detach(), torch.zeros(0), torch.zeros(0))
+        return Margin(values.detach(), torch.zeros(0), torch.zeros(0), torch.zeros(0))
     by_weight, by_bias = [], []
     for value in values:
         pulls = torch.autograd.grad(value, products, retain_graph=True)
         pairs = zip(matrices, pulls, strict=True)
         by_weight.append(np.sum([matrix.T @ pull.numpy() for matrix, pull in pairs], 0).T)
         by_bias.append(pulls[0].sum(0))
-    return Margin(values.detach(), torch.from_numpy(np.array(by_weight)), torch.stack(by_bias))
+    step = matrices[1] - matrices[2] if to_reference else matrices[1]
+    moved = torch.from_numpy(abs(step).sum(0))
+    return Margin(
+        values.detach(), torch.from_numpy(np.array(by_weight)), torch.stack(by_bias), moved
+    )
 
 
 def _times(x: sparse.csr_array, weight: Tensor) -> Tensor:

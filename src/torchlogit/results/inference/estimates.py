@@ -102,3 +102,15 @@ def are_estimable(aliases: Tensor | None, by_weight: Tensor, by_bias: Tensor) ->
     gradient = with_bias(by_weight, by_bias)
     moved, sizes = (gradient @ aliases.T).abs(), gradient.abs() @ aliases.abs().T
     return (moved <= _CANCELLED * sizes + _NEAR * by_bias.abs()[..., None]).flatten(-2).all(-1)
+
+
+def stands_in(aliases: Tensor | None, own: Tensor, without: Tensor) -> bool:
+    """Say whether a term's features carry the effect of one that is held, and is not tested too.
+
+    The last feature of an alias is the held one. `own` and `without` are masks of the features.
+    """
+    if aliases is None:
+        return False
+    involved = feature_part(aliases) != 0
+    held = involved.cumsum(1).argmax(1)
+    return bool((involved[:, own].any(1) & ~(own | without)[held]).any())

@@ -1,7 +1,8 @@
 """Metrics of decisions: class indices, the user's own labels, or a 0/1 matrix for multi-label.
 
 `classes` is the number of classes, or their labels in order; by default, those that occur.
-`positive` names the positive one of two labels that are not 0 and 1.
+`positive` names the positive one of two labels that are not 0 and 1. Two matrices of one-hot rows
+are classes, unless `soft` is false.
 """
 
 import numbers
@@ -28,16 +29,25 @@ def confusion_matrix(
     sample_weight: Values | None = None,
     classes: Classes = None,
     positive: object = None,
+    soft: bool | None = None,
 ) -> ConfusionMatrix:
     """Rows are the actual classes and columns the predicted. Unweighted counts are integers."""
-    predicted, outcomes, labels = as_indices(predicted, actual, sample_weight, classes, positive)
+    predicted, outcomes, labels = as_indices(
+        predicted, actual, sample_weight, classes, positive, soft=soft
+    )
     counts = counts_of(predicted, outcomes)
     return ConfusionMatrix(counts.long() if sample_weight is None else counts, labels)
 
 
-def accuracy(predicted: Values, actual: Values, *, sample_weight: Values | None = None) -> float:
+def accuracy(
+    predicted: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    soft: bool | None = None,
+) -> float:
     """The share of right decisions; for multi-label, over all labelled cells."""
-    predicted, outcomes, _ = as_indices(predicted, actual, sample_weight)
+    predicted, outcomes, _ = as_indices(predicted, actual, sample_weight, soft=soft)
     return float(outcomes.totals(predicted == outcomes.actual).pooled_mean())
 
 
@@ -50,10 +60,16 @@ def _rate(formula: Callable[[Cells], Tensor], doc: str) -> Callable[..., float |
         average: str | None = "auto",
         classes: Classes = None,
         positive: object = None,
+        soft: bool | None = None,
     ) -> float | Tensor:
         check_average(average)
         matrix = confusion_matrix(
-            predicted, actual, sample_weight=sample_weight, classes=classes, positive=positive
+            predicted,
+            actual,
+            sample_weight=sample_weight,
+            classes=classes,
+            positive=positive,
+            soft=soft,
         )
         cells = matrix.cells
         if average == "auto" and len(matrix.labels) <= 2 and not matrix.multilabel:
@@ -78,15 +94,27 @@ f1 = _rate(Cells.f1, "The harmonic mean of precision and recall.")
 
 
 def balanced_accuracy(
-    predicted: Values, actual: Values, *, sample_weight: Values | None = None
+    predicted: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    soft: bool | None = None,
 ) -> float:
     """Mean recall over the classes that occur in `actual`; for multi-label, also over labels."""
-    return balanced_accuracy_of(confusion_matrix(predicted, actual, sample_weight=sample_weight))
+    return balanced_accuracy_of(
+        confusion_matrix(predicted, actual, sample_weight=sample_weight, soft=soft)
+    )
 
 
-def mcc(predicted: Values, actual: Values, *, sample_weight: Values | None = None) -> float:
+def mcc(
+    predicted: Values,
+    actual: Values,
+    *,
+    sample_weight: Values | None = None,
+    soft: bool | None = None,
+) -> float:
     """Matthews correlation, pooled over labels for multi-label. A constant predictor scores 0."""
-    return mcc_of(confusion_matrix(predicted, actual, sample_weight=sample_weight))
+    return mcc_of(confusion_matrix(predicted, actual, sample_weight=sample_weight, soft=soft))
 
 
 def expected_cost(
@@ -97,11 +125,14 @@ def expected_cost(
     *,
     sample_weight: Values | None = None,
     positive: object = None,
+    soft: bool | None = None,
 ) -> float:
     """The mean cost of a row's mistakes, for two classes or summed over several labels."""
     if not all(isinstance(each, numbers.Real) and float(each) >= 0 for each in (cost_fp, cost_fn)):
         raise ConfigError("cost_fp and cost_fn must be numbers, 0 or more.")
-    matrix = confusion_matrix(predicted, actual, sample_weight=sample_weight, positive=positive)
+    matrix = confusion_matrix(
+        predicted, actual, sample_weight=sample_weight, positive=positive, soft=soft
+    )
     if not matrix.multilabel and len(matrix.labels) > 2:
         raise ConfigError("expected_cost is for two classes or multi-label.")
     costs = matrix.cells.cost(cost_fp, cost_fn)

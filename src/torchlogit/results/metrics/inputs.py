@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.matrix.dense import share_memory
+from torchlogit.data.labels.label_columns import as_numbers
 from torchlogit.data.labels.outcomes import (
     are_exclusive,
     check_weights,
@@ -18,6 +19,7 @@ from torchlogit.data.labels.outcomes import (
     row_of,
     sum_to_one,
 )
+from torchlogit.data.sources.arrays import as_vector
 from torchlogit.errors import (
     ConfigError,
     DataError,
@@ -37,8 +39,8 @@ _FEWEST_CHANCES = 50  # and fewer binary logits can all lie between 0 and 1
 
 def as_array(values: Values, name: str) -> np.ndarray:
     try:
-        return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
+        return as_vector(values, name)
+    except DataError as error:
         raise DataError(f"{name} is not one array. Join batches with torch.cat.") from error
 
 
@@ -118,8 +120,6 @@ def read_actual(
 
 def without_unlabelled(labelled: Tensor, *, gaps: bool) -> Tensor:
     """Return the labelled rows. -100 is put there on purpose, but `gaps` may be a mistake."""
-    if not labelled.any():
-        raise DataError("There are no labelled rows.")
     if gaps:
         rows = count(int((~labelled).sum()), "row")
         warn(DataWarning, f"actual: left out {rows} with no label.")
@@ -181,8 +181,8 @@ def _as_rows(values: Values, name: str, like: Tensor | None) -> Tensor:
 
 
 def _from_array(values: Values, name: str) -> Tensor:
-    array = as_array(values, name)
-    if array.dtype.kind not in "biuf":
+    array = as_numbers(as_array(values, name))
+    if array is None:
         raise DataError(f"{name} must hold numbers; give labels as 0/1 or as class indices.")
     if array.dtype.kind == "u":  # torch can do little with unsigned types
         array = array.astype(np.int64)

@@ -12,8 +12,15 @@ from torchlogit.core.families import NO_LABEL
 from torchlogit.data.labels.coded import Coded
 from torchlogit.data.labels.label_columns import LabelRules, of_values
 from torchlogit.data.labels.labels import sort_key
-from torchlogit.data.labels.outcomes import check_indices, is_whole, lacks_label, row_of
-from torchlogit.data.sources.arrays import as_vector
+from torchlogit.data.labels.outcomes import (
+    are_exclusive,
+    check_indices,
+    is_whole,
+    lacks_label,
+    row_of,
+    sum_to_one,
+)
+from torchlogit.data.sources.arrays import as_vector, declared_order
 from torchlogit.data.sources.cells import places_of
 from torchlogit.errors import DataError, listing, quote
 from torchlogit.results.metrics.inputs import (
@@ -36,9 +43,12 @@ def as_indices(
     sample_weight: Values | None,
     classes: Classes = None,
     positive: object = None,
+    *,
+    soft: bool | None = None,
 ) -> tuple[Tensor, Outcomes, list[Any]]:
     """Return the labelled rows as indices into the labels. Multi-label columns are the labels."""
     given = _given_labels(classes)
+    declared = declared_order(actual) or []
     predicted, actual, words = _numbered(predicted, actual)
     predicted = as_tensor(predicted, "predicted")
     actual, weights = as_actual(actual, predicted), as_weights(sample_weight, predicted)
@@ -46,6 +56,9 @@ def as_indices(
     rows: slice | Tensor = slice(None)
     if predicted.ndim == 2:
         check_indices(predicted, 2, row_of("predicted"))
+        if sum_to_one(predicted).all() and are_exclusive(actual, soft, "actual"):
+            predicted = predicted.long().argmax(1)
+    if predicted.ndim == 2:
         cells, _ = read_actual(actual, 2, exclusive=False)
         return predicted.long(), Outcomes(cells, weights), given or list(range(actual.shape[1]))
     if actual.ndim == 2:  # one-hot
@@ -65,6 +78,8 @@ def as_indices(
             named[at] if (at := places_of([each], named).get(each)) is not None else each
             for each in found
         ]
+    if not given and set(found) <= set(declared):
+        given = [label for label in declared if label in found or len(declared) == 2]
     labels = _order(found, given, positive)
     if words or labels != list(range(len(labels))):
         places = {label: place for place, label in enumerate(labels)}

@@ -62,16 +62,31 @@ def scored_logits(
         each if isinstance(each, Tensor) else inputs.as_array(each, name)
         for each, name in ((logits, "logits"), (y, "y"))
     )
-    examples, tokens = len(logits) if logits.ndim else 0, math.prod(logits.shape[1:-1])
+    shape = tuple(logits.shape[:-1] if logits.ndim > 2 else logits.shape[:1])
     if logits.ndim > 2:
-        groups = np.arange(examples) if groups is None else groups
-        y = y.reshape(-1, *y.shape[logits.ndim - 1 :])
-        logits = logits.reshape(-1, logits.shape[-1])
+        groups = np.arange(len(logits)) if groups is None else groups
+        y, logits = _by_token(y, shape, "y"), logits.reshape(-1, logits.shape[-1])
+        if sample_weight is not None:
+            sample_weight = _by_token(
+                as_vector(sample_weight, "sample_weight"), shape, "sample_weight"
+            )
     logits = logits.cpu() if isinstance(logits, Tensor) else logits
     scores, outcomes, rows = inputs.labelled_rows(logits, y, sample_weight, "logits", soft)
+    units = None
+    if groups is not None:
+        vector = _by_token(as_vector(groups, "groups"), shape, "groups")
+        units = torch.from_numpy(
+            Units.of([Coded.of(np.asarray(vector))], None, case_sensitive=False).groups
+        )[rows]
+    if outcomes.weights is not None:  # a row of no weight was not observed, as for `fit`
+        kept = outcomes.weights > 0
+        scores, outcomes, units = (
+            scores[kept],
+            outcomes.take(kept),
+            None if units is None else units[kept],
+        )
     if not len(scores):
         raise DataError("There are no labelled rows.")
-    units = None if groups is None else _units(groups, examples).repeat_interleave(tokens)[rows]
     scores = scores.double().reshape(len(scores), -1)
     if outcomes.classes == 2:  # a softmax of two logits is the sigmoid of their difference
         scores, outcomes = scores.diff(), outcomes.column(1)
@@ -85,8 +100,12 @@ def scored_logits(
     return Scored(rule, list(range(family.classes)), scores, targets, weights, sampling=sampling)
 
 
-def _units(groups: Values, examples: int) -> Tensor:
-    vector = as_vector(groups, "groups")
-    if vector.shape != (examples,):
-        raise DataError(f"groups must have shape ({examples},), not {vector.shape}.")
-    return torch.from_numpy(Units.of([Coded.of(vector)], None, case_sensitive=False).groups)
+def _by_token(
+    values: Tensor | np.ndarray, shape: tuple[int, ...], name: str
+) -> Tensor | np.ndarray:
+    """Return a row for each token, from one for each token or one value for each text."""
+    if tuple(values.shape[: len(shape)]) == shape:
+        return values.reshape(-1, *values.shape[len(shape) :])
+    if tuple(values.shape) == shape[:1] and name != "y":
+        return values[np.arange(shape[0]).repeat(math.prod(shape[1:]))]
+    raise DataError(f"{name} must begin with the shape {shape}, not {tuple(values.shape)}.")

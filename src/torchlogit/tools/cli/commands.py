@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 
 from torchlogit import limits
-from torchlogit.errors import ConfigError, MetricWarning, quote, warn
+from torchlogit.errors import ConfigError, MetricWarning, ModelFileError, quote, warn
 from torchlogit.options import checks, config_file
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import DataOptions, Run
@@ -16,6 +16,7 @@ from torchlogit.runtime import files
 from torchlogit.tools.cli import sweeps
 
 _WAYS_TO_SCORE = {"holdout", "test", "cv"}
+_MODEL = ".safetensors"
 _NOT_CSV = (
     *(".safetensors", ".yaml", ".json", ".jsonl", ".html", ".onnx", ".xlsx"),
     *(".parquet", ".feather", ".arrow", ".gz", ".bz2", ".xz", ".zst", ".zip"),
@@ -34,7 +35,7 @@ def train(args: Namespace, notes: list[Warning]) -> None:
         values["sweep"] = {k: v for k, v in values["sweep"].items() if k not in args.options}
     resume = args.resume
     if resume and (saved := files.expanded(resume) / sweeps.SWEEP_SETTINGS).is_file():
-        values, resume = config_file.merged(config_file.load(saved), values) | {"out": resume}, None
+        values, resume = sweeps.resumed(saved, values) | {"out": resume}, None
     run = None if resume else Run.of(values)  # a misspelt key fails before the slow imports
     planned = sweeps.runs_of(values) if run and run.sweep else {}
     from torchlogit.tools.cli import comparison, display, resuming, run_folder, runs, tables
@@ -61,7 +62,7 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
     reasons = checked("reasons", checks.integer(0, limits.REASONS), args.reasons or 0)
     classifier = load(args.model)
     classifier.threshold = args.options.get("threshold")
-    out = args.out and _output(args.out, args, ".csv", ".txt", ".out")
+    out = args.out and _output(args.out, args, ".csv", ".txt", ".out", "")
     source = classifier.open(args.data, args.options.get("read"))
     with files.replacing(out) if out else nullcontext(sys.stdout.buffer) as file:
         offset = args.options.get("offset")
@@ -100,7 +101,7 @@ def evaluate(args: Namespace, notes: list[Warning]) -> None:
 def threshold(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.results.classifier.classifier import load
 
-    out = _output(args.out, args, ".safetensors")
+    out = _output(args.out, args, _MODEL)
     classifier = load(args.model)
     goal = args.options.pop("threshold", classifier.goal)
     data = classifier.labelled(args.data, **args.options)
@@ -163,11 +164,23 @@ def export(args: Namespace, notes: list[Warning]) -> None:
 def _output(path: str, args: Namespace, *suffixes: str) -> str:
     """Return `path`, unless writing there would destroy an input, or a file of another kind."""
     from torchlogit.data.sources.overlap import refuse_overlap
-    from torchlogit.results.classifier.model_file import file_of
+    from torchlogit.results.classifier.model_file import file_of, read
 
     target = files.resolved(path)
     label_file = DataOptions(target=args.options.get("target")).label_file
     refuse_overlap([path], [file_of(args.model), vars(args).get("data"), label_file])
-    if target.is_file() and target.suffix.lower() not in ("", *suffixes):
-        raise ConfigError(f"{path} exists, and is no {suffixes[0]} file. Write to another file.")
+    if target.is_file() and target.stat().st_size:
+        if suffixes == (
+            _MODEL,
+        ):  # a model's name may end in anything, and so may another network's
+            try:
+                read(target)
+            except ModelFileError:
+                raise ConfigError(
+                    f"{path} exists, and is no model. Write to another file."
+                ) from None
+        elif target.suffix.lower() not in suffixes:
+            raise ConfigError(
+                f"{path} exists, and is no {suffixes[0]} file. Write to another file."
+            )
     return path

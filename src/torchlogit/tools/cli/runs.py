@@ -107,7 +107,7 @@ def train_all(
         for name, run in runs.items()
         if not base.overwrite and has_finished(folders[name], resolved(run), reader.checksum)
     }
-    has_more = len(finished) < len(runs)
+    has_more = len(finished) < len(runs) or (parent / SWEEP_SETTINGS).exists()
     # A sweep that was cut short goes on. One that has ended is replaced only with `overwrite`.
     for name in () if base.overwrite else runs:
         cut_short = folders[name].checkpoint.exists() or (name in finished and has_more)

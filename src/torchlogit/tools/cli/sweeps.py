@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from torchlogit import limits
@@ -34,6 +35,17 @@ def runs_of(values: dict[str, Any]) -> dict[str, Run]:
     if len({run.maximum_likelihood for run in runs.values()}) > 1:
         return {name: _on_common_rows(run) for name, run in runs.items()}
     return runs
+
+
+def resumed(settings: Path, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a sweep that was cut short. `changes` may repeat them, but not alter them."""
+    saved = config_file.load(settings)
+    before, after = (Run.of(each).values() for each in (saved, config_file.merged(saved, changes)))
+    if changed := [
+        key for key in changes if key not in ("data", "out") and before[key] != after[key]
+    ]:
+        raise ConfigError(f"A resumed sweep keeps its settings, but {listing(changed)} changed.")
+    return config_file.merged(saved, changes)
 
 
 def _on_common_rows(run: Run) -> Run:

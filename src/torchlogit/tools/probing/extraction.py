@@ -82,7 +82,7 @@ class Extractor:
         owner: nn.Module | None,
     ) -> "Extractor":
         module = getattr(backbone, "__self__", backbone) if owner is None else owner
-        module = module if isinstance(module, nn.Module) else nn.Module()
+        module = network.unwrapped(module, layers) if isinstance(module, nn.Module) else nn.Module()
         found = network.find_layers(module, layers)
         optional = frozenset(found) - network.named_exactly(layers)
         return cls(backbone, module, found, read_pools(pool), normalize, unpack or split, optional)
@@ -139,7 +139,10 @@ class _Pass:
         backbone, module = self.extractor.backbone, self.extractor.module
         self._note_mask(self.x)
         with self._listening():
-            as_keywords = isinstance(self.x, Mapping) and backbone in (module, module.forward)
+            own = network.unwrapped(backbone, None) if isinstance(backbone, nn.Module) else backbone
+            as_keywords = isinstance(self.x, Mapping) and (
+                own is module or backbone in (module, module.forward)
+            )
             output = backbone(**self.x) if as_keywords else backbone(self.x)
         if None in self.extractor.layers:
             self._take(None, output)

@@ -2,15 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from torchlogit.errors import DataError
 from torchlogit.tools.probing.network import tapped
+from torchlogit.tools.probing.pooling import SEQUENCE
 
 _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm),
     *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
+)
+_FEATURES_LAST = (
+    nn.Linear,
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.Embedding,
+    nn.RNNBase,
+    nn.MultiheadAttention,
 )
 
 
@@ -19,29 +30,39 @@ class Layouts:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._convolutions = [
-            each for each in module.modules() if isinstance(each, _CHANNELS_FIRST)
+        modules = [
+            each for each in module.modules() if not isinstance(each, torch.jit.ScriptModule)
         ]
+        convolves = any(isinstance(each, _CHANNELS_FIRST) for each in modules)
+        kinds = (*_CHANNELS_FIRST, *_FEATURES_LAST) if convolves else ()
+        self._telling = [each for each in modules if isinstance(each, kinds)]
         self._turns_sequences = False in _batch_first(module)
         self._tokens_first: dict[str | None, bool] = {}  # by layer
-        self._feature_maps: set[tuple[object, ...]] = set()  # the shapes and strides in this pass
+        self._feature_map: Tensor | None = None  # the latest, until a layer puts the features last
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note the convolutions' outputs, since the activations after them are laid out alike."""
+        """Follow the layers whose layout is known, since those after them usually keep it."""
 
-        def note(output: object) -> None:
-            if isinstance(output, Tensor):
-                self._feature_maps.add((output.shape, output.stride()))
+        def note(layer: nn.Module, output: object) -> None:
+            first = output[0] if isinstance(output, tuple) else output
+            if isinstance(first, Tensor) and first.ndim == SEQUENCE:
+                self._feature_map = first if isinstance(layer, _CHANNELS_FIRST) else None
 
-        self._feature_maps.clear()
+        self._feature_map = None
         with ExitStack() as hooks:
-            for each in self._convolutions:
-                hooks.enter_context(tapped(each, note))
+            for each in self._telling:
+                hooks.enter_context(tapped(each, partial(note, each)))
             yield
 
     def has_channels_first(self, output: Tensor) -> bool:
-        return (output.shape, output.stride()) in self._feature_maps
+        """It must have that feature map's channels or places, and not have been transposed."""
+        if (known := self._feature_map) is None:
+            return False
+        (_, channels, places), (_, second, third) = known.shape, output.shape
+        turned = (output.stride(1) < output.stride(2)) != (known.stride(1) < known.stride(2))
+        kept = second == channels or (third == places and third != channels)
+        return kept and not (turned and min(second, third, channels, places) > 1)
 
     def batch_first(
         self, layer: str | None, output: Tensor, batch: int | None, what: str
@@ -50,24 +71,25 @@ class Layouts:
         if not self._turns_sequences or self.has_channels_first(output):
             return output
         sizes = output.shape[:2]
-        if sizes[0] != sizes[1]:
-            self._tokens_first[layer] = sizes[1] == batch
-        if layer not in self._tokens_first and sizes[0] > 1:
-            self._tokens_first[layer] = self._declares_tokens_first(layer, sizes[0], what)
-        return output.transpose(0, 1) if self._tokens_first.get(layer) else output
+        if layer not in self._tokens_first:
+            declared = self._declared(layer)
+            if declared is None and sizes[0] == sizes[1] > 1:
+                raise DataError(
+                    f"The batch and the tokens of {what} both number {sizes[0]:,}, and some layers "
+                    "of this network put the tokens first. Use another batch size, to show which "
+                    "comes first here."
+                )
+            if declared is None and sizes[0] == sizes[1]:
+                return output
+            self._tokens_first[layer] = sizes[1] == batch if declared is None else not declared
+        return output.transpose(0, 1) if self._tokens_first[layer] else output
 
-    def _declares_tokens_first(self, layer: str | None, size: int, what: str) -> bool:
-        """Only torch's own layers are known to give their output as they take their input."""
+    def _declared(self, layer: str | None) -> bool | None:
+        """Return its `batch_first`, if it is torch's own and so gives its output as it takes it."""
         own = self.module.get_submodule(layer or "")
-        is_torchs = type(own).__module__.startswith("torch.nn") and not isinstance(
-            own, nn.Sequential
-        )
-        if is_torchs and len(declared := _batch_first(own)) == 1:
-            return declared == {False}
-        raise DataError(
-            f"The batch and the tokens of {what} both number {size:,}, and some layers of this "
-            "network put the tokens first. Use another batch size, to show which comes first here."
-        )
+        is_torchs = type(own).__module__.startswith("torch.nn") and type(own) is not nn.Sequential
+        declared = _batch_first(own) if is_torchs else set()
+        return declared.pop() if len(declared) == 1 else None
 
 
 def _batch_first(module: nn.Module) -> set[bool]:

@@ -12,9 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from torchlogit.errors import ConfigError, quote, suggest
+from torchlogit.options.checks import is_list
 from torchlogit.runtime.process import shared
 
-Layers = str | Sequence[str | None] | None  # None is the network's own output
+Layers = (
+    str | Sequence[str | None] | None
+)  # None is the network's own output_COMPILED = "_orig_mod"  # what the wrapper calls the network
+
+_COMPILED = "_orig_mod"  # what torch.compile's wrapper calls the network
 #: The arguments that mark padding, each with whether it is the real tokens that are not zero.
 _MASKS = {"attention_mask": True, "src_key_padding_mask": False}
 
@@ -28,9 +33,17 @@ def find_layers(module: nn.Module, layers: Layers) -> list[str | None]:
     return list(dict.fromkeys(chain.from_iterable(found)))
 
 
+def unwrapped(module: nn.Module, layers: Layers) -> nn.Module:
+    """Return the network inside torch.compile's wrapper, unless `layers` are named through it."""
+    through = any(str(name).startswith(_COMPILED) for name in named_exactly(layers))
+    return module if through else getattr(module, _COMPILED, module)
+
+
 def named_exactly(layers: Layers) -> set[str | None]:
     """Return those that were asked for by name. One that `*` found need not ever run."""
-    return {layers} if layers is None or isinstance(layers, str) else set(layers)
+    return {
+        each for each in (layers if is_list(layers) else [layers]) if isinstance(each, str | None)
+    }
 
 
 def _matches(module: nn.Module, pattern: str) -> list[str]:
@@ -44,7 +57,7 @@ def _matches(module: nn.Module, pattern: str) -> list[str]:
         raise ConfigError(
             f"There is no layer {quote(pattern)}. {suggest(pattern, filter(None, names))}"
         )
-    if isinstance(layers[found[0]], nn.ModuleList | nn.ModuleDict):
+    if all(isinstance(layers[name], nn.ModuleList | nn.ModuleDict) for name in found):
         raise ConfigError(f'{quote(found[0])} only holds layers. For those, name "{found[0]}.*".')
     return found
 

@@ -140,9 +140,10 @@ def _fitting(forms: Forms, readings: list[str], kind: str) -> list[str]:
     nearest = max(rows, key=lambda each: rows[each])
     misfit = _first(forms, lambda traits: not getattr(traits, nearest))
     others = f", though {rows[nearest]:,} other values are" if rows[nearest] else ""
+    second_header = " If it is a second header, use read.skip." * (misfit.block == misfit.row == 0)
     raise DataError(
-        f"{misfit} is not a {kind}{others}. If it means missing, add it to read.missing. "
-        "Otherwise correct it, or train with this column in categorical or ignore."
+        f"{misfit} is not a {kind}{others}.{second_header} If it means missing, add it to "
+        "read.missing. Otherwise correct it, or train with this column in categorical or ignore."
     )
 
 
