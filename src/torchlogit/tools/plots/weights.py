@@ -31,6 +31,8 @@ def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) 
     Those that move the training rows' logits most come first, so a rare level does not lead.
     """
     scaled = torch.from_numpy(classifier.encoder.scaled())
+    for span, _ in classifier.encoder.categories():  # a flag is standardised only for the penalty
+        scaled[span] = False
     units = classifier.feature_deviations.where(scaled, 1)
     effects = classifier.weight * units
     across = "change in log-odds"

@@ -56,12 +56,12 @@ class Layouts:
             yield
 
     def has_channels_first(self, output: Tensor) -> bool:
-        """It must have that feature map's channels or places, and not have been transposed."""
+        """It has, after a feature map, unless its sizes or its strides show it transposed."""
         if (known := self._feature_map) is None:
             return False
         (_, channels, places), (_, second, third) = known.shape, output.shape
         turned = (output.stride(1) < output.stride(2)) != (known.stride(1) < known.stride(2))
-        kept = second == channels or (third == places and third != channels)
+        kept = second == channels or (third != channels and second != places)
         return kept and not (turned and min(second, third, channels, places) > 1)
 
     def batch_first(

@@ -79,6 +79,7 @@ def render(
         goal=wording.goal(results),
         main=main,
         bounds=bounds,
+        grouped=scored.sampling.units is not None,
         level=results.get("interval_level", USUAL_LEVEL),
         figures=decision_figures(classifier, data, scored),
         model_figures=model_figures(classifier),
