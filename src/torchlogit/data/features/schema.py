@@ -86,17 +86,12 @@ def infer(
     factors = [factor for product in products_of(fields, options) for factor in product]
     if tested:
         plain = {factor.column for factor in factors if factor.is_plain}
-        _report_codes(
-            [each for each in guessers if each.name in plain and found[each.name].kind == "number"],
-            table.name,
-        )
+        numbers = plain & {field.name for field in fields if field.kind == "number"}
+        _report_codes([each for each in guessers if each.name in numbers], table.name)
     wanted = {factor.column for factor in factors}
-    for option in ("categorical", "text"):
-        if idle := [
-            name
-            for name in table.find(list(getattr(options, option) or ()), option)
-            if name not in wanted
-        ]:
+    for option, names in (("categorical", options.categorical), ("text", options.text)):
+        named = table.find(list(names or ()), f"named in {option}")
+        if idle := [name for name in named if name not in wanted]:
             warn(OptionWarning, f"{option} had no effect on {listing(idle)}, which no term has.")
     return [field for field in fields if field.name in wanted or not field.used]
 

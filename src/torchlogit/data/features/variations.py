@@ -107,30 +107,27 @@ def on_random_rows(*encoders: Encoder) -> list[np.ndarray] | None:
         return None
     random, rows = np.random.default_rng(0), _SPARE_ROWS + 2 * max(each.width for each in tables)
     readers = [factor for each in tables for term in each.terms for factor in factors_of(term)]
-    cells: dict[str, np.ndarray] = {}
-    for reader in sorted(readers, key=lambda each: not isinstance(each, Category)):
-        if (column := reader.columns[0]) in cells:
-            continue
-        if isinstance(reader, Category):
-            cells[column] = random.choice([level for level in reader.levels if level], rows)
-            continue
-        number = reader.source if isinstance(reader, OfNumber) else reader
-        assert isinstance(number, Number)
-        values = random.uniform(number.low or 0, number.high or 0, rows)
-        values = values.round() if number.zero_or_one else values
-        cells[column] = (
-            (values * SECONDS_PER_DAY * 1000).astype("M8[ms]") if number.is_date else values
-        )
+    # A column that either model takes for a category gets that category's levels.
+    readers.sort(key=lambda each: isinstance(each, Category))
+    by_column = {reader.columns[0]: reader for reader in readers}
+    cells = {column: _random_cells(reader, rows, random) for column, reader in by_column.items()}
     table = read_frame(pl.DataFrame(cells), ReadOptions(), ONE_PROCESS)
-    return [
-        np.concatenate(
-            [
-                features_of(each, range(len(each.terms)), block).toarray()
-                for block in each.prepare(table).blocks()
-            ]
-        )
-        for each in tables
-    ]
+    features = []
+    for encoder in tables:
+        every, blocks = range(len(encoder.terms)), encoder.prepare(table).blocks()
+        features.append(np.vstack([features_of(encoder, every, each).toarray() for each in blocks]))
+    return features
+
+
+def _random_cells(reader: Term, rows: int, random: np.random.Generator) -> np.ndarray:
+    if isinstance(reader, Category):
+        return random.choice([level for level in reader.levels if level], rows)
+    number = reader.source if isinstance(reader, OfNumber) else reader
+    assert isinstance(number, Number)
+    values = random.uniform(number.low or 0, number.high or 0, rows)
+    if number.is_date:
+        return (values * SECONDS_PER_DAY).astype("M8[s]").astype("M8[ms]")
+    return values.round() if number.zero_or_one else values
 
 
 def cells_of(column: str, values: Sequence[object], encoder: TableEncoder) -> pl.Series:

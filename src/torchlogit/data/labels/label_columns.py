@@ -72,18 +72,11 @@ def of_vector(array: np.ndarray, rules: LabelRules, where: str) -> LabelColumn:
 def of_values(column: Coded, rules: LabelRules, where: str, *, typed: bool) -> LabelColumn:
     """Read labels that have been renamed. If any is text, all are."""
     if any(isinstance(value, str) for value in column.values):
-        keys = [key(value) for value in column.values]
-        negative = {each for each in keys if each and each.startswith("-")}
-        if rules.allow_no_label and negative == {str(NO_LABEL)}:
-            column = column.recoded(
-                [
-                    None if k == str(NO_LABEL) else v
-                    for k, v in zip(keys, column.values, strict=True)
-                ]
-            )
-        column = labels.from_text(
-            column.as_text(), where, rules.case_sensitive, typed, rules.classes
-        )
+        text = column.as_text()
+        negative = [value for value in text.values if value and value.lstrip().startswith("-")]
+        if rules.allow_no_label and {*map(key, negative)} == {str(NO_LABEL)}:
+            text = text.recoded([None if value in negative else value for value in text.values])
+        column = labels.from_text(text, where, rules.case_sensitive, typed, rules.classes)
     return _settled(column, rules, where)
 
 

@@ -74,10 +74,8 @@ def as_indices(
     found = [words[code] for code in seen.tolist()] if words else seen.tolist()
     if words:  # as `classes` and `positive` spell them
         named = given or ([] if positive is None else [positive])
-        found = [
-            named[at] if (at := places_of([each], named).get(each)) is not None else each
-            for each in found
-        ]
+        known = places_of(found, named)
+        found = [named[known[each]] if each in known else each for each in found]
     if not given and set(found) <= set(declared):
         given = [label for label in declared if label in found or len(declared) == 2]
     labels = _order(found, given, positive)

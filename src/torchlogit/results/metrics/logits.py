@@ -58,33 +58,24 @@ def scored_logits(
     survey: bool | None = None,
 ) -> Scored:
     """On the CPU. Logits of (rows, tokens, classes) give a row for each token."""
-    logits, y = (
-        each if isinstance(each, Tensor) else inputs.as_array(each, name)
-        for each, name in ((logits, "logits"), (y, "y"))
-    )
+    if not isinstance(logits, Tensor):
+        logits = inputs.as_array(logits, "logits")
     shape = tuple(logits.shape[:-1] if logits.ndim > 2 else logits.shape[:1])
     if logits.ndim > 2:
         groups = np.arange(len(logits)) if groups is None else groups
         y, logits = _by_token(y, shape, "y"), logits.reshape(-1, logits.shape[-1])
         if sample_weight is not None:
-            sample_weight = _by_token(
-                as_vector(sample_weight, "sample_weight"), shape, "sample_weight"
-            )
+            sample_weight = _by_token(sample_weight, shape, "sample_weight")
     logits = logits.cpu() if isinstance(logits, Tensor) else logits
     scores, outcomes, rows = inputs.labelled_rows(logits, y, sample_weight, "logits", soft)
-    units = None
+    sampling = Sampling()
     if groups is not None:
-        vector = _by_token(as_vector(groups, "groups"), shape, "groups")
-        units = torch.from_numpy(
-            Units.of([Coded.of(np.asarray(vector))], None, case_sensitive=False).groups
-        )[rows]
+        column = Coded.of(_by_token(groups, shape, "groups"))
+        units = Units.of([column], None, case_sensitive=False).groups
+        sampling = Sampling(torch.from_numpy(units)[rows])
     if outcomes.weights is not None:  # a row of no weight was not observed, as for `fit`
         kept = outcomes.weights > 0
-        scores, outcomes, units = (
-            scores[kept],
-            outcomes.take(kept),
-            None if units is None else units[kept],
-        )
+        scores, outcomes, sampling = scores[kept], outcomes.take(kept), sampling.take(kept)
     if not len(scores):
         raise DataError("There are no labelled rows.")
     scores = scores.double().reshape(len(scores), -1)
@@ -96,16 +87,15 @@ def scored_logits(
         raise ConfigError("threshold is for two classes or multi-label.")
     rule = Rule(family, [threshold] * family.outputs if family.thresholded else [])
     targets, weights = outcomes.actual, outcomes.weights
-    sampling = Sampling(units, weighting_of(weights, targets, survey))
+    sampling = sampling._replace(weighting=weighting_of(weights, targets, survey))
     return Scored(rule, list(range(family.classes)), scores, targets, weights, sampling=sampling)
 
 
-def _by_token(
-    values: Tensor | np.ndarray, shape: tuple[int, ...], name: str
-) -> Tensor | np.ndarray:
+def _by_token(given: Values, shape: tuple[int, ...], name: str) -> np.ndarray:
     """Return a row for each token, from one for each token or one value for each text."""
-    if tuple(values.shape[: len(shape)]) == shape:
+    values = as_vector(given, name)
+    if values.shape[: len(shape)] == shape:
         return values.reshape(-1, *values.shape[len(shape) :])
-    if tuple(values.shape) == shape[:1] and name != "y":
+    if values.shape == shape[:1] and name != "y":
         return values[np.arange(shape[0]).repeat(math.prod(shape[1:]))]
-    raise DataError(f"{name} must begin with the shape {shape}, not {tuple(values.shape)}.")
+    raise DataError(f"{name} must begin with the shape {shape}, not {values.shape}.")

@@ -164,23 +164,26 @@ def export(args: Namespace, notes: list[Warning]) -> None:
 def _output(path: str, args: Namespace, *suffixes: str) -> str:
     """Return `path`, unless writing there would destroy an input, or a file of another kind."""
     from torchlogit.data.sources.overlap import refuse_overlap
-    from torchlogit.results.classifier.model_file import file_of, read
+    from torchlogit.results.classifier.model_file import file_of
 
     target = files.resolved(path)
     label_file = DataOptions(target=args.options.get("target")).label_file
     refuse_overlap([path], [file_of(args.model), vars(args).get("data"), label_file])
-    if target.is_file() and target.stat().st_size:
-        if suffixes == (
-            _MODEL,
-        ):  # a model's name may end in anything, and so may another network's
-            try:
-                read(target)
-            except ModelFileError:
-                raise ConfigError(
-                    f"{path} exists, and is no model. Write to another file."
-                ) from None
-        elif target.suffix.lower() not in suffixes:
-            raise ConfigError(
-                f"{path} exists, and is no {suffixes[0]} file. Write to another file."
-            )
+    if not (target.is_file() and target.stat().st_size):
+        return path
+    is_own_kind = _is_model(target) if _MODEL in suffixes else target.suffix.lower() in suffixes
+    if not is_own_kind:
+        kind = "model" if _MODEL in suffixes else f"{suffixes[0]} file"
+        raise ConfigError(f"{path} exists, and is no {kind}. Write to another file.")
     return path
+
+
+def _is_model(file: Path) -> bool:
+    """The name does not show it: ours may end in anything, and other networks' end as ours do."""
+    from torchlogit.results.classifier.model_file import read
+
+    try:
+        read(file)
+    except ModelFileError:
+        return False
+    return True
