@@ -135,3 +135,12 @@ def test_a_file_that_was_edited_and_signed_again_works_or_gives_our_error(monkey
         except torchlogit.TorchlogitError:
             refused += 1
     assert refused > 200
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "feature_means", "feature_deviations"])
+def test_a_file_with_a_number_that_is_not_finite_is_refused(saved, monkeypatch, name):
+    tensors, model = model_file.read("model.safetensors")
+    tensors[name] = torch.full_like(tensors[name], torch.nan)
+    monkeypatch.setattr(model_file, "read", lambda _: (tensors, model))
+    with pytest.raises(ModelFileError, match="does not fit"):
+        torchlogit.load("model.safetensors")

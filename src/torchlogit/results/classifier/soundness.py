@@ -33,8 +33,9 @@ def require_sound(model: "Classifier") -> None:
         "aliases": ([] if model.aliases is None else model.aliases.unbind(), (width + 1,)),
     }
     holds = {name: all(t.shape == shape for t in each) for name, (each, shape) in shapes.items()}
+    for name in ("weight", "bias", "the moments"):
+        holds[name] &= all(bool(each.isfinite().all()) for each in shapes[name][0])
     holds |= {
-        "the coefficients": bool(model.weight.isfinite().all() and model.bias.isfinite().all()),
         "classes": len(set(model.classes)) == len(model.classes) == family.classes,
         "thresholds": len(rule.thresholds) == (outputs if family.thresholded else 0),
         "class_weights": rule.class_weights is None or len(rule.class_weights) == family.classes,
