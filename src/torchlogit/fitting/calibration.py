@@ -87,9 +87,8 @@ def calibrate(
             scale, shift = scaling.solve()
     if kind != "vector" and scale <= 0:
         raise DataError("These logits are no better than chance. Do the labels match their order?")
-    if scored.family.has_positive and np.shape(logits)[1:][-1:] == (
-        2,
-    ):  # fitted as their difference
+    # Two logits were fitted as their difference.
+    if scored.family.has_positive and np.shape(logits)[1:][-1:] == (2,):
         shift = torch.stack([-shift, shift]) / 2
     # MPS has no float64, so a network's calibrator must not need it.
     is_narrow = isinstance(logits, Tensor) and logits.dtype != torch.float64

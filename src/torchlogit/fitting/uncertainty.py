@@ -14,7 +14,12 @@ from torchlogit.errors import count, listing
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options
 from torchlogit.results.inference import statistics
-from torchlogit.results.inference.covariance import SampleDesign, covariances, estimated
+from torchlogit.results.inference.covariance import (
+    SampleDesign,
+    covariances,
+    estimated,
+    without_error,
+)
 from torchlogit.results.metrics.inputs import chosen
 
 _CHEAP = 3e9  # rows x coefficients squared: about a third of a second
@@ -62,7 +67,7 @@ def uncertainty_of(
     if clusters is None:
         return Uncertainty(errors, found, None, spread)
     found["clusters"] = count_units(clusters[data.index])
-    lost = (errors["cluster"].isnan() & ~errors["robust"].isnan()).any(0)
+    lost = without_error(errors, "cluster")
     names = chosen(["Intercept", *prepared.encoder.names], bias_first(lost))
     unfree = survey and found["clusters"] <= found["parameters"]
     caveat = _cluster_caveat(int(found["clusters"]), names, unfree=unfree)

@@ -9,7 +9,7 @@ from torchlogit.data.columns.field import Field
 from torchlogit.data.columns.parsing.conventions import Hints, settle_dates, settle_numbers, unit_of
 from torchlogit.data.columns.parsing.forms import FEW_VALUES, Traits
 from torchlogit.data.columns.profile import ColumnProfile, Counts
-from torchlogit.data.sources.table import UNNAMED
+from torchlogit.data.sources.table import NAMELESS
 from torchlogit.errors import DataError, quote
 from torchlogit.options.groups import ReadOptions
 
@@ -132,7 +132,7 @@ class Guesser:
         return self.profile.wholes is not None and _ANSWERS < len(values) <= _HANDFUL and repeated
 
     def _is_stray(self) -> bool:
-        nameless = self.name.startswith((UNNAMED, "Unnamed: ")) and not self.chosen
+        nameless = self.name.startswith(NAMELESS) and not self.chosen
         return nameless and _ROWS_PER_TYPO * self.profile.rows <= self.table_rows
 
     def _refuse_multiple_answers(self) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from torchlogit.data.features.terms.category import Category
-from torchlogit.data.features.terms.curve import OfNumber
+from torchlogit.data.features.terms.curve import underlying
 from torchlogit.data.features.terms.number import Number
 from torchlogit.data.features.terms.protocol import Term
 from torchlogit.data.features.terms.text import Text
@@ -46,7 +46,7 @@ class Histogram(Protocol):
 
 def histogram_of(term: Term) -> Histogram | str:
     """Or else why there are none."""
-    term = term.source if isinstance(term, OfNumber) else term
+    term = underlying(term)
     if isinstance(term, Category):
         return _Levels(term)
     if isinstance(term, Number) and term.cuts is not None:

@@ -14,7 +14,7 @@ from torchlogit.data.columns.parsing.parser import Parser
 from torchlogit.data.columns.parsing.stacking import as_text
 from torchlogit.data.columns.profile import own_forms, profiles_of
 from torchlogit.data.features.design import products_of
-from torchlogit.data.sources.table import ROW_NAMES, UNNAMED, Block, Table
+from torchlogit.data.sources.table import NAMELESS, ROW_NAMES, Block, Table
 from torchlogit.errors import (
     ConfigError,
     DataError,
@@ -220,5 +220,5 @@ def _report_codes(numbers: list[Guesser], table: str) -> None:
 
 def _is_nameless(field: Field) -> bool:
     """As an empty column after a trailing separator is, and a frame's plain index."""
-    trailing = field.detail == EMPTY and field.name.startswith((UNNAMED, "Unnamed: "))
+    trailing = field.detail == EMPTY and field.name.startswith(NAMELESS)
     return trailing or field.name.startswith(("__index_level_", ROW_NAMES))

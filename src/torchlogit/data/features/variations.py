@@ -15,7 +15,7 @@ from torchlogit.data.features.protocol import Encoder, scoring_rows
 from torchlogit.data.features.table_encoder import TableEncoder
 from torchlogit.data.features.terms.bins import Bins
 from torchlogit.data.features.terms.category import Category
-from torchlogit.data.features.terms.curve import Curve, OfNumber
+from torchlogit.data.features.terms.curve import Curve, underlying
 from torchlogit.data.features.terms.interaction import factors_of
 from torchlogit.data.features.terms.number import Number
 from torchlogit.data.features.terms.protocol import MISSING_LEVEL, Entries, Term, whole_entries
@@ -122,7 +122,7 @@ def on_random_rows(*encoders: Encoder) -> list[np.ndarray] | None:
 def _random_cells(reader: Term, rows: int, random: np.random.Generator) -> np.ndarray:
     if isinstance(reader, Category):
         return random.choice([level for level in reader.levels if level], rows)
-    number = reader.source if isinstance(reader, OfNumber) else reader
+    number = underlying(reader)
     assert isinstance(number, Number)
     values = random.uniform(number.low or 0, number.high or 0, rows)
     if number.is_date:

@@ -42,7 +42,8 @@ def handled(data: LabelledData, table: Table, rule: str) -> LabelledData:
         f"{table.name}: left out {data.size - complete.size:,} of {count(data.size, 'row')} for a "
         f"missing value ({where}). {advice}",
     )
-    shares = {name: gaps.weight / data.total_weight for name, gaps in columns.items()}
+    total = data.total_weight
+    shares = {name: gaps.weight / total for name, gaps in columns.items()}
     return replace(complete, blank_shares=shares)
 
 

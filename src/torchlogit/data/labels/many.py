@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlogit import limits
-from torchlogit.core.families import NO_LABEL
+from torchlogit.core.families import NO_LABEL, family_of
 from torchlogit.core.matrix.dense import share_memory
 from torchlogit.core.objective.batch import is_shared, of_fits
 from torchlogit.data.labels.label_columns import as_numbers
@@ -57,7 +57,7 @@ class ManyData:
         targets = (targets.double() if soft else targets.long()).view(fits, rows)
         weights = weights.expand(fits, -1) * (1 if labelled is None else labelled.view(fits, rows))
         classes = classes or max(2, int(targets.max()) + 1)
-        outputs = 1 if classes == 2 else classes
+        outputs = family_of(classes).outputs
         check_size("The fits, outputs and features", fits, outputs, features.shape[-1] + 1)
         return cls(features, targets, weights, classes)
 

@@ -24,6 +24,7 @@ STREAM_BYTES = 256 * 2**20  # larger files stream by default: parsed, they take 
 STREAM_CELLS = 2**25  # and so do text files of more cells, however short those are
 ROW_NAMES = "(row names)"  # the first column of a table whose header does not name it
 UNNAMED = "(column "  # and then its place
+NAMELESS = (UNNAMED, "Unnamed: ")  # how our name for such a column starts, and pandas's
 _BITS_AS_SPACES = str.maketrans("01", " \N{EN SPACE}")
 _SHARED_CELLS = 2**17  # fewer are coded before the other cores would have started
 FEW_CELLS = 5000  # Python is through so few before a library has planned its work

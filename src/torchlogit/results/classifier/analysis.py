@@ -25,6 +25,7 @@ from torchlogit.errors import (
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.results.classifier.contrasts import contrasts
+from torchlogit.results.inference.covariance import without_error
 from torchlogit.results.inference.estimates import Estimates, are_estimable, stands_in
 from torchlogit.results.inference.summary import coefficient_table, tails
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
@@ -107,7 +108,7 @@ class Analysis:
         owners = encoder.owners()[: encoder.width]
         if self.model.caveat:
             warn(InferenceWarning, self.model.caveat)
-        lost = feature_part(self._lost)
+        lost = feature_part(without_error(self.model.standard_errors, self.errors))
         lines = []
         for at, (name, wider) in enumerate(
             zip(encoder.term_names(), encoder.containers(), strict=True)
@@ -151,11 +152,9 @@ class Analysis:
         self, source: Source, offsets: np.ndarray | None, weights: np.ndarray | None
     ) -> pl.DataFrame:
         """`source` is prepared, and its rows have been counted."""
+        # Imported here, as they load scipy.
         from torchlogit.data.features.variations import varied
-        from torchlogit.results.classifier.margins import (
-            Linear,
-            average_effects,
-        )  # which load scipy
+        from torchlogit.results.classifier.margins import Linear, average_effects
 
         model = self.model
         estimates = self.estimates if model.standard_errors else None
@@ -206,7 +205,7 @@ class Analysis:
 
     def lack_errors(self, changes: Tensor, *, biased: bool = False) -> Tensor:
         """Say which changes of the features involve a coefficient with no error of this kind."""
-        lost = self._lost
+        lost = without_error(self.model.standard_errors, self.errors)
         # Where every cluster has its own effect, the bias is that of the reference cluster.
         is_bias_lost = bias_part(lost) | (
             lost.sum() >= self.model.statistics.get("clusters", math.inf) - 1
@@ -241,12 +240,6 @@ class Analysis:
         if "classical" not in model.standard_errors:
             return units - model.statistics["parameters"]
         return units - 1 if self.errors == "cluster" else None
-
-    @property
-    def _lost(self) -> Tensor:
-        """Which coefficients were estimated, but have no error of this kind. (features + 1,)"""
-        errors = self.model.standard_errors
-        return (errors[self.errors].isnan() & ~errors["robust"].isnan()).any(0)
 
     @property
     def _zero_or_one(self) -> list[bool]:

@@ -55,12 +55,11 @@ def _of_table(
         complete = np.ones(len(ids)) if own is None else own.copy()
         for column in known.keys() & left_out:
             complete *= known[column].places(block) != len(known[column].shares) - 1
-        for column, bins in known.items():
-            places = bins.places(block)
-            for total, counted in zip(
-                counts[column], (own, complete)[: 1 + bool(left_out)], strict=False
-            ):
-                total += np.bincount(places, counted, len(total))
+        for column, (of_every, of_complete) in counts.items():
+            places = known[column].places(block)  # one column at a time, to spare memory
+            of_every += np.bincount(places, own, len(of_every))
+            if left_out:
+                of_complete += np.bincount(places, complete, len(of_complete))
     if not rows:
         raise DataError(f"{table.name} has no rows.")
     for every, complete in counts.values():

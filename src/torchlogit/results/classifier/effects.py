@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlogit.data.features.design import term_key
 from torchlogit.data.features.table_encoder import TableEncoder
-from torchlogit.data.features.terms.curve import OfNumber
+from torchlogit.data.features.terms.curve import underlying
 from torchlogit.data.features.terms.number import Number
 from torchlogit.data.features.variations import cells_of, features_of, is_varied, levels_of
 from torchlogit.data.sources.table import Block
@@ -114,8 +114,7 @@ def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
 
 
 def _number(encoder: TableEncoder, column: str) -> Number:
-    term = encoder.watchers[column][0]
-    number = term.source if isinstance(term, OfNumber) else term
+    number = underlying(encoder.watchers[column][0])
     assert isinstance(number, Number)
     return number
 

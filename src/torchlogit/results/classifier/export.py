@@ -68,9 +68,8 @@ class _Graph:
         if self._inputs[column].type.tensor_type.elem_type == TensorProto.STRING:
             cells = self.node("Cast", cells, to=TensorProto.DOUBLE)  # it is also a category
         marks = marks_as_numbers(self.missing_marks)
-        for mark in sorted(
-            {*marks, *np.array(marks, np.float32).tolist()}
-        ):  # as a column may have it
+        rounded = np.array(marks, np.float32).tolist()  # as a column may have them
+        for mark in sorted({*marks, *rounded}):
             cells = self.node("Where", self.node("Equal", cells, mark), np.nan, cells)
         return self.node("Unsqueeze", cells, [_ACROSS])
 

@@ -72,6 +72,11 @@ def covariances(
     return found, errors
 
 
+def without_error(errors: dict[str, Tensor], kind: str) -> Tensor:
+    """Say which coefficients were estimated, but have no error of this kind. (features + 1,)"""
+    return (errors[kind].isnan() & ~errors["robust"].isnan()).any(0)
+
+
 def uncentred(covariance: Tensor, means: Tensor) -> Tensor:
     """One from `covariances`, with the bias as the logit at zero."""
     return _uncentred_rows(_uncentred_rows(covariance, means).T, means)

@@ -17,6 +17,7 @@ from torchlogit.results.metrics.outcomes import Outcomes
 USUAL_LEVEL = 0.95
 RESAMPLES = 200  # leaves five in each tail of a 95% interval
 _FEWEST_DRAWN = 200  # units; a smaller resample's spread would not scale to that of them all
+_SEED = 0  # so that the same rows always give the same intervals
 _EVERY_ROW = slice(None)
 
 
@@ -79,9 +80,9 @@ class Bootstrap:
         elif self._codes is None and self.sampling.weighting == "unknown":
             warn(MetricWarning, f"The intervals count each row once, since {WHICH_WEIGHTS}")
 
-    def resamples(self, seed: int = 0) -> Iterator[tuple[slice | Tensor, Outcomes]]:
+    def resamples(self) -> Iterator[tuple[slice | Tensor, Outcomes]]:
         """Yield the rows of each resample, and their outcomes."""
-        random, outcomes = np.random.default_rng(seed), self.outcomes
+        random, outcomes = np.random.default_rng(_SEED), self.outcomes
         trial_counts = outcomes.trial_counts() if self.counts else None
         for _ in range(RESAMPLES):
             if trial_counts is not None:

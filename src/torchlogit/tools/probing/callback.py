@@ -165,9 +165,8 @@ class LinearProbe(Callback):
                     watcher.wait_count -= 1
             return
         self._log(trainer, module, self.classifier.validation_metrics, directly=in_batch)
-        if (
-            test is not None
-        ):  # to the loggers alone, where no checkpoint or scheduler can monitor it
+        # These go to the loggers alone, where no checkpoint or scheduler can monitor them.
+        if test is not None:
             found = self.classifier.metrics
             values = {f"{self._logged_as}/test_{n}": found[n] for n in self.metrics if n in found}
             for logger in trainer.loggers:

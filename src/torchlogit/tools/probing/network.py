@@ -15,9 +15,7 @@ from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options.checks import is_list
 from torchlogit.runtime.process import shared
 
-Layers = (
-    str | Sequence[str | None] | None
-)  # None is the network's own output_COMPILED = "_orig_mod"  # what the wrapper calls the network
+Layers = str | Sequence[str | None] | None  # None is the network's own output
 
 _COMPILED = "_orig_mod"  # what torch.compile's wrapper calls the network
 #: The arguments that mark padding, each with whether it is the real tokens that are not zero.

@@ -24,7 +24,7 @@ _SPACED_THOUSANDS = r"^[1-9][0-9]{0,2}(?:[\s'\u2019][0-9]{3})+(?:[.,][0-9]*)?$"
 _SPACES = r"[\s'\u2019]"
 _WRITTEN_WITH_A_POINT = r"^[-+(\s]*(?:(?:US|CA|AU|NZ|HK|[ACS])?\$|[£¥₹])"  # wherever these lead
 # Such as 007, 12E3, or +4712345678.
-PADDED = r"^0[0-9]+\.[0-9]+$"
+_PADDED = r"^0[0-9]+\.[0-9]+$"
 _CODE = r"^(?:0[0-9]+|[0-9]+E[0-9]+|\+[0-9][0-9 ]{7,})$"
 
 
@@ -57,7 +57,7 @@ def number_readings(values: pl.Series) -> pl.DataFrame:
         unit="unit",
         leading_dollar=pl.col("text").str.contains(_WRITTEN_WITH_A_POINT),
         code=pl.col("text").str.contains(_CODE),
-        padded=pl.col("text").str.contains(PADDED),
+        padded=pl.col("text").str.contains(_PADDED),
     )
 
 

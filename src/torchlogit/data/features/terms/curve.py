@@ -55,6 +55,11 @@ class OfNumber:
         return {key: value for key, value in asdict(self).items() if key != "name"}
 
 
+def underlying(term: Term) -> Term:
+    """Return the number that a curve or bins are made from, or else the term itself."""
+    return term.source if isinstance(term, OfNumber) else term
+
+
 @dataclass(frozen=True)
 class Curve(OfNumber):
     """A missing number gets the features' means, and an indicator if this term has one."""
