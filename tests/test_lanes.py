@@ -65,19 +65,29 @@ def test_items_run_side_by_side_on_one_thread_each_and_come_back_in_order():
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_an_error_in_one_item_stops_the_long_work_of_the_others(error):
-    started, rounds = threading.Event(), []
+@pytest.mark.parametrize("in_caller", [True, False])
+def test_an_error_in_one_item_stops_the_long_work_of_later_ones(error, in_caller):
+    meeting, rounds = threading.Barrier(2, timeout=20), []
+    caller = threading.current_thread()
+    failing = threading.Event()
 
     def work(item):
-        if item == 0:
-            assert started.wait(20)
+        """The first two items meet, so each lane has one. The chosen lane fails in its next."""
+        chosen = (threading.current_thread() is caller) == in_caller
+        if item < 2:
+            meeting.wait()
+            assert chosen or failing.wait(20)
+        elif item == 2:
+            failing.set()
+            meeting.wait()
             raise error
-        started.set()
-        while len(rounds) < 2000:
-            rounds.extend(across(time.sleep, [0.01]))
+        else:
+            meeting.wait()
+            while len(rounds) < 2000:
+                rounds.extend(across(time.sleep, [0.01]))
 
     with threads(2), pytest.raises(error), lanes():
-        list(across(work, range(2)))
+        list(across(work, range(4)))
     assert len(rounds) < 2000
 
 

@@ -36,8 +36,8 @@ class _Lanes(NamedTuple):
 
 
 _OPEN: ContextVar[_Lanes | None] = ContextVar("lanes", default=None)
-#: Within an item, an event for each `across` around it, which is set if that one is abandoned.
-_ABANDONED: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
+#: Within an item, each `across` around it, with the place of the item that it is working on.
+_WITHIN: ContextVar[tuple[tuple["_Crossing", int], ...]] = ContextVar("within", default=())
 _SETTING = fork_safe_lock()  # held while torch's default number of threads is not the user's
 
 
@@ -84,7 +84,7 @@ def numpy_is_held() -> bool:
 def library_threads() -> Iterator[None]:
     """Put the threads back for a while, for the user's own code or for one long operation."""
     opened = _OPEN.get()
-    if opened is None or _ABANDONED.get():  # within an item, the other lanes have the cores
+    if opened is None or _WITHIN.get():  # within an item, the other lanes have the cores
         yield
         return
     try:
@@ -114,7 +114,7 @@ def across(work: Callable[[ItemT], ResultT], items: Sequence[ItemT]) -> Iterator
 
     An item should take a few hundred microseconds or more, mostly outside Python.
     """
-    if any(event.is_set() for event in _ABANDONED.get()):
+    if any(crossing.abandoned(place) for crossing, place in _WITHIN.get()):
         raise CancelledError
     opened = _OPEN.get()
     if opened is None or min(opened.size, len(items)) <= 1:
@@ -127,25 +127,29 @@ class _Crossing(Generic[ItemT, ResultT]):
 
     def __init__(self, work: Callable[[ItemT], ResultT], opened: _Lanes) -> None:
         self.work, self.opened = work, opened
-        self.waiting: deque[tuple[ItemT, Future[ResultT]]] = deque()
+        self.waiting: deque[tuple[int, ItemT, Future[ResultT]]] = deque()
         self.helping: list[Future[None]] = []
-        self.abandoned, self.context = threading.Event(), copy_context()
-        self.context.run(_ABANDONED.set, (*_ABANDONED.get(), self.abandoned))
+        self.context = copy_context()
+        self.failures: list[int] = []  # the places of the items that raised
+
+    def abandoned(self, place: int) -> bool:
+        """Say whether an earlier item has failed, so that nobody will read this one's result."""
+        return any(failed < place for failed in self.failures)
 
     def results(self, items: Sequence[ItemT]) -> Iterator[ResultT]:
-        upcoming, results = iter(items), deque[Future[ResultT]]()
+        upcoming, results = enumerate(items), deque[Future[ResultT]]()
         try:
             for _ in items:
-                for item in islice(upcoming, _AHEAD * self.opened.size - len(results)):
+                for place, item in islice(upcoming, _AHEAD * self.opened.size - len(results)):
                     results.append(Future())
-                    self.waiting.append((item, results[-1]))
+                    self.waiting.append((place, item, results[-1]))
                 self._call_helpers()
                 while not results[0].done() and self._work_on_next():
                     pass
                 yield results.popleft().result()
         except BaseException:
             self.waiting.clear()
-            self.abandoned.set()
+            self.failures.append(-1)  # the caller comes before every item
             wait([each for each in self.helping if not each.cancel()])
             raise
 
@@ -163,16 +167,21 @@ class _Crossing(Generic[ItemT, ResultT]):
 
     def _work_on_next(self) -> bool:
         try:
-            item, result = self.waiting.popleft()
+            place, item, result = self.waiting.popleft()
         except IndexError:
             return False
         try:
-            result.set_result(self.context.copy().run(self.work, item))
+            result.set_result(self.context.copy().run(self._work_on, place, item))
         except BaseException as error:
             result.set_exception(error)
+            self.failures.append(place)
             if not isinstance(error, Exception):  # Ctrl-C does not wait for its turn
                 raise
         return True
+
+    def _work_on(self, place: int, item: ItemT) -> ResultT:
+        _WITHIN.set((*_WITHIN.get(), (self, place)))
+        return self.work(item)
 
 
 def _set_own_threads(count: int) -> None:
