@@ -69,6 +69,13 @@ KINDS = {
     "labels": (table, None, {"target": ["first", "large"], "weight_decay": "auto", **common}),
     "survey": (x, y == 1, {"weight_decay": 0, "sample_weight": 1.5 + x[:, 2] ** 2}),
     "soft": (x, np.exp(x) / np.exp(x).sum(1)[:, None], {"soft": True, "classes": ["c", "b", "a"]}),
+    "ordinal": (x, y, {"multiclass": "ordinal", "weight_decay": 0}),
+    "choice": (
+        table.with_columns(race=np.arange(120) // 3, won=np.arange(120) % 3 == y.repeat(3)[:120]),
+        None,
+        {"target": "won", "choice": "race", "features": ["size", "colour"], "l1": "auto"},
+    ),
+    "prior": (x, y, {"classes": [0, 1, 2, 3], "prior": {0: 0.9}, "bounds": [-0.5, 0.5]}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
 }
 

@@ -441,7 +441,7 @@ def test_a_run_on_counts_scores_its_holdout_by_trials(cli):
 @pytest.mark.parametrize(
     ("y", "options", "message"),
     [
-        (Y3, {"offset": OFFSET}, "one logit of two classes"),
+        (Y3, {"offset": OFFSET}, "offset is for two classes"),
         (
             Y,
             {"offset": np.where(GAPS, np.nan, 0)},
@@ -463,7 +463,7 @@ def test_a_run_on_counts_scores_its_holdout_by_trials(cli):
         (Y3, {"soft": True}, "a column of probabilities for each class"),
         (np.c_[Y3 - 1, Y], {}, "-1 beside 0"),
         (SIZES, {"classes": ORDER[:2]}, "must name each label"),
-        (SIZES, {"classes": [*ORDER, "huge"]}, 'names "huge"'),
+        (SIZES, {"classes": [*ORDER[1:], "huge"]}, "must name each label"),
         (Y, {"classes": [0, 0]}, "different labels"),
         (Y, {"classes": [0, 1], "positive": 0}, "must end with it"),
         (Y, {"label_smoothing": 2}, "between 0 and 1"),

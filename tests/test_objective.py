@@ -185,7 +185,7 @@ def test_the_objective_does_not_depend_on_chunking(store):
     chunked = replace(objective, rows=replace(objective.rows, chunks=chunks))
     theta = torch.linspace(-1, 1, 20).double().view(4, 5)
     torch.testing.assert_close(chunked.evaluate(theta).gradient, objective.evaluate(theta).gradient)
-    samples = (each.sample(theta[:, -1], 30) for each in (chunked, objective))
+    samples = (each.sample(theta, 30) for each in (chunked, objective))
     torch.testing.assert_close(*(sample.hessian(theta) for sample in samples))
 
 

@@ -260,8 +260,8 @@ def test_a_searchs_losses_are_those_of_exact_fits_and_closest_near_the_best(stor
 
 def test_a_folds_own_held_out_rows_never_reach_its_solution(monkeypatch):
     x, y = problem(3000, 200, signal=3)
-    paths, start_for = [], PenaltyPath.start_for
-    monkeypatch.setattr(PenaltyPath, "start_for", lambda *a: paths.append(a[0]) or start_for(*a))
+    paths, fits_of = [], PenaltyPath.fits_of
+    monkeypatch.setattr(PenaltyPath, "fits_of", lambda *a: paths.append(a[0]) or fits_of(*a))
     torchlogit.fit(x, y, weight_decay=[1e-1, 1e-2, 1e-3])
     held = paths[0].folds[2].held.active
     torchlogit.fit(np.where(held[:, None], -x, x), y, weight_decay=[1e-1, 1e-2, 1e-3])

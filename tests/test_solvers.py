@@ -278,7 +278,9 @@ def test_each_of_the_lassos_models_meets_the_conditions_for_an_optimum(
     x, y = problem(400, 30, 3, seed, signal=3)
     x[x < 0.3] = 0
     options = {"l1": 0.005, "weight_decay": 0.01 * elastic, "intercept": intercept}
-    with mock.patch("torchlogit.core.solvers.proximal._is_worth_writing_out", lambda *_: False):
+    with mock.patch(
+        "torchlogit.core.solvers.proximal._is_worth_writing_out", lambda *_, **__: False
+    ):
         fits = [plain_fit(x, y, multiclass=multiclass, **options)]
     for rows in (x, sparse.csr_array(x)):
         fits.append(plain_fit(rows, y, multiclass=multiclass, **options))

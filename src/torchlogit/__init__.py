@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torchlogit.fitting.differentiable import differentiable_fit
     from torchlogit.fitting.few_shot import few_shot
     from torchlogit.fitting.many import fit_many
+    from torchlogit.fitting.rating import ratings
     from torchlogit.fitting.single import fit
     from torchlogit.fitting.training.callbacks import EarlyStopping
     from torchlogit.fitting.training.module import LogisticModule
@@ -56,6 +57,7 @@ _HOMES = {
     "lr_test": "results.classifier.comparison",
     "load": "results.classifier.classifier",
     "cross_validate": "fitting.cross_validation",
+    "ratings": "fitting.rating",
     "probe": "tools.probing.features",
     "probe_layers": "tools.probing.features",
     "extract": "tools.probing.extraction",
@@ -98,6 +100,7 @@ __all__ = [
     "plots",
     "probe",
     "probe_layers",
+    "ratings",
     "write_report",
 ]
 

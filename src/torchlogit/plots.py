@@ -15,10 +15,11 @@ from torchlogit.tools.plots.curves import (
     score_distributions,
 )
 from torchlogit.tools.plots.training import layers, learning_curves, penalty_path
-from torchlogit.tools.plots.weights import coefficients, effect
+from torchlogit.tools.plots.weights import coefficient_path, coefficients, effect
 
 __all__ = [
     "calibration",
+    "coefficient_path",
     "coefficients",
     "confusion",
     "cost",

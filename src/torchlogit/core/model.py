@@ -5,14 +5,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchlogit.core.families import NAMED, Nesting, family_of, leaves
-from torchlogit.errors import ConfigError
+from torchlogit.errors import ConfigError, listing
 
 
 class LogisticRegression(nn.Module):
     """One `nn.Linear`, with a sigmoid for two classes and a softmax for more.
 
-    `multiclass` may also be "ovr", "multilabel" or a nesting of class indices. The weights start
-    at zero: the problem is convex, and the caller's random state is left alone.
+    `multiclass` may also be "ovr", "multilabel", "ordinal", "choice" or a nesting of class indices.
+    The weights start at zero: the problem is convex, and the caller's random state is left alone.
+    An ordinal model learns the logs of the spacings of its cutpoints, which so stay in order.
     """
 
     def __init__(
@@ -28,12 +29,18 @@ class LogisticRegression(nn.Module):
         super().__init__()
         check_shape(in_features, num_classes, multiclass)
         self.family = family_of(num_classes, multiclass)
-        outputs = self.family.outputs
+        outputs, bias = self.family.slopes, bias and not self.family.in_sets
         self.linear = nn.Linear(in_features, outputs, bias, "meta")  # draws no random numbers
         weight = torch.zeros(outputs, in_features, device=device, dtype=dtype)
         self.linear.weight = nn.Parameter(weight)
         if bias:
             self.linear.bias = nn.Parameter(weight.new_zeros(outputs))
+        self.log_spacings: nn.Parameter | None = None
+        if self.family.spacings:
+            if not bias:
+                raise ConfigError("An ordinal model needs its bias, as that places the cutpoints.")
+            self.log_spacings = nn.Parameter(weight.new_zeros(self.family.spacings))
+            self.assign(weight, self.family.base_logits(weight.new_ones(num_classes)))
 
     def forward(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
         """Logits. (rows, features) -> (rows, outputs), with one output for two classes.
@@ -42,6 +49,10 @@ class LogisticRegression(nn.Module):
         """
         x = x.to(self.linear.weight.dtype)
         logits = self._sparse_linear(x) if x.layout == torch.sparse_csr else self.linear(x)
+        if self.log_spacings is not None:
+            logits = logits + self.family.biases(
+                self.log_spacings.exp()[None], self.log_spacings.new_zeros(1)
+            )
         return shifted(logits, offset)
 
     def predict_proba(self, x: Tensor, offset: Tensor | None = None) -> Tensor:
@@ -50,11 +61,17 @@ class LogisticRegression(nn.Module):
 
     def coefficients(self) -> tuple[Tensor, Tensor]:
         """Copies of the weight and bias in float64. The bias of a model without one is zero."""
-        return coefficients_of(self.linear)
+        weight, bias = coefficients_of(self.linear)
+        if self.log_spacings is not None:
+            bias = self.family.biases(self.log_spacings.detach().cpu().double().exp()[None], bias)
+        return weight, bias
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         self.linear.weight.copy_(weight)
+        if self.log_spacings is not None:
+            spacings, bias = self.family.packed(weight[:, :0], bias)
+            self.log_spacings.copy_(spacings[0].log())
         if self.linear.bias is not None:
             self.linear.bias.copy_(bias)
 
@@ -71,7 +88,11 @@ class LogisticRegression(nn.Module):
 
 
 def shifted(logits: Tensor, offset: Tensor | None) -> Tensor:
-    return logits if offset is None else logits + offset.to(logits.dtype).reshape(logits.shape)
+    """Add an offset for each logit, or one of shape (rows, 1) for all of a row's."""
+    if offset is None:
+        return logits
+    offset = offset.to(logits.dtype)
+    return logits + (offset.reshape(logits.shape) if offset.numel() == logits.numel() else offset)
 
 
 def coefficients_of(linear: nn.Linear) -> tuple[Tensor, Tensor]:
@@ -94,6 +115,8 @@ def check_shape(in_features: int, num_classes: int, multiclass: "str | Nesting")
         known = sorted(leaves(multiclass)) == list(range(num_classes))
     if not known:
         raise ConfigError(
-            'multiclass must be "softmax", "ovr", "multilabel" or a nesting of the class '
-            f"indices, not {multiclass!r}."
+            f"multiclass must be {listing(NAMED)} or a nesting of the class indices, not "
+            f"{multiclass!r}."
         )
+    if multiclass == "choice" and num_classes != fewest_classes:
+        raise ConfigError("A choice has no number of classes: each set may have its own size.")

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.families import family_of
-from torchlogit.core.objective.batch import Batch, Points, centred, dot, is_shared
+from torchlogit.core.objective.batch import Batch, Points, dot, is_shared
 from torchlogit.core.objective.batch_coordinates import Frame
 from torchlogit.core.objective.coordinates import bias_part
 from torchlogit.core.solvers.batched import minimise
 from torchlogit.data.labels.many import ManyData
+from torchlogit.fitting.class_shares import with_absent_classes
 from torchlogit.options.groups import ModelOptions
 from torchlogit.runtime.devices import free_bytes
 from torchlogit.runtime.lanes import across, even_slices, lane_count
-
-ABSENT_BIAS = -30.0  # of a class with no rows: its probability is under 1e-13, and its loss finite
 
 _RIDGE_GAP, _PILOT_GAP = 1e-9, 1e-2  # of the objective
 _FEW = 10  # fits, which would not repay a pilot
@@ -88,12 +87,6 @@ def _groups(data: ManyData, device: torch.device) -> list[slice]:
     else:
         room = min(_GPU_GROUP, int(_GPU_SHARE * free_bytes(device)))
     return even_slices(len(data), max(1, room // size))
-
-
-def with_absent_classes(weight: Tensor, bias: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-    """A softmax's biases centred, and no chance for the classes that are not `present`."""
-    bias = centred(bias[..., None], present[..., None])[..., 0]
-    return weight.mul_(present[..., None]), bias.where(present, ABSENT_BIAS)
 
 
 def _pilot(data: ManyData, frame: Frame, decay: Tensor, options: ModelOptions) -> Tensor:

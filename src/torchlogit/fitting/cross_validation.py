@@ -1,5 +1,6 @@
 """`cross_validate`: the whole of `fit`, inside each fold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,14 @@ from torch import Tensor
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.errors import ConfigError, blaming, muted
+from torchlogit.fitting.class_shares import at_prior
 from torchlogit.fitting.single import fit_labelled, read_arguments, shows_progress
 from torchlogit.options.groups import Options
 from torchlogit.results.classifier.classifier import Classifier, load
 from torchlogit.results.classifier.scoring import sampling_of, subgroups_of
 from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.results.metrics.rule import Rule
+from torchlogit.results.metrics.sets import Standing
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import own_modes
 
@@ -62,7 +65,7 @@ class CrossValidation:
             # Muted, as a level that one fold lacks is no news.
             with blaming(name), muted(), progress.stage(name, show=show):
                 classifiers.append(fit_labelled(rest, replace(options, folds=inner), held_out=True))
-                parts.append(classifiers[-1].scored(held))
+                parts.append(at_prior(classifiers[-1].scored(held), options.prior, rest))
             fold_of[held.active] = fold
         return cls(classifiers, parts, fold_of, data)
 
@@ -77,9 +80,8 @@ class CrossValidation:
         for fold, (model, part) in enumerate(zip(self.classifiers, self.parts, strict=True)):
             line = {"fold": fold + 1, "rows": len(part.logits), **part.numbers()}
             line |= {"weight_decay": model.weight_decay, "l1": model.l1}
-            lines.append(
-                line | ({"threshold": model.threshold} if part.family.has_positive else {})
-            )
+            has_one = isinstance(model.threshold, float)
+            lines.append(line | ({"threshold": model.threshold} if has_one else {}))
         return lines
 
     @property
@@ -108,11 +110,12 @@ class CrossValidation:
         """All the rows in order, each decided as its own fold did. `rule` is for the curves."""
         order = torch.from_numpy(self.fold_of[self.fold_of >= 0]).argsort(stable=True).argsort()
 
-        def joined(parts: list[Tensor]) -> Tensor:
-            return torch.cat(parts)[order]
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return torch.cat(list(parts))[order]
 
         scored = self.data.subset(self.fold_of >= 0)
         weights = [part.weights for part in self.parts if part.weights is not None]
+        standings = [part.standing for part in self.parts if part.standing is not None]
         return Scored(
             rule,
             self.classes,
@@ -122,6 +125,7 @@ class CrossValidation:
             joined([part.decisions() for part in self.parts]),
             subgroups_of(scored),
             sampling_of(scored),
+            Standing(*map(joined, zip(*standings, strict=True))) if standings else None,
         )
 
     def __repr__(self) -> str:

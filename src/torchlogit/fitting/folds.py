@@ -20,9 +20,8 @@ from torchlogit.fitting.training.entry import train, with_own_penalties
 from torchlogit.fitting.training.job import Job, Prepared, Validation
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import ScoringKeywords
-from torchlogit.results.classifier.scoring import Scores, score
+from torchlogit.results.classifier.scoring import Scores, score, scored_rows
 from torchlogit.results.classifier.thresholds import fixed_rule
-from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.runtime import progress
 
 _EARLY_STOPPING_SHARE = 0.1  # of the rows, where early stopping is given no validation rows
@@ -48,12 +47,12 @@ class Fold:
 
     def accuracy(self, theta: Tensor) -> float:
         """On the held rows, deciding for the likeliest class."""
+        rule, problem = fixed_rule(self.prepared.family, EVEN), self.prepared.problem
         with muted():
-            scores = score(
-                self.prepared.encoder, *self.prepared.problem.coefficients(theta), self.held
+            scored = scored_rows(
+                rule, self.prepared.encoder, *problem.coefficients(theta), self.held
             )
-        rule = fixed_rule(self.prepared.family, EVEN)
-        return Scored(rule, self.held.classes, *scores).metric("accuracy")
+        return scored.metric("accuracy")
 
 
 def make_folds(
@@ -98,6 +97,8 @@ def split_validation(
         given = _EARLY_STOPPING_SHARE
     if given is None:
         return data, None
+    if isinstance(given, LabelledData):
+        return data, given
     if isinstance(given, float):
         return splits.hold_out(data, given, options.seed, "validation")
     parts = _validation_parts(given)

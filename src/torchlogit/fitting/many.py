@@ -17,7 +17,8 @@ from torchlogit.core.objective.batch import is_shared
 from torchlogit.data.labels.loading import load_training
 from torchlogit.data.labels.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
-from torchlogit.fitting.batched import ABSENT_BIAS, solve_together, with_absent_classes
+from torchlogit.fitting.batched import solve_together
+from torchlogit.fitting.class_shares import widened
 from torchlogit.fitting.preparation import check_coefficients
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import checks
@@ -58,6 +59,8 @@ def fit_many(
     options = Options.of(keywords)
     if unknown := keywords.keys() - ManyKeywords.__annotations__.keys():
         raise ConfigError(f"fit_many does not take {min(unknown)}. Call fit in a loop for that.")
+    if options.multiclass == "ordinal":
+        raise ConfigError('fit_many does not take "ordinal". Call fit in a loop for that.')
     given = None if weight_decay is None else checked("weight_decay", _DECAYS, weight_decay)
     decays = given if isinstance(given, list) else [given]
     with own_modes():
@@ -162,13 +165,9 @@ def _place(models: Classifiers, index: int, model: Classifier) -> None:
     elif not models.family.relative:
         raise DataError("It has no row of some class, and only a softmax can do without.")
     else:
-        if model.family.has_positive:
-            weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
         present = torch.zeros_like(models.bias[index], dtype=torch.bool)
         present[[int(label) for label in model.classes]] = True
-        models.weight[index], models.bias[index] = 0, 0
-        models.weight[index, present], models.bias[index, present] = weight, bias
-        weight, bias = with_absent_classes(models.weight[index], models.bias[index], present)
+        weight, bias = widened(models.family, present, weight, bias)
     models.weight[index], models.bias[index] = weight, bias
     models.weight_decay[index] = model.weight_decay
     models.feature_means[index] = model.feature_means
@@ -177,6 +176,5 @@ def _place(models: Classifiers, index: int, model: Classifier) -> None:
 
 def _place_certainty(models: Classifiers, index: int, present: Tensor) -> None:
     """The model of rows that are all of one class."""
-    logits = ABSENT_BIAS * ~present
-    models.weight[index] = 0
-    models.bias[index] = logits.diff() if models.family.has_positive else logits
+    nothing = models.weight[index, :1] * 0, models.bias[index, :0]
+    models.weight[index], models.bias[index] = widened(models.family, present, *nothing)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import feature_part
 from torchlogit.core.objective.penalty import Strengths
 from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.solver import Direction
@@ -82,6 +81,22 @@ class Path:
             return known[0] if known else None
         return torch.stack(known).mean(0)
 
+    def fits_of(self, prepared: Prepared) -> dict[float, Tensor]:
+        """Return the theta of all the rows at each strength, in the order of `lines`.
+
+        Under a weight decay the folds' mean is near enough, if they all have the same features.
+        """
+        alike = all(fold.prepared.has_features_of(prepared) for fold in self.folds)
+        thetas: dict[float, Tensor] = {}
+        for value in sorted(self.scores, reverse=True):
+            strengths, start = self.strengths(value), self.start_for(prepared, value)
+            if start is None or strengths.l1 or not alike:
+                guesses = [*list(thetas.values())[-1:], *([] if start is None else [start])]
+                with progress.stage(f"{self.name} {value:.2g}, all the rows"):
+                    start = solver_for(prepared.problem, strengths, guesses, _ROUGH).run()
+            thetas[value] = start
+        return thetas
+
     def look_ahead(self, values: list[float]) -> None:
         if self.batch:
             self.ahead |= self.batch.solve(values)
@@ -103,7 +118,8 @@ class Path:
         else:
             (fold,) = self.folds
             error = fold.validation.error(*fold.prepared.problem.coefficients(thetas[0]), losses[0])
-        nonzero = [int(feature_part(theta).count_nonzero()) for theta in thetas]
+        pairs = zip(self.folds, thetas, strict=True)
+        nonzero = [int(t[:, : fold.prepared.problem.features].count_nonzero()) for fold, t in pairs]
         self.scores[value] = {
             self.name: value,
             "val_loss": float(np.average(losses, weights=self._sizes)),

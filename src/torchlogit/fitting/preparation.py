@@ -8,29 +8,37 @@ from torch import Tensor
 from torchlogit import limits
 from torchlogit.core.families import Family, Tree, family_of, leaves
 from torchlogit.core.matrix.rows import Rows
-from torchlogit.core.objective.moments import measure
+from torchlogit.core.objective.moments import Moments, measure
 from torchlogit.core.objective.occupied import Occupied
 from torchlogit.core.objective.precision import Aim, Arithmetic, is_small
 from torchlogit.core.objective.problem import Problem
+from torchlogit.data.features.constraints import bounds_of, groups_of
 from torchlogit.data.features.protocol import Encoder
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.encoding import rows_of
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.spec import require_binary_offset
+from torchlogit.data.labels.units import Units
 from torchlogit.data.sources.arrays import require_finite
 from torchlogit.data.sources.cells import find
 from torchlogit.errors import ConfigError, DataError, listing, quote
+from torchlogit.fitting.selection import first_to_enter, keeping
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.fitting.uncertainty import wants_errors
 from torchlogit.options.groups import ModelOptions, Options
 from torchlogit.options.keywords import Label, LabelTree
+from torchlogit.runtime.devices import CPU
 
 
 def chosen_family(data: LabelledData, options: ModelOptions) -> Family:
     size, multiclass = len(data.classes), options.multiclass
     if data.multilabel or data.soft:
         splits.require_every_class(data, "in the data")
-    if isinstance(multiclass, str):
+    if data.multilabel and (multiclass == "ordinal" or options.prior):
+        raise ConfigError('prior and "ordinal" need one label for each row, not several.')
+    if data.units.sets is not None:
+        family = family_of(size, "choice")
+    elif isinstance(multiclass, str):
         family = family_of(size, "multilabel" if data.multilabel else multiclass)
     elif data.multilabel:
         raise ConfigError("A nesting in multiclass needs one label for each row, not several.")
@@ -49,10 +57,12 @@ def chosen_family(data: LabelledData, options: ModelOptions) -> Family:
 def prepare(data: LabelledData, family: Family, options: Options, device: torch.device) -> Prepared:
     """Learn the encoding from these rows, encode them, and measure the columns."""
     encoder = data.learn_encoder(options)
-    check_coefficients(encoder.width, family.outputs, options)
+    check_coefficients(encoder.width, family.slopes, options)
     rows = rows_of(data, encoder, device)
-    # Minibatches and standard errors speak of every column.
-    every_column = options.minibatch or options.unpenalised or options.unpenalized
+    if not rows.count:
+        raise DataError(f"{data.name}: every set has only one row, so there is no choice to learn.")
+    # Minibatches and standard errors speak of every column, and a bound may exclude zero.
+    every_column = options.minibatch or options.unpenalised or options.unpenalized or options.bounds
     occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
     rows = occupied.rows(rows)
 
@@ -69,6 +79,7 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
         _refuse_values(data, encoder, occupied.spread(moments.mean + moments.deviation), device)
 
     scaled = torch.from_numpy(encoder.scaled()).to(device, non_blocking=True)
+    bounds, groups = bounds_of(encoder, options), groups_of(encoder, options)
     problem = Problem.of(
         rows,
         moments,
@@ -79,16 +90,35 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
         standardised=occupied.select(scaled) & options.standardize,
         intercept=options.intercept,
         firth=options.firth,
+        bounds=None if bounds is None else bounds.to(device),
+        groups=None if groups is None else occupied.select(groups.to(device)),
     )
     if options.unpenalized:
         problem = problem.exempting(torch.from_numpy(encoder.exempt(options)).to(device))
-    return Prepared(encoder, problem.standardised() if options.l1 else problem, data.work)
+    if options.max_features:
+        by_term = options.l1_groups == "terms"
+        columns = first_to_enter(problem, options.max_features, by_group=by_term)
+        problem = keeping(problem, columns, every_column=options.minibatch)
+    has_kinks = options.l1 or options.bounds
+    return Prepared(encoder, problem.standardised() if has_kinks else problem, data.work)
+
+
+def feature_moments(data: LabelledData, encoder: Encoder, problem: Problem | None) -> Moments:
+    """Return those of every feature, on the CPU. A problem knows them if it has the plain rows."""
+    if problem is None or problem.family.in_sets or problem.occupied.is_chosen:
+        rows = rows_of(replace(data, units=Units(), resident=None), encoder, CPU)
+        moments = measure(rows)
+        if not (moments.mean + moments.deviation).isfinite().all():
+            _refuse_values(data, encoder, moments.mean + moments.deviation, CPU)
+        return moments
+    own = (each[: problem.features] for each in (problem.moments.mean, problem.moments.deviation))
+    return Moments(*(problem.occupied.spread(each).cpu() for each in own))
 
 
 def _aim(rows: Rows, family: Family, options: Options) -> Aim:
     if not options.unpenalised_optimum:
         return "promise"
-    return "digits" if wants_errors(rows, family.outputs, options) else "existence"
+    return "digits" if wants_errors(rows, family.slopes, options) else "existence"
 
 
 def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:
@@ -105,6 +135,7 @@ def check_coefficients(features: int, outputs: int, options: Options) -> None:
             f"{size} is over the limit of {limits.COEFFICIENTS:,} coefficients. "
             "Leave out columns with very many levels, or merge classes."
         )
+    features = min(features, options.max_features or features)
     if options.unpenalised_optimum and (features + 1) * outputs > limits.UNPENALISED_COEFFICIENTS:
         raise DataError(
             f"{size} is over the limit of {limits.UNPENALISED_COEFFICIENTS:,} coefficients for "
@@ -116,7 +147,7 @@ def _refuse_values(
     data: LabelledData, encoder: Encoder, sums: Tensor, device: torch.device
 ) -> None:
     """Name the cell, or else the column, that made one of `sums` NaN or infinite."""
-    for chunk in rows_of(data, encoder, device).chunks:
+    for chunk in rows_of(replace(data, units=Units()), encoder, device).chunks:
         require_finite(chunk.x, chunk.ids, data.name)
     column = quote(encoder.names[int((~sums.isfinite()).nonzero()[0])])
     raise DataError(f"{data.name}, column {column}: values are not finite, or too large to square.")

@@ -5,7 +5,7 @@ The path runs from strong to weak, as in glmnet (Friedman, Hastie and Tibshirani
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -16,12 +16,15 @@ from torch import Tensor
 
 from torchlogit.core.objective.coordinates import feature_part
 from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.problem import Problem
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
 from torchlogit.fitting.path import Path
 from torchlogit.fitting.search_batch import FoldBatch
+from torchlogit.fitting.selection import strongest_l1
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options, is_searched
+from torchlogit.results.classifier.paths import PathCoefficients
 
 _RATIO = {"weight_decay": 10**0.5, "l1": 10**0.25}  # between neighbouring candidates
 _MOST_CANDIDATES = 60
@@ -36,6 +39,8 @@ _IN_PLAY = 0.01  # at a penalty this small beside its variance, or for l1 its de
 _LOSS_PER_CURVATURE = 2  # roughly, for the mean of each over the rows
 _SIGNIFICANT = 6  # a squared z-score, beyond the largest that so many columns give by chance
 _WIDEST_COLUMNS = 10  # whose variance sets the first weight decay
+_FINEST = 100 ** (1 / 99)  # between neighbours on the finer of glmnet's two default grids
+_PATH_COEFFICIENTS = 2000  # that are kept along a path, so that a model file stays small
 _UPWARD_REACH = 1e3  # how far above the first weight decay a flat path is followed
 
 
@@ -44,6 +49,7 @@ class Choice(NamedTuple):
     start: Tensor | None  # for the final fit, from the folds' solutions
     path: list[dict[str, float]]
     by_label: Sequence[Strengths] = ()  # where each label of a multi-label model has its own
+    coefficients: PathCoefficients | None = None
 
     @property
     def label_penalties(self) -> list[float]:
@@ -61,7 +67,8 @@ def choose_penalty(
     """As given, or the best on the user's validation rows (`own`), or else across `folds`."""
     decay = options.weight_decay
     if decay is None:
-        decay = 0.0 if options.l1 or options.firth else 1 / max(data.total_weight, data.size)
+        rows = data.observed
+        decay = 0.0 if options.l1 or options.firth else 1 / max(rows.total_weight, rows.size)
     given = {"weight_decay": decay, "l1": options.l1}
     fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
     for name, candidates in given.items():
@@ -72,6 +79,7 @@ def choose_penalty(
             by_loss = candidates == "auto" and options.select != "accuracy"
             # A Trainer runs one fit, under one penalty.
             each_label = by_loss and data.multilabel and not options.needs_trainer
+            each_label = each_label and not options.l1_groups  # which tie the labels together
             path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
             search = Search(path)
             search.run(candidates)
@@ -81,9 +89,23 @@ def choose_penalty(
             elif candidates == "1se":
                 chosen = search.within_one_error()
             own_best = [*map(path.strengths, search.best_for_each_label())] if each_label else []
-            start = path.start_for(prepared, chosen)
-            return Choice(path.strengths(chosen), start, path.lines, own_best)
+            along = path.fits_of(prepared)
+            start = along[chosen] if path.strengths(chosen).l1 else path.start_for(prepared, chosen)
+            kept = _kept_coefficients(prepared.problem, list(along.values()))
+            return Choice(path.strengths(chosen), start, path.lines, own_best, kept)
     return Choice(fixed, None, [])
+
+
+def _kept_coefficients(problem: Problem, thetas: list[Tensor]) -> PathCoefficients:
+    """Return the coefficients that move the logits most somewhere along a path."""
+    deviations = problem.occupied.spread(problem.moments.deviation[: problem.features])
+    effects = reduce(torch.maximum, (problem.coefficients(theta)[0].abs() for theta in thetas))
+    effects = (effects * deviations).flatten()
+    places = (
+        effects.topk(min(_PATH_COEFFICIENTS, int(effects.count_nonzero()))).indices.sort().values
+    )
+    values = torch.stack([problem.coefficients(theta)[0].flatten()[places] for theta in thetas])
+    return PathCoefficients(places.cpu(), values.cpu())
 
 
 class Search:
@@ -145,24 +167,22 @@ class Search:
             chosen = max(
                 value for value, line in self.path.scores.items() if line["val_loss"] <= bound
             )
-            if (
-                chosen < max(self.path.scores)
-                or chosen >= furthest
-                or not self.path.scores[chosen]["nonzero"]
-            ):
+            stronger = min((value for value in self.path.scores if value > chosen), default=None)
+            if stronger is None and chosen < furthest and self.path.scores[chosen]["nonzero"]:
+                self.path.score(chosen * ratio)
+            elif stronger is not None and stronger > _FINEST * chosen:
+                self.path.score((chosen * stronger) ** 0.5)
+            else:
                 return chosen
-            self.path.score(chosen * ratio)
 
     def _range(self) -> tuple[float, float]:
         """Where to start, and the strength below which a flat path has nothing more to give."""
         problem = self.problem
-        free = problem.penalised
-        stretch, rows = problem.stretch[free], problem.rows.count
-        if not len(stretch):
+        rows = problem.rows.count
+        if not problem.penalised.any():
             return 1.0, 1.0
-        if self.path.name == "l1":  # the weakest penalty that keeps every coefficient at zero
-            gradient = feature_part(problem.objective().evaluate(problem.start()).gradient)
-            top = max(1e-12, float((gradient[:, free].abs() / stretch).max()))
+        if self.path.name == "l1":
+            top = max(1e-12, strongest_l1(problem))
             return top, min(top / 100, float(self._spreads.median()) / rows)
         variances = self._spreads.square()
         top = float(variances.topk(min(_WIDEST_COLUMNS, len(variances))).values.mean()) / 10
@@ -214,10 +234,12 @@ class Search:
     def _holds_back(self, value: float) -> bool:
         """Whether a column plainly has more to give: Rao's score test, on the first fold."""
         problem, theta = self.problem, self.path.solutions[value][0]
-        point = problem.objective().evaluate(theta)
+        objective = problem.objective()
+        point = objective.evaluate(theta)
+        gradient = objective.penalty.violation(theta, point.gradient)  # less what a bound takes up
         spread = problem.moments.deviation * problem.coordinates.gain
         curvature = spread.square() * point.loss / _LOSS_PER_CURVATURE / len(theta)
-        scores = feature_part(point.gradient).square() / curvature * problem.rows.count
+        scores = feature_part(gradient).square() / curvature * problem.rows.count
         by_chance = _SIGNIFICANT + 2 * math.log(scores.numel())
         return bool(scores.nan_to_num(0, posinf=0).max() > by_chance)
 

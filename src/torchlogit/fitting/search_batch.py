@@ -35,8 +35,13 @@ class FoldBatch:
             return None
         logits = source.rows * family.outputs
         small = logits <= _MOST_LOGITS and logits * source.x.shape[1] <= _MOST_WORK
-        plain = family.blocks == 1 and not data.soft and data.offsets is None
-        plain = plain and not options.unpenalized
+        plain = (
+            (family.relative or family.separable)
+            and family.blocks == 1
+            and not data.soft
+            and data.offsets is None
+        )
+        plain = plain and not (options.unpenalized or options.bounds or options.max_features)
         if not (small and plain and len(folds) > 1 and source.ranks.size == 1):
             return None
         weights = torch.from_numpy(np.stack([_weights(fold.rest) for fold in folds]))

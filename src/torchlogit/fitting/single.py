@@ -24,8 +24,10 @@ from torchlogit.errors import (
     muted,
     warn,
 )
+from torchlogit.fitting.class_shares import prior_ratios, prior_shift, weighted_by
+from torchlogit.fitting.empty_classes import fit_with_empty
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold, split_validation
-from torchlogit.fitting.preparation import chosen_family, prepare
+from torchlogit.fitting.preparation import chosen_family, feature_moments, prepare
 from torchlogit.fitting.search import choose_penalty
 from torchlogit.fitting.training import placement
 from torchlogit.fitting.training.entry import join_ranks, train, with_own_penalties
@@ -38,7 +40,7 @@ from torchlogit.options.keywords import FitKeywords
 from torchlogit.results.classifier import thresholds
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.contrasts import base_class_of
-from torchlogit.results.classifier.scoring import score
+from torchlogit.results.classifier.scoring import Scores, score
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import CPU, computing, own_modes
 
@@ -76,6 +78,8 @@ def fit_labelled(
     held_out: bool = False,
 ) -> Classifier:
     """`held_out` says that the caller has already split some rows off."""
+    if data.empty and (options.intercept or len(data.classes) > 2):
+        return fit_with_empty(data, options, partial(fit_labelled, train=train, held_out=held_out))
     device = placement.device_for(options, data)
 
     def attempt(device: torch.device, data: LabelledData) -> Classifier:
@@ -123,7 +127,8 @@ def _fit_on(
         data = resident_on(data, device)
     data, held = split_validation(data, data_spec, options)
     data = data.rescaled(firth=options.firth) if held else data
-    rule = thresholds.planned_rule(family, data, options)
+    ratios = prior_ratios(options.prior, data) if options.prior else None
+    rule = thresholds.planned_rule(family, data, options, ratios)
     prepared, unpenalised = _with_estimable_columns(prepare(data, family, options, device), options)
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
@@ -137,15 +142,19 @@ def _fit_on(
     if trained.optimum is None:
         if not (options.minibatch or options.patience):
             warn(ConvergenceWarning, "The trainer stopped this fit before it reached the optimum.")
-    elif unpenalised and options.maximum_likelihood and not options.firth:
+    elif unpenalised and not (options.label_smoothing or options.firth):
         unpenalised.check_separation(trained.optimum)
-    uncertainty = uncertainty_of(prepared, trained.optimum, data, options)
+    moments = feature_moments(data, prepared.encoder, prepared.problem)
+    uncertainty = uncertainty_of(prepared, trained.optimum, moments.mean, data, options)
 
     if thresholds.is_goal(options.threshold):
         if held:
             scores = score(prepared.encoder, trained.weight, trained.bias, held)
         else:
             scores = out_of_fold(folds(), choice.strengths, options, choice.by_label)
+        if ratios is not None:
+            weights = weighted_by(ratios, scores.targets, scores.weights)
+            scores = Scores(scores.logits + prior_shift(family, ratios), scores.targets, weights)
         rule = thresholds.chosen_rule(family, options.threshold, data.classes, *scores)
 
     was_split = held_out or (held is not None and held.source is data.source)
@@ -159,18 +168,20 @@ def _fit_on(
     problem = prepared.problem
     classifier = Classifier(
         weight=trained.weight,
-        bias=trained.bias,
+        bias=trained.bias if ratios is None else trained.bias + prior_shift(family, ratios),
         classes=data.classes,
         rule=rule,
         encoder=prepared.encoder,
         data_spec=data_spec,
-        feature_means=problem.occupied.spread(problem.moments.mean).cpu(),
-        feature_deviations=problem.occupied.spread(problem.moments.deviation).cpu(),
+        feature_means=moments.mean,
+        feature_deviations=moments.deviation,
         weight_decay=choice.strengths.weight_decay,
         l1=choice.strengths.l1,
         history=trained.history,
         best_epoch=trained.best_epoch,
         path=choice.path,
+        path_coefficients=choice.coefficients,
+        prior=[] if ratios is None else (ratios * data.class_totals() / data.total_weight).tolist(),
         label_penalties=choice.label_penalties,
         standard_errors=uncertainty.errors,
         statistics=uncertainty.statistics,
@@ -222,6 +233,8 @@ def _report_idle_options(
     for role in () if was_split or folded or clustered else UNIT_ROLES:
         if not isinstance(getattr(options, role), str | None):  # a column is kept for `evaluate`
             warn(OptionWarning, f"{role} had no effect, as there were no splits and no tests.")
+    if options.l1_groups and not (options.l1 or options.max_features):
+        warn(OptionWarning, "l1_groups had no effect. It is for l1 or max_features.")
     if options.select != "log_loss" and not options.searches:
         warn(OptionWarning, 'select had no effect. It is for a penalty that is "auto" or a list.')
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from torchlogit.core.matrix.rows import Rows
-from torchlogit.core.objective.coordinates import bias_first, bias_part
+from torchlogit.core.objective.coordinates import bias_first
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.outcomes import WHICH_WEIGHTS
 from torchlogit.data.labels.units import FEW_UNITS, count_units
@@ -34,9 +34,10 @@ class Uncertainty:
 
 
 def uncertainty_of(
-    prepared: Prepared, optimum: Tensor | None, data: LabelledData, options: Options
+    prepared: Prepared, optimum: Tensor | None, means: Tensor, data: LabelledData, options: Options
 ) -> Uncertainty:
-    """`optimum` is None for a fit that stopped short of it."""
+    """`optimum` is None for a fit that stopped short of it. `means` are those of the features."""
+    data = data.observed
     reason = _reason_against(prepared, optimum is not None, options)
     weighting = None if reason else data.weighting
     if weighting == "unknown":
@@ -50,14 +51,14 @@ def uncertainty_of(
     survey, clusters = weighting == "survey", data.units.clusters
     observations = data.size if survey else outcomes.observations
     sampling = SampleDesign(observations, clusters, data.trials, survey)
-    spread, errors = covariances(objective, optimum, sampling, problem.moments.mean)
+    spread, errors = covariances(objective, optimum, sampling, means.to(optimum.device))
 
     def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
         log_likelihood = -objective.evaluate(theta).loss * objective.rows.total
         return statistics.Model(log_likelihood, int(parameters.sum()))
 
     fitted = model(optimum, estimated(objective))
-    null = model(problem.start(), bias_part(estimated(objective)))
+    null = model(problem.start(), estimated(objective)[:, problem.features :])
     found = statistics.fit_statistics(fitted, null, outcomes)
     if survey:  # the weighted sum is no likelihood, so only its ratios mean anything
         ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}
@@ -67,7 +68,7 @@ def uncertainty_of(
     if clusters is None:
         return Uncertainty(errors, found, None, spread)
     found["clusters"] = count_units(clusters[data.index])
-    lost = without_error(errors, "cluster")
+    lost = without_error(errors, "cluster", problem.features)
     names = chosen(["Intercept", *prepared.encoder.names], bias_first(lost))
     unfree = survey and found["clusters"] <= found["parameters"]
     caveat = _cluster_caveat(int(found["clusters"]), names, unfree=unfree)
@@ -95,15 +96,17 @@ def _cluster_caveat(clusters: int, lost: list[object], *, unfree: bool) -> str |
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:
     if not prepared.family.has_tests:
-        return "they are computed for binary and softmax models only."
+        return "they are computed for binary, softmax, ordinal and choice models only."
     if options.label_smoothing:
         return "label_smoothing biases the estimates on purpose, so they are not valid."
+    if options.bounds or options.max_features:
+        return "they are not valid for coefficients that were bounded, or picked by the data."
     if not (optimal and options.maximum_likelihood):
         return (
             "they are not valid for a penalised or early-stopped fit. To get them, fit with "
             "weight_decay=0 (or firth=True), solver auto and no early stopping."
         )
-    if not wants_errors(prepared.problem.rows, prepared.family.outputs, options):
+    if not wants_errors(prepared.problem.rows, prepared.family.slopes, options):
         return "this fit skipped them to save time. Fit with inference=True."
     return None
 

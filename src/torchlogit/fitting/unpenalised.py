@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from torchlogit import limits
 from torchlogit.core.matrix.selection import FEWEST_SAMPLE_ROWS
-from torchlogit.core.objective.coordinates import Coordinates, with_bias
+from torchlogit.core.objective.coordinates import Coordinates, bias_part, with_bias
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.objective.problem import Problem
@@ -24,7 +24,7 @@ _SAMPLE_SHARE = 2  # a sample of more than half the rows saves nothing
 
 class Unpenalised:
     def __init__(self, problem: Problem, names: list[str]) -> None:
-        self.names = names
+        self.names = problem.occupied.names(names)
         self.standardised = problem.standardised()
         self.sample = _sample(self.standardised)
         self.problem = problem  # the one to solve
@@ -32,11 +32,15 @@ class Unpenalised:
 
     def hold_redundant_columns(self) -> Tensor:
         """With no penalty to share an effect among collinear columns, the later are held at 0."""
-        coordinates = self.standardised.coordinates
+        coordinates, problem = self.standardised.coordinates, self.problem
+        if problem.bounds is not None:  # within which one may do what another cannot
+            return coordinates.gain[:0].long()
         columns, combinations = collinearity.redundant_columns(
             self.standardised.objective(), self.sample, self.names
         )
-        self.aliases = _aliases(coordinates, combinations)
+        aliases = _aliases(coordinates, combinations)
+        if aliases is not None and not problem.occupied.is_chosen:
+            self.aliases = with_bias(aliases[:, : problem.features], bias_part(aliases))
         if len(columns):
             self.problem = self.problem.holding(columns)
             self.standardised = self.standardised.holding(columns)
@@ -57,13 +61,14 @@ class Unpenalised:
 def with_exempt_checked(problem: Problem, names: list[str]) -> Problem:
     """Only the columns that the penalty spares can be collinear or separate, so fit those alone."""
     columns = (problem.penalty_scale == 0).nonzero()[:, 0]
-    if (len(columns) + 1) * problem.family.outputs > limits.UNPENALISED_COEFFICIENTS:
+    if (len(columns) + 1) * problem.family.slopes > limits.UNPENALISED_COEFFICIENTS:
         raise DataError(
             f"unpenalized covers over {limits.UNPENALISED_COEFFICIENTS:,} coefficients, the limit."
         )
-    if not len(columns):
+    if len(columns) == problem.family.spacings:
         return problem
-    own = Unpenalised(problem.restricted(columns), [names[at] for at in columns.tolist()])
+    alone = problem.restricted(columns)
+    own = Unpenalised(alone if alone.bounds is None else alone.standardised(), names)
     held = own.hold_redundant_columns()
     own.check_separation(Solver(own.problem.objective(), own.problem.start(), _FINE).run())
     return problem.holding(columns[held])
@@ -85,4 +90,4 @@ def _sample(problem: Problem) -> Objective | None:
     size = max(FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_PARAMETER * outputs * width)
     if problem.rows.count <= _SAMPLE_SHARE * size:
         return None
-    return objective.sample(problem.base_bias, size)
+    return objective.sample(problem.start(), size)

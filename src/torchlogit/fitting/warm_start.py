@@ -33,7 +33,7 @@ def _by_class(model: Classifier, prepared: Prepared, classes: list[Label]) -> tu
         family.adopted(model.family, order, each) for each in (model.weight, model.bias)
     )
     if weight is None or bias is None:
-        raise ConfigError("init has another nesting of the classes than multiclass gives.")
+        raise ConfigError("init has another order or nesting of the classes than this fit has.")
     return weight, bias
 
 

@@ -122,7 +122,7 @@ def path(value: Any) -> Any:
 
 
 def label(value: Any) -> Any:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    value = _plain_number(value)
     if not isinstance(value, str | numbers.Real):
         raise ValueError("one label")
     return value
@@ -268,6 +268,36 @@ def fraction_or_data(value: Any) -> Any:
     ):
         return number(0, 1, strict=True)(value)
     return value
+
+
+def limits_of(value: object) -> list[float | None]:
+    """Return a least and a most, with None for no limit."""
+    expected = "[low, high] with low <= high, and null or None for no limit"
+    ends: Any = value.tolist() if hasattr(value, "tolist") else value
+    if not is_list(ends) or len(ends) != 2:
+        raise ValueError(expected)
+    try:
+        low, high = (
+            sign * math.inf
+            if str(end).lower() == "none"
+            else float(str(end).replace(".inf", "inf"))
+            for end, sign in zip(map(_plain_number, ends), (-1, 1), strict=True)
+        )
+    except ValueError:
+        raise ValueError(expected) from None
+    if not (low <= high and low < math.inf and high > -math.inf):
+        raise ValueError(expected)
+    return [end if math.isfinite(end) else None for end in (low, high)]
+
+
+def _plain_number(value: Any) -> object:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def bounds(value: object) -> list[float | None] | dict[str, list[float | None]]:
+    if isinstance(value, Mapping):
+        return {name(column): limits_of(ends) for column, ends in value.items()}
+    return limits_of(value)
 
 
 def threshold(value: Any) -> Any:

@@ -21,6 +21,17 @@ _FOLDS = 5
 _TIGHTEST_TOLERANCE = 1e-12  # float64 rounds the objective itself at about a thousandth of this
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
+#: An option, those that it cannot be given with, and why.
+_CLASHES = (
+    ("choice", ("threshold", "class_weight"), "the highest score in each set is chosen"),
+    ("choice", ("multiclass", "prior", "label_smoothing"), "a set has no classes"),
+    ("firth", ("choice", "bounds", "max_features"), "use a weight_decay instead"),
+    ("ordinal", ("intercept=False",), "the cutpoints are its intercepts"),
+    ("prior", ("intercept=False",), "it works by moving the intercept"),
+    ("prior", ("multiclass",), "only a sigmoid or softmax keeps its weights under other shares"),
+    ("max_features", ("l1",), "the columns that the lasso picks are fitted without it"),
+    ("bounds", ("l1_groups",), "a group's norm has no simple form within bounds"),
+)
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,12 @@ class DataOptions(Settings):
     cluster: "PerRow | None" = option(
         None, c.column_or_vector, "as groups, but standard errors follow it alone", verbatim=True
     )
+    choice: "PerRow | None" = option(
+        None,
+        c.column_or_vector,
+        "column of sets, from each of which one row is chosen",
+        verbatim=True,
+    )
     read: ReadOptions = option(
         ReadOptions(), ReadOptions.of, "how to read files; also --read.KEY VALUE"
     )
@@ -157,6 +174,22 @@ class ModelOptions(Settings):
     l1: float | str | list[float] = option(
         0.0, c.penalty, 'L1 strength, "auto", "1se", or a list to choose from'
     )
+    l1_groups: str | list[Label] | None = option(
+        None,
+        c.either(c.choice("terms"), c.several(c.label)),
+        "terms, or a group for each column of a matrix: l1 then drops whole groups",
+    )
+    max_features: int | None = option(
+        None, c.integer(1), "use only so many columns: the first to enter the lasso's path"
+    )
+    bounds: list[float | None] | dict[str, list[float | None]] | None = option(
+        None, c.bounds, "[low, high] for every coefficient, or {column: [low, high]}"
+    )
+    prior: dict[Label, float] | None = option(
+        None,
+        c.mapping(c.number(0, 1, strict=True)),
+        "{label: share} among the rows that the model will meet",
+    )
     unpenalized: list[str] | None = option(None, c.names, "columns that no penalty touches")
     standardize: bool = option(True, c.boolean, "penalise standardised coefficients")
     intercept: bool = option(True, c.boolean, "fit a bias")
@@ -166,8 +199,8 @@ class ModelOptions(Settings):
     firth: bool = option(False, c.boolean, "bias-reduced binary fit, finite under separation")
     multiclass: "str | list[LabelTree]" = option(
         "softmax",
-        c.either(c.choice("softmax", "ovr"), c.nesting),
-        "softmax, ovr, or a nesting such as [[A, B], C]",
+        c.either(c.choice("softmax", "ovr", "ordinal"), c.nesting),
+        "softmax, ovr, ordinal, or a nesting such as [[A, B], C]",
     )
     base_class: Label | None = option(
         None, c.label, "the class that a softmax's others are measured against", verbatim=True
@@ -272,6 +305,9 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
         super().__post_init__()
         if self.formula is not None:
             self._follow_formula(self.formula)
+        if self.choice is not None:
+            object.__setattr__(self, "intercept", False)
+        self._refuse_clashes()
         if self.select == "accuracy" and "1se" in (self.weight_decay, self.l1):
             raise ConfigError('"1se" chooses by log loss, so select cannot be "accuracy".')
         if self.firth and (self.weight_decay or self.l1 or self.minibatch):
@@ -285,11 +321,29 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
         if self.inference and not self.maximum_likelihood:
             raise ConfigError(
                 "Standard errors (inference) need weight_decay=0 or firth=True, "
-                "with solver auto, no early stopping and no label_smoothing."
+                "with solver auto, and no early stopping, label_smoothing, bounds or max_features."
             )
         in_trainer = (self.trainer or {}).get("max_epochs")
         if self.max_epochs and in_trainer not in (None, self.max_epochs):
             raise ConfigError("max_epochs and trainer.max_epochs differ. Give only one of them.")
+
+    def _refuse_clashes(self) -> None:
+        given = {
+            "choice": self.choice is not None,
+            "intercept=False": not self.intercept,
+            "multiclass": self.multiclass != "softmax",
+            "ordinal": self.multiclass == "ordinal",
+            "threshold": self.threshold != type(self).threshold,
+        }
+        for first, others, reason in _CLASHES:
+            for second in others:
+                if all(given.get(name, getattr(self, name, None)) for name in (first, second)):
+                    raise ConfigError(f"{first} does not go with {second}: {reason}.")
+
+    @property
+    def spans_constant(self) -> bool:
+        """Whether a constant column would add nothing, so that a category needs a reference."""
+        return self.intercept or self.choice is not None
 
     def _follow_formula(self, text: str) -> None:
         """Take the target and the intercept from it."""
@@ -315,11 +369,14 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
     @property
     def maximum_likelihood(self) -> bool:
         """Whether the fit ends where standard errors are valid."""
-        return self.unpenalised_optimum and not self.label_smoothing
+        limited = self.bounds or self.max_features
+        return self.unpenalised_optimum and not (self.label_smoothing or limited)
 
     def tests_significance(self, *, multilabel: bool, classes: int) -> bool:
         """Whether the fit is one for p-values, which changes some defaults."""
-        one_likelihood = not multilabel and (classes <= 2 or self.multiclass == "softmax")
+        one_likelihood = not multilabel and (
+            classes <= 2 or self.multiclass in ("softmax", "ordinal")
+        )
         return self.maximum_likelihood and self.inference is not False and one_likelihood
 
 

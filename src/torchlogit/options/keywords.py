@@ -22,6 +22,9 @@ ByLabel: TypeAlias = Mapping[str, float] | Mapping[int, float] | Mapping[Label, 
 Renaming: TypeAlias = Mapping[str, Label] | Mapping[int, Label] | Mapping[Label, Label]
 
 
+Limits: TypeAlias = Sequence[float | None]  # the least and the most
+
+
 class NGrams(TypedDict, total=False):
     """The fewest and the most in an n-gram."""
 
@@ -55,6 +58,7 @@ class LabelKeywords(TypedDict, total=False):
     survey: bool | None
     groups: "PerRow | None"
     cluster: "PerRow | None"
+    choice: "PerRow | None"
     trials: "PerRow | None"
     sample_weight: "PerRow | None"
     offset: "PerRow | None"
@@ -82,13 +86,17 @@ class FitKeywords(LabelKeywords, total=False):
 
     weight_decay: "Strength | None"
     l1: "Strength"
+    l1_groups: 'Literal["terms"] | Sequence[Label] | Vector | None'
+    max_features: int | None
+    bounds: Limits | Mapping[str, Limits] | Mapping[int, Limits] | None
+    prior: ByLabel | None
     unpenalized: Names | Sequence[int] | None
     base_class: Label | None
     standardize: bool
     intercept: bool
     label_smoothing: float
     firth: bool
-    multiclass: 'Literal["softmax", "ovr"] | Sequence[LabelTree]'
+    multiclass: 'Literal["softmax", "ovr", "ordinal"] | Sequence[LabelTree]'
     inference: bool | None
 
     threshold: Threshold

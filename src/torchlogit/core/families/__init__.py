@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchlogit.core.families.base import EVEN, NO_LABEL, Family, Nesting, Tree
+from torchlogit.core.families.choice import Choice
+from torchlogit.core.families.ordinal import Ordinal
 from torchlogit.core.families.softmax import Softmax
 from torchlogit.core.families.yes_no import Binary, MultiLabel, Nested, OneVsRest, leaves
 
@@ -20,13 +22,15 @@ __all__ = [
 ]
 
 #: The families that `multiclass` can name.
-NAMED: dict[str, type[Family]] = {each.name: each for each in (Softmax, OneVsRest, MultiLabel)}
+NAMED: dict[str, type[Family]] = {
+    each.name: each for each in (Softmax, OneVsRest, MultiLabel, Ordinal, Choice)
+}
 
 
 def family_of(classes: int, multiclass: "str | Nesting" = "softmax") -> Family:
     """Return the family that `multiclass` names, or that of a nesting of class indices."""
     family = NAMED[multiclass](classes) if isinstance(multiclass, str) else None
-    if classes == 2 and (family is None or family.exclusive):
+    if classes == 2 and (family is None or (family.exclusive and not family.in_sets)):
         return Binary(classes)
     return family or Nested(classes, tree=multiclass)  # type: ignore[arg-type]
 

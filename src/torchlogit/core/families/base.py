@@ -9,7 +9,8 @@ own losses take:
 | -------------------- | --------------------- | -------------------------------------------- |
 | binary               | (rows,) of 0 and 1    | (rows,): the probability of class 1          |
 | multi-label          | (rows, labels) of 0/1 | (rows, labels); NaN is a cell with no label  |
-| softmax, ovr, nested | (rows,) class indices | (rows, classes): each row's probabilities    |
+| choice               | as choice.py has them |                                              |
+| the others           | (rows,) class indices | (rows, classes): each row's probabilities    |
 """
 
 import math
@@ -61,12 +62,44 @@ class Family(ABC):
     relative: ClassVar[bool] = False  # whether only the differences between the outputs matter
     takes_offset: ClassVar[bool] = False  # whether a number for each row may be added to its logit
     has_tests: ClassVar[bool] = False  # whether its estimates come with standard errors
+    ordered: ClassVar[bool] = False  # whether the classes have ranks
+    in_sets: ClassVar[bool] = False  # whether rows compete with the others of their set
+    separable: ClassVar[bool] = False  # whether `variances` is the whole of the second derivative
 
     # The parameters
 
     @property
     def outputs(self) -> int:
         return self.classes
+
+    @property
+    def slopes(self) -> int:
+        """How many rows the weight has: one for each output, or one that they all share."""
+        return self.outputs
+
+    @property
+    def spacings(self) -> int:
+        """How many parameters it has beyond a weight and a bias for each slope.
+
+        A solver keeps them as the weights of so many columns of zeros, after the features.
+        """
+        return self.outputs - self.slopes
+
+    def packed(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a model's weight with its spacings, and the bias of each slope."""
+        return weight, bias
+
+    def biases(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """Return each output's bias, from what `packed` gives."""
+        return bias
+
+    def by_slope(self, values: Tensor) -> Tensor:
+        """Add up the outputs that share a slope. (..., outputs) -> (..., slopes)"""
+        return values
+
+    def packed_gradient(self, by_weight: Tensor, by_bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn derivatives by each output's bias into those by what `packed` gives, in place."""
+        return by_weight, by_bias
 
     @property
     def multiclass(self) -> "str | Nesting":
@@ -86,7 +119,7 @@ class Family(ABC):
         return list(labels[-self.outputs :])
 
     def arguments(self) -> Tensor:
-        """Return the combination of the outputs that argues for each class. (classes, outputs)"""
+        """Return the combination of the slopes that argues for each class. (classes, slopes)"""
         return torch.eye(self.classes, dtype=torch.float64, device="cpu") - 1 / self.classes
 
     def adopted(self, other: "Family", order: list[int], values: Tensor) -> Tensor | None:
@@ -145,7 +178,11 @@ class Family(ABC):
 
     @abstractmethod
     def variances(self, curvature: Tensor) -> Tensor:
-        """Return the diagonal of each row's second derivative. (rows, outputs)"""
+        """Return each row's second derivative along each slope. (rows, slopes)"""
+
+    def spacing_variances(self, curvature: Tensor) -> Tensor:
+        """Return each row's second derivative by each spacing. (rows, spacings)"""
+        return curvature[:, :0]
 
     @abstractmethod
     def hessian(self, x: Tensor, curvature: Tensor, weights: Tensor) -> Tensor:
@@ -174,9 +211,12 @@ class Family(ABC):
         """Return the best bias without features, from the weight of each class. (outputs,)"""
 
     def _shares(self, like: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's smoothed class probabilities, in the shape and dtype of `like`."""
+        """Return each row's smoothed class probabilities, in the dtype and layout of `like`."""
         if not targets.is_floating_point():
-            targets = torch.zeros_like(like).scatter_(1, targets.long()[:, None], 1)
+            by_class = like.stride(0) == 1 and like.ndim == 2
+            shape = (len(like), self.classes, *like.shape[2:])
+            zeros = like.new_zeros(shape[::-1]).T if by_class else like.new_zeros(shape)
+            targets = zeros.scatter_(1, targets.long()[:, None], 1)
         return self._smoothed(targets.to(like.dtype), dim=1)
 
     def _smoothed(self, shares: Tensor, dim: int = -1) -> Tensor:

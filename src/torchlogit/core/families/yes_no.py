@@ -35,6 +35,8 @@ class YesNo(Family):
     loss. The curvature is each output's second derivative.
     """
 
+    separable = True
+
     @property
     def blocks(self) -> int:
         return self.outputs
@@ -45,8 +47,8 @@ class YesNo(Family):
 
     def derivatives(self, logits: Tensor, targets: Tensor) -> Derivatives:
         yes, no = self._outcomes(logits, targets)
-        loss_if_no, chance_of_yes, _ = _mistakes(logits)
-        loss_if_yes, chance_of_no, _ = _mistakes(-logits)
+        loss_if_no, chance_of_yes, _ = mistakes(logits)
+        loss_if_yes, chance_of_no, _ = mistakes(-logits)
         return Derivatives(
             _row_sums(yes * loss_if_yes + no * loss_if_no),
             no * chance_of_yes - yes * chance_of_no,
@@ -67,9 +69,7 @@ class YesNo(Family):
         return torch.stack([kernels.gram(own[at] * roots[:, at, None]) for at in range(len(own))])
 
     def against_rest(self, logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:
-        # The rarer outcome's, as only a small chance can change by much of itself.
-        rarer = logits.abs().neg_().sigmoid_()
-        return Chances(without_negligible(rarer, curvature), change.where(logits < 0, -change))
+        return rarer_chances(logits, curvature, change)
 
     def margins(self, change: Tensor, targets: Tensor) -> Tensor:
         yes, no = self._outcomes(change, targets)
@@ -103,7 +103,7 @@ class _Thresholded(YesNo):
         if not self._is_certain(targets):
             return super().derivatives(logits, targets)
         against = _signs(logits, targets)
-        losses, wrong, right = _mistakes(logits * against)
+        losses, wrong, right = mistakes(logits * against)
         return Derivatives(_row_sums(losses), against.mul_(wrong), right.mul_(wrong))
 
     def margins(self, change: Tensor, targets: Tensor) -> Tensor:
@@ -290,7 +290,7 @@ def _signs(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.ones_like(logits).add_(targets.reshape(logits.shape), alpha=-2)
 
 
-def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the loss, and the chances of being wrong and right, for logits of the wrong outcome.
 
     Working out each chance by itself keeps the digits that 1 - p would lose.
@@ -300,6 +300,12 @@ def _mistakes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # Beyond the bound, the loss equals the logit even in float64.
     losses, right = odds.log1p().clamp_(min=logits), odds.add(1).reciprocal_()
     return losses, odds.mul_(right), right
+
+
+def rarer_chances(logits: Tensor, curvature: Tensor, change: Tensor) -> Chances:
+    """Return the rarer outcome's, as only a small chance can change by much of itself."""
+    rarer = logits.abs().neg_().sigmoid_()
+    return Chances(without_negligible(rarer, curvature), change.where(logits < 0, -change))
 
 
 def _row_sums(values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.matrix.protocol import Matrix, Multiplier
 
@@ -16,7 +17,8 @@ _FEWEST_ROWS = 1024  # or a chunk's time would go on Python
 
 def logits_of(x: Multiplier, weight: Tensor, bias: Tensor, offset: Tensor | None = None) -> Tensor:
     """What `LogisticRegression.forward` gives, by the faster products that need no autograd."""
-    logits = x.times(weight).add_(bias)
+    logits = x.times(weight)
+    logits = logits.add_(bias) if len(bias) == len(weight) else (logits.T + bias[:, None]).T
     return logits if offset is None else logits.add_(offset[:, None])
 
 
@@ -27,6 +29,9 @@ class Chunk:
     weights: Tensor | None  # None is all ones; a boolean mask leaves rows out without a copy
     ids: range | Tensor  # each row's place in the data set
     offset: Tensor | None = None  # added to the logit of a binary model
+    in_sets: bool = (
+        False  # whether the rows are rivals, with their set's id: see families/choice.py
+    )
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -35,7 +40,7 @@ class Chunk:
         return logits_of(self.x, weight, bias, self.offset)
 
     def with_x(self, x: Matrix) -> "Chunk":
-        return Chunk(x, self.targets, self.weights, self.ids, self.offset)
+        return Chunk(x, self.targets, self.weights, self.ids, self.offset, self.in_sets)
 
     def weighted(self, values: Tensor) -> Tensor:
         """`values`, one row of them for each row here, times the row weights."""
@@ -63,7 +68,22 @@ class Chunk:
             ids = self.ids[rows] if isinstance(rows, slice) else rows + self.ids.start
         weights = None if self.weights is None else part(self.weights)
         offset = None if self.offset is None else part(self.offset)
-        return Chunk(self.x.take(rows, entries), part(self.targets), weights, ids, offset)
+        x = self.x.take(rows, entries)
+        return Chunk(x, part(self.targets), weights, ids, offset, self.in_sets)
+
+    def cut(self, parts: list[slice]) -> list[slice]:
+        """Move cuts of these rows on to where a set begins. Some parts may become empty."""
+        if not self.in_sets or len(parts) < 2:
+            return parts
+        firsts = F.pad(self.targets.nonzero()[:, 0], (0, 1), value=len(self))
+        wanted = firsts.new_tensor([part.start for part in parts])
+        starts = firsts[torch.searchsorted(firsts, wanted)].tolist()
+        return [slice(*ends) for ends in pairwise([*starts, len(self)])]
+
+    def blocks(self, rows: int) -> list[slice]:
+        """Cut these rows into parts of about so many, which divide no set."""
+        parts = self.cut([slice(start, start + rows) for start in range(0, len(self), rows)])
+        return [part for part in parts if part.start < part.stop]
 
     def draws(self, salt: int = 0) -> Tensor:
         """A number in [0, 1) for each row, which serves as a random one.
@@ -77,7 +97,7 @@ class Chunk:
         weights = None if self.weights is None else move(self.weights)
         ids = move(self.ids) if isinstance(self.ids, Tensor) else self.ids
         offset = None if self.offset is None else move(self.offset)
-        return Chunk(self.x.moved(move), move(self.targets), weights, ids, offset)
+        return Chunk(self.x.moved(move), move(self.targets), weights, ids, offset, self.in_sets)
 
 
 def join(chunks: list[Chunk]) -> Chunk:
@@ -90,6 +110,7 @@ def join(chunks: list[Chunk]) -> Chunk:
         torch.cat(weights) if weights else None,
         _joined_ids(chunks),
         torch.cat(offsets) if offsets else None,
+        chunks[0].in_sets,
     )
 
 

@@ -70,6 +70,16 @@ class Dense:
             return self
         return Dense(self.values.gather(1, index.expand(self.shape[0], -1)))
 
+    def padded(self, columns: int) -> "Dense":
+        x = self.values
+        wide = kernels.scratch(x, (len(x), x.shape[1] + columns))
+        wide[:, : x.shape[1]], wide[:, x.shape[1] :] = x, 0
+        return Dense(wide)
+
+    def less(self, other: "Dense") -> "Dense":
+        dtype = torch.promote_types(self.values.dtype, torch.float32)
+        return Dense(self.values.to(dtype) - other.values.to(dtype))
+
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Dense":
         x = self.values
         if shift is None:

@@ -95,6 +95,11 @@ def scratch_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _scratch(x.shape, dtype) if x.stride(-1) == 1 else _scratch(x.shape[::-1], dtype).t()
 
 
+def scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the same kind of memory in another shape, stored by rows."""
+    return _scratch(shape, like.dtype) if like.is_cpu and like.numel() else like.new_empty(shape)
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `x` in this dtype. A copy, if one is needed, is in scratch memory."""
     return x if x.dtype == dtype else scratch_like(x, dtype).copy_(x)

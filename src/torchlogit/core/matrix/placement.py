@@ -105,7 +105,9 @@ def _recut(chunks: list[Chunk], rows: int, *, copy: bool) -> Iterator[Chunk]:
     """Into chunks of at most `rows`. Short ones are joined only if they may be copied."""
     waiting: list[Chunk] = []
     for chunk in chunks:
-        for some in even_slices(len(chunk), rows):
+        for some in chunk.cut(even_slices(len(chunk), rows)):
+            if some.start == some.stop:
+                continue
             part = chunk if len(chunk) <= rows else chunk.take(some)
             if waiting and (not copy or sum(map(len, waiting)) + len(part) > rows):
                 yield join(waiting) if waiting[1:] else waiting[0]

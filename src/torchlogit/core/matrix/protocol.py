@@ -58,6 +58,12 @@ class Matrix(Multiplier, Protocol):
     def columns(self, index: Tensor) -> Self:
         """The columns of an increasing index."""
 
+    def padded(self, columns: int) -> Self:
+        """The same rows, with so many columns of zeros after their own."""
+
+    def less(self, other: Self) -> Self:
+        """The difference from another matrix of the same shape."""
+
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> Self:
         """x - shift, subtracted before any digits are dropped."""
 

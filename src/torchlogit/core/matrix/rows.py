@@ -47,7 +47,8 @@ class Rows:
     device: torch.device
     ranks: Ranks = ONE_PROCESS
     dtype: torch.dtype = torch.float64
-    columns: Tensor | None = None  # of the stored chunks, when only some are in use
+    padding: int = 0  # columns of zeros that follow the stored ones, and count in the width
+    columns: Tensor | None = None  # of those two kinds, when only some are in use
     stored_width: int | None = None  # if there are such `columns`
     shift: Tensor | None = None  # subtracted from every row
     gain: Tensor | None = None  # which then multiplies every row
@@ -91,14 +92,15 @@ class Rows:
         """Whether the chunks are stored just as they are multiplied."""
         values = [chunk.x.values for chunk in self.chunks]
         placed = all(each.dtype == self.dtype and each.device == self.device for each in values)
-        return placed and self.columns is None and self.in_own_units
+        return placed and self.columns is None and not self.padding and self.in_own_units
 
     def converted(self, at: int) -> Chunk:
         """Return a chunk that is ready to multiply."""
         if self._ready:
             return self.chunks[at]
         chunk = self.stored(at)
-        x = chunk.x if self.columns is None else chunk.x.columns(self.columns)
+        x = chunk.x.padded(self.padding) if self.padding else chunk.x
+        x = x if self.columns is None else x.columns(self.columns)
         if self.gain is not None:  # before a narrower dtype could lose the values
             wide = x.cast(torch.promote_types(x.values.dtype, self.dtype), self.shift).dense()
             lifted = torch.mul(wide, self.gain.to(wide.dtype), out=scratch_like(wide))
@@ -186,7 +188,7 @@ class Rows:
         unsettled = self.unsettled or self
         chunks = list(self.across(lambda chunk, _: chunk))
         return replace(
-            self, chunks=chunks, columns=None, shift=None, gain=None, unsettled=unsettled
+            self, chunks=chunks, padding=0, columns=None, shift=None, gain=None, unsettled=unsettled
         )
 
     def in_float64(self) -> "Rows":
@@ -197,6 +199,14 @@ class Rows:
     def with_chunks(self, chunks: list[Chunk]) -> "Rows":
         """Other rows, stored and converted as these are."""
         return replace(self, chunks=chunks, unsettled=None, shared=False)
+
+    def with_padding(self, padding: int) -> "Rows":
+        """Return rows that are as they were stored, but for this many columns of zeros."""
+        if padding == self.padding:
+            return self
+        unsettled = self.unsettled and self.unsettled.with_padding(padding)
+        width = self.width - self.padding + padding
+        return replace(self, width=width, padding=padding, unsettled=unsettled)
 
     def with_columns(self, columns: Tensor) -> "Rows":
         """Only the columns of an increasing index."""

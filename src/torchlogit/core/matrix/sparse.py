@@ -149,6 +149,16 @@ class Sparse:
         flipped = (flipped or self.transpose).take(index)  # which reads only these columns
         return replace(flipped.transpose, known_transpose=flipped)
 
+    def padded(self, columns: int) -> "Sparse":
+        flipped = self._transpose_if_made()
+        if flipped is not None:
+            starts = torch.cat([flipped.starts, flipped.starts[-1:].expand(columns)])
+            flipped = Sparse(starts, flipped.indices, flipped.values, flipped.width)
+        return Sparse(self.starts, self.indices, self.values, self.width + columns, flipped)
+
+    def less(self, other: "Sparse") -> "Sparse":
+        return self._from_scipy((self.scipy() - other.scipy()).sorted_indices())
+
     def cast(self, dtype: torch.dtype, shift: Tensor | None = None) -> "Sparse":
         if shift is not None:
             # Only columns far from zero are shifted, and those have few zeros to lose.

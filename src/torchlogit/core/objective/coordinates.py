@@ -112,11 +112,6 @@ class Coordinates:
         bias_part(rows).fill_(self.intercept)
         return rows
 
-    def jacobian(self) -> Tensor:
-        """The derivative of one output's coefficients, bias included, by its theta."""
-        identity = torch.eye(len(self.free), dtype=self.gain.dtype, device=self.gain.device)
-        return with_bias(*self.coefficients(identity)).T
-
     def holding(self, columns: Tensor) -> "Coordinates":
         """With these columns' coefficients held at zero."""
         return replace(self, gain=self.gain.index_fill(0, columns, 0))

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.families import Family
 from torchlogit.core.matrix.chunk import Chunk, logits_of
@@ -17,7 +18,7 @@ from torchlogit.core.matrix.protocol import Multiplier
 from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.matrix.selection import drawn
 from torchlogit.core.model import shifted
-from torchlogit.core.objective.coordinates import Coordinates, with_bias
+from torchlogit.core.objective.coordinates import Coordinates, bias_part, feature_part, with_bias
 from torchlogit.core.objective.penalty import Penalty
 from torchlogit.runtime.lanes import library_threads
 from torchlogit.runtime.vectors import in_slices, read, scalar
@@ -75,7 +76,7 @@ class Objective:
     @property
     def shape(self) -> tuple[int, int]:
         """Of theta."""
-        return self.family.outputs, self.rows.width + 1
+        return self.family.slopes, self.rows.width + 1
 
     @property
     def keeps_logits(self) -> bool:
@@ -99,7 +100,7 @@ class Objective:
             if kept is not None:
                 kept[at] = Local(logits, curvature)
             loss = chunk.weighted(losses).sum(dtype=torch.float64)
-            return loss, *_pulled(chunk.x, chunk.weighted(residual), torch.float64)
+            return loss, *self._pulled(chunk.x, chunk.weighted(residual), torch.float64)
 
         # Sum, then divide: ranks hold different numbers of rows.
         loss, by_weight, by_bias = self.rows.summed(self.rows.across(sums))
@@ -145,14 +146,48 @@ class Objective:
         def sums(chunk: Chunk, local: Local) -> tuple[Tensor, Tensor]:
             x = chunk.x.rough() if rough else chunk.x
             curved = self.family.hessian_product(local.curvature, change_of(x))
-            return _pulled(x, chunk.weighted(curved), dtype)
+            return self._pulled(x, chunk.weighted(curved), dtype)
 
         by_weight, by_bias = self.rows.summed(self.across(point, sums))
         return self._penalised(by_weight, by_bias, direction)
 
+    def _pulled(self, x: Multiplier, residual: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the derivatives by the weight and biases, in `dtype`, from that by the logits."""
+        along = self.family.by_slope(residual)
+        if dtype == residual.dtype:
+            return x.quick_transposed_times(along), residual.sum(0)
+        return x.transposed_times(along), residual.sum(0).double()
+
+    def spacing_curvature(self, point: Point) -> Tensor | float:
+        """Return what the family's spacings add to the Hessian's diagonal. (features + 1,)"""
+        if not self.family.spacings:
+            return 0.0
+
+        def sums(chunk: Chunk, local: Local) -> tuple[Tensor]:
+            variances = chunk.weighted(self.family.spacing_variances(local.curvature))
+            return (variances.sum(0, dtype=torch.float64),)
+
+        (total,) = self.rows.summed(self.across(point, sums))
+        return F.pad(total / self.rows.total, (self.rows.width - len(total), 1))
+
+    def scores(self, theta: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield some observations at a time: their ids, weights and gradients of the loss.
+
+        An observation is a row or a set, and its gradient is by theta, flattened.
+        """
+        for chunk, logits in self.logits(theta):
+            residual = self.family.derivatives(logits, chunk.targets).residual
+            ids, weights = chunk.row_ids(), chunk.row_weights()
+            for part, x in self.standardised_blocks(chunk, theta.numel()):
+                scores = self.family.by_slope(residual[part])[:, :, None] * x[:, None]
+                self.family.packed_gradient(feature_part(scores), residual[part])
+                found = ids[part], weights[part], scores.flatten(1)
+                yield _by_set(chunk.targets[part], *found) if chunk.in_sets else found
+
     def _penalised(self, by_weight: Tensor, by_bias: Tensor, theta: Tensor) -> Tensor:
         """Return the mean of the rows' summed gradients, with that of the weight decay."""
-        gradient, total = self.coordinates.gradient(by_weight, by_bias), self.rows.total
+        gradient = self.coordinates.gradient(*self.family.packed_gradient(by_weight, by_bias))
+        total = self.rows.total
         l2 = self.penalty.l2_like(theta)
         in_slices(lambda own, *decay: own.div_(total).addcmul_(*decay), gradient, l2, theta)
         return gradient
@@ -202,11 +237,20 @@ class Objective:
         """Cut a chunk's rows into blocks that can be spread `size` wide."""
         entries = _BLOCK_ENTRIES if chunk.targets.is_cpu else _GPU_BLOCK_ENTRIES
         step = max(_FEWEST_BLOCK_ROWS, size, self.rows.entries_at_once(entries) // size)
-        return [slice(start, start + step) for start in range(0, len(chunk), step)]
+        return chunk.blocks(step)
 
-    def base_losses(self, bias: Tensor) -> list[Tensor]:
-        """Return each chunk's weighted losses under a model with no features. It reads no rows."""
-        bias = bias.to(self.rows.dtype)
+    @property
+    def neutral(self) -> Tensor:
+        """The theta at which all classes are as likely, and the rows curve most."""
+        family, zeros = self.family, self.rows.zeros(*self.shape)
+        if not family.spacings:
+            return zeros
+        even = family.base_logits(self.rows.zeros(family.classes) + 1)
+        return with_bias(*family.packed(zeros[:, : -1 - family.spacings], even))
+
+    def base_losses(self, cold: Tensor) -> list[Tensor]:
+        """Return each chunk's weighted losses at a theta with no features. It reads no rows."""
+        bias = self.family.biases(feature_part(cold), bias_part(cold)).to(self.rows.dtype)
 
         def losses(at: int) -> Tensor:
             chunk = self.rows.stored(at)
@@ -215,9 +259,9 @@ class Objective:
 
         return list(self.rows.each(losses, self.rows.indices))
 
-    def sample(self, bias: Tensor, size: int) -> Self:
-        """Return the objective on about `size` rows, favouring those that `bias` fits badly."""
-        return replace(self, rows=drawn(self.rows, self.base_losses(bias), size))
+    def sample(self, cold: Tensor, size: int) -> Self:
+        """Return the objective on about `size` rows, favouring those that `cold` fits badly."""
+        return replace(self, rows=drawn(self.rows, self.base_losses(cold), size))
 
     def sample_at(self, point: Point, importances: list[Tensor], size: int) -> tuple[Self, Point]:
         """Return the objective on rows that are `drawn`, with the point as they see it."""
@@ -251,15 +295,18 @@ class Objective:
         return replace(self, rows=self.rows.in_float64())
 
     def linear(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias that multiply the rows."""
-        if self.coordinates.as_stored:
-            return self.coordinates.linear(theta.to(self.rows.dtype))
-        weight, bias = self.coordinates.linear(theta)
-        return weight.to(self.rows.dtype), bias.to(self.rows.dtype)
+        """Return the weight that multiplies the rows, and each output's bias."""
+        dtype = self.rows.dtype
+        weight, bias = self.coordinates.linear(
+            theta.to(dtype) if self.coordinates.as_stored else theta
+        )
+        return weight.to(dtype), self.family.biases(weight, bias).to(dtype)
 
 
-def _pulled(x: Multiplier, residual: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the derivatives by the weight and the bias, in `dtype`, from that by the logits."""
-    if dtype == residual.dtype:
-        return x.quick_transposed_times(residual), residual.sum(0)
-    return x.transposed_times(residual), residual.sum(0).double()
+def _by_set(
+    firsts: Tensor, ids: Tensor, weights: Tensor, scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each set's id, its weight, and the mean of its rivals' scores."""
+    _, sizes = (numbers := firsts.cumsum(0) - 1).unique_consecutive(return_counts=True)
+    sums = scores.new_zeros(len(sizes), scores.shape[1]).index_add_(0, numbers, scores)
+    return ids[firsts > 0], weights[firsts > 0] * sizes, sums / sizes[:, None]

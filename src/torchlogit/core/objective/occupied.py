@@ -17,6 +17,7 @@ class Occupied:
 
     width: int
     index: Tensor | None = None
+    is_chosen: bool = False  # whether some that have values were left out too
 
     @classmethod
     def of(cls, rows: Rows) -> "Occupied":
@@ -35,6 +36,13 @@ class Occupied:
             return rows
         chunks = [c.with_x(c.x.columns(self.index.to(c.targets.device))) for c in rows.chunks]
         return replace(rows.with_chunks(chunks), width=len(self.index))
+
+    def only(self, columns: Tensor) -> "Occupied":
+        """Return those among these columns that an increasing index picks."""
+        return Occupied(self.width, columns if self.index is None else self.index[columns], True)
+
+    def names(self, every: list[str]) -> list[str]:
+        return every if self.index is None else [every[at] for at in self.index.tolist()]
 
     def select(self, values: Tensor) -> Tensor:
         """(..., width) -> (..., occupied)"""

@@ -1,23 +1,29 @@
 """Measured rows with a family, coordinates and a precision: an objective for any penalty."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.families import Family
 from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.objective.coordinates import Coordinates, with_bias
 from torchlogit.core.objective.firth import FirthObjective
+from torchlogit.core.objective.group_lasso import GroupLasso
+from torchlogit.core.objective.lasso import Bounded, Lasso
 from torchlogit.core.objective.moments import Moments, outliers
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.occupied import Occupied
-from torchlogit.core.objective.penalty import Strengths
+from torchlogit.core.objective.penalty import Penalty, Strengths
 from torchlogit.core.objective.precision import Arithmetic, off_centre
 from torchlogit.runtime.process import cached_property
 
 #: The most that a column too small for float32 is multiplied by. MiniLM's embeddings have some.
 _LARGEST_LIFT = 1e38
+_LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more would overflow
+_ROUNDING = 1e-14  # of a bound, on its way to a solver's coordinates and back
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,11 @@ class Problem:
     precision: Arithmetic
     moments: Moments
     penalty_scale: Tensor  # the penalty is on the user's weights times this
-    base_bias: Tensor  # the best without features
-    occupied: Occupied  # the user's columns that the rows and everything else here are of
+    base_bias: Tensor  # the best without features, for each output
+    occupied: Occupied  # the user's columns that are here. The family's spacings follow them
     firth: bool = False
+    bounds: Tensor | None = None  # the least and the most for each column's weights, (2, columns)
+    groups: Tensor | None = None  # each column's group under L1, and that group's size; likewise
 
     @classmethod
     def of(
@@ -46,8 +54,20 @@ class Problem:
         standardised: Tensor,
         intercept: bool = True,
         firth: bool = False,
+        bounds: Tensor | None = None,
+        groups: Tensor | None = None,
     ) -> "Problem":
         """`standardised` marks the columns that are penalised per standard deviation."""
+        penalised = torch.ones_like(moments.mean)
+        if spacings := family.spacings:  # whose columns count as standardised ones with no penalty
+            more = (0, spacings)
+            stored, penalised = stored.with_padding(spacings), F.pad(penalised, more)
+            moments = Moments(F.pad(moments.mean, more), F.pad(moments.deviation, more, value=1))
+            standardised = F.pad(standardised, more)
+            groups = None if groups is None else F.pad(groups, more)
+            bounds = (
+                None if bounds is None else torch.cat([bounds, _unbounded(bounds, spacings)], 1)
+            )
         gain = (moments.gain if intercept else moments.uncentred_gain).sign()
         rows = stored
         if precision.dtype == torch.float32:
@@ -77,10 +97,12 @@ class Problem:
             coordinates=Coordinates.stored(shift, gain, intercept=intercept),
             precision=precision,
             moments=moments,
-            penalty_scale=spread.where(standardised & (spread > 0), 1),
+            penalty_scale=spread.where(standardised & (spread > 0), 1) * penalised,
             base_bias=_best_bias(stored, family, class_totals) if intercept else no_bias,
             occupied=occupied,
             firth=firth,
+            bounds=bounds,
+            groups=groups,
         )
 
     def standardised(self) -> "Problem":
@@ -129,9 +151,26 @@ class Problem:
         )
 
     def objective(self, strengths: Strengths = Strengths()) -> Objective:  # noqa: B008
-        coordinates, kind = self.coordinates, FirthObjective if self.firth else Objective
-        penalty = strengths.penalty(self.stretch, coordinates.free)
-        return kind(self.rows, self.family, penalty, coordinates, *self._means_and_variances)
+        kind, penalty = FirthObjective if self.firth else Objective, self.penalty(strengths)
+        return kind(self.rows, self.family, penalty, self.coordinates, *self._means_and_variances)
+
+    def penalty(self, strengths: Strengths) -> Penalty:
+        """Return the penalty on theta. Any will do for a held parameter, which has no gradient."""
+        stretch, free = self.stretch, self.coordinates.free
+        l2 = (strengths.weight_decay * stretch**2).clamp(max=_LARGEST_L2)
+        l2 = with_bias(l2, 0.0).where(free, 1)
+        if self.bounds is None and not strengths.l1:
+            return Penalty(l2)
+        if self.groups is not None:
+            stretch = stretch * self.groups[1].double().sqrt()
+        l1 = with_bias(strengths.l1 * stretch, 0.0).where(free, strengths.l1)
+        if self.groups is not None:
+            return GroupLasso(l2, l1, with_bias(self.groups[0].unique(return_inverse=True)[1], 0))
+        if self.bounds is None:
+            return Lasso(l2, l1)
+        far = _unbounded(self.bounds, 1)
+        limits = torch.cat([self.bounds / self.coordinates.gain, far], 1)
+        return Bounded(l2, l1, *limits.where(free, far))
 
     @cached_property
     def _means_and_variances(self) -> tuple[Tensor, Tensor]:
@@ -147,6 +186,7 @@ class Problem:
 
     def exempting(self, columns: Tensor) -> "Problem":
         """The same problem with no penalty on the columns of a mask."""
+        columns = F.pad(columns, (0, self.family.spacings))
         return replace(self, penalty_scale=self.penalty_scale.masked_fill(columns, 0))
 
     @property
@@ -155,7 +195,11 @@ class Problem:
         return self.stretch > 0
 
     def restricted(self, columns: Tensor) -> "Problem":
-        """The problem of some columns alone, as they are stored and in float64."""
+        """The problem of some columns alone, as they are stored and in float64.
+
+        The family's spacings must be among them.
+        """
+        features = columns[: len(columns) - self.family.spacings]
         own = self.coordinates.of_columns(columns)
         return replace(
             self,
@@ -165,26 +209,49 @@ class Problem:
             precision=self.precision.polished(),
             moments=Moments(self.moments.mean[columns], self.moments.deviation[columns]),
             penalty_scale=self.penalty_scale[columns],
-            occupied=Occupied(len(columns)),
+            occupied=self.occupied.only(features),
+            bounds=None if self.bounds is None else self.bounds[:, columns],
+            groups=None if self.groups is None else self.groups[:, columns],
         )
 
     def start(self) -> Tensor:
         """The theta of the best model without features."""
-        return with_bias(self.rows.zeros(self.family.outputs, self.rows.width), self.base_bias)
+        weight = self.rows.zeros(self.family.slopes, self.features)
+        return with_bias(*self.family.packed(weight, self.base_bias))
+
+    @property
+    def features(self) -> int:
+        """How many of the columns are the user's, and not the family's spacings."""
+        return self.rows.width - self.family.spacings
 
     @cached_property
     def base_loss(self) -> float:
         """The mean loss of the best model without features."""
-        return self.rows.mean_of(self.objective().base_losses(self.base_bias))
+        return self.rows.mean_of(self.objective().base_losses(self.start()))
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""
         weight, bias = self.coordinates.coefficients(theta)
-        return self.occupied.spread(weight).contiguous(), self.family.centre(bias, dim=0)
+        if self.bounds is not None:
+            weight, unbounded = _within(weight, *self.bounds), weight
+            bias = bias + (unbounded - weight) @ self.moments.mean * self.coordinates.intercept
+        bias = self.family.centre(self.family.biases(weight, bias), dim=0)
+        return self.occupied.spread(weight[:, : self.features]).contiguous(), bias
 
     def theta(self, weight: Tensor, bias: Tensor) -> Tensor:
         """The inverse of `coefficients`."""
-        return self.coordinates.theta(self.occupied.select(weight), bias)
+        return self.coordinates.theta(*self.family.packed(self.occupied.select(weight), bias))
+
+
+def _unbounded(like: Tensor, columns: int) -> Tensor:
+    return like.new_tensor([[-math.inf], [math.inf]]).expand(-1, columns)
+
+
+def _within(weight: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Put a weight that is at a bound exactly there. A held one's bounds may not include zero."""
+    for bound in (low, high):
+        weight = bound.where(weight.isclose(bound, _ROUNDING, 0), weight)
+    return weight.clamp(low, high)
 
 
 def _lift(gain: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.objective.coordinates import with_bias
+from torchlogit.core.objective.lasso import Lasso
 from torchlogit.core.objective.objective import Objective
-from torchlogit.core.objective.penalty import Lasso
 from torchlogit.core.solvers.linear_algebra import Iterate, conjugate_gradients, largest_eigenvalue
 from torchlogit.core.solvers.preconditioners import survey
-from torchlogit.core.solvers.quadratic import ROUNDS, TINY, reach_of
+from torchlogit.core.solvers.quadratic import ROUNDS, TINY
 from torchlogit.runtime.vectors import inner, read, scalar
 
 _FACE_SHARE, _FACE_PRODUCTS = 0.0025, 60  # conjugate gradients on the nonzeros end at either
-_LENGTHS = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first zero
+_LENGTHS = (1, 1 / 3, 1 / 10, 1 / 40)  # lengths of a step to try beyond its first edge
 _DESCENT_STEPS = 10  # in one round, unless the nonzeros settle sooner
 _POWER_ROUNDS = 4  # an underestimate only costs a halving of the rate
 
@@ -35,6 +35,7 @@ class ByProducts:
         coordinates = objective.coordinates
         squares = (spread + total[:, None] * (mean - coordinates.centre) ** 2) * coordinates.gain**2
         self.diagonal = with_bias(squares, total) + objective.penalty.l2 + TINY
+        self.diagonal += objective.spacing_curvature(self.point)
         self._damping = damping * self.diagonal
         root = self.diagonal.rsqrt()
         steepest = largest_eigenvalue(lambda v: root * self._times(root * v), theta, _POWER_ROUNDS)
@@ -86,19 +87,23 @@ class ByProducts:
                 self.rate = self.rate / 2
 
     def _solve_nonzeros(self) -> None:
-        """Take a Newton step that keeps the signs. A coefficient that would cross stops at zero."""
-        theta, (free, signs, slope) = self.theta, self.penalty.face(self.theta)
+        """Take a Newton step on the face. A coefficient that would leave it stops at the edge."""
+        theta, face = self.theta, self.penalty.face(self.theta)
+        diagonal, curved = self.penalty.curvature(theta)
 
         def enough(iterate: Iterate) -> bool:
             return iterate.products >= _FACE_PRODUCTS or read(iterate.share)[0] <= _FACE_SHARE
 
-        target = -(self.gradient + slope) * free
+        target = -(self.gradient + face.slope) * face.free
         step = conjugate_gradients(
-            lambda v: self._times(v) * free, lambda v: v / self.diagonal, target, enough
+            lambda v: (self._times(v) + curved(v)) * face.free,
+            lambda v: v / (self.diagonal + diagonal),
+            target,
+            enough,
         ).solution
-        reach = reach_of(theta, step, signs)
-        # Up to the first zero the model surely falls; further often pays too.
+        reach, edges = face.reach(theta, step)
+        # Up to the first edge the model surely falls; further often pays too.
         first = min(1.0, float(reach.min()))
         for size in [*(size for size in _LENGTHS if size > first), first]:
-            if self._try((theta + size * step).where(reach > size, 0)):
+            if self._try((theta + size * step).where(reach > size, edges)):
                 break

@@ -90,7 +90,7 @@ def _weak_columns(
 
 def _stride(objective: Objective, columns: int, spare: float) -> int:
     """Return one in how many chunks to move, if the bound may be `spare` times the estimate."""
-    rows, parameters = objective.rows, objective.family.outputs * (columns + 1)
+    rows, parameters = objective.rows, objective.family.slopes * (columns + 1)
     fewest = max(FEWEST_SAMPLE_ROWS, plans.HESSIAN_ROWS * parameters // objective.family.blocks)
     return max(1, int(min(spare / _MARGIN, rows.count / fewest, rows.chunk_count)))
 

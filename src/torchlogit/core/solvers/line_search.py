@@ -29,6 +29,7 @@ _FLUNG = 0.1  # a chance that a step raises to this, from far less, costs more t
 class Step(NamedTuple):
     change: Tensor  # of theta
     gain: float  # how much the quadratic model says that it lowers the objective
+    end: Tensor | None = None  # theta after the whole step, where rounding must not miss a bound
 
 
 def allowed_rise(promised: ScalarT, noise: ScalarT) -> ScalarT:
@@ -49,6 +50,7 @@ def search(objective: Objective, point: Point, step: Step, long_steps: bool) -> 
         change, length = line.change, line.best_length(step.gain)
     for _ in range(TRIES if slope < 0 else 0):
         theta = point.theta.add(change, alpha=length)
+        theta = step.end if length == 1 and step.end is not None else theta
         trial = objective.evaluate(theta, partial(line.logits, length) if line else None)
         rise = trial.value - point.value
         if rise <= allowed_rise(length * slope, -noise):

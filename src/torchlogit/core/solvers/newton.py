@@ -183,7 +183,9 @@ class Newton:
         ridge = objective.penalty.l2
         if self.damping:
             ridge = ridge + self.damping * objective.variances
-        self.preconditioner = None  # which frees its memory first
+        self.ridge, self.preconditioner = ridge, None  # which frees its memory first
+        if plan.kind != "whole":
+            ridge = ridge + objective.spacing_curvature(point)
         if not (plan == self.plan and self.blocks and self.blocks.is_mendable(objective, ridge)):
             self.blocks = None
         if plan.kind == "diagonal":
@@ -199,7 +201,7 @@ class Newton:
             with rough_products() if plan.cost > CHEAP else nullcontext():
                 self.preconditioner = preconditioners.whole(objective, point, ridge, plan.rows)
             self.products, self.contraction = 0, float(plan.rows < objective.rows.count)
-        self.plan, self.ridge, self.staleness, self.fallen = plan, ridge, 0, 0
+        self.plan, self.staleness, self.fallen = plan, 0, 0
         self._measure(objective, point)
 
     def _measure(self, objective: Objective, point: Point) -> None:

@@ -63,7 +63,7 @@ def burst(objective: Objective) -> int:
 def hessian_cost(objective: Objective, columns: int, rows: int) -> float:
     """Return the cost of the Hessian by the bias and so many columns, or infinity if too large."""
     blocks = objective.family.blocks
-    size = objective.family.outputs * (columns + 1) // blocks
+    size = objective.family.slopes * (columns + 1) // blocks
     if not fits(objective, size, 6 * blocks):  # summed, and factored, in float64
         return math.inf
     return blocks * gram_cost(objective, rows, size)
@@ -86,7 +86,8 @@ def _whole(objective: Objective) -> Plan:
     sample = HESSIAN_ROWS * outputs * width // objective.family.blocks
     exact = 0.5 + hessian_cost(objective, rows.width, rows.count)
     sampled = 4 + hessian_cost(objective, rows.width, sample)  # with the passes that choose it
-    if 2 * sampled < exact and sample <= largest_sample(rows) and objective.sums_over_rows:
+    by_rows = objective.sums_over_rows and not objective.family.in_sets  # which are drawn singly
+    if 2 * sampled < exact and sample <= largest_sample(rows) and by_rows:
         return Plan("whole", sample, sampled, sampled)
     return Plan("whole", rows.count, exact, 1 if exact <= CHEAP / 2 else exact)
 

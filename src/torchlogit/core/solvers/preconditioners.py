@@ -111,7 +111,7 @@ class Survey(NamedTuple):
 def survey(objective: Objective, point: Point, *, spread: bool, shared: bool = False) -> Survey:
     """Measure the columns in one pass. With `shared`, do so under the outputs' mean curvature."""
     rows, stored = objective.rows, objective.coordinates
-    outputs = 1 if shared else objective.family.outputs
+    outputs = 1 if shared else objective.family.slopes
     # With no weights yet, the rows curve alike, and the columns' own moments will do.
     known = spread and stored.as_stored and stored.intercept and not feature_part(point.theta).any()
 
@@ -202,7 +202,8 @@ def whole(objective: Objective, point: Point, ridge: Tensor, sample: int) -> Pre
     if sample >= objective.rows.count:
         return of_hessian(objective, point, ridge)
     dtype, found = objective.rows.dtype, survey(objective, point, spread=True)
-    inverse = inverse_of(with_bias(found.spread, found.total) + ridge, dtype)
+    own = ridge + objective.spacing_curvature(point)
+    inverse = inverse_of(with_bias(found.spread, found.total) + own, dtype)
     centre = found.centre.to(dtype)
 
     def importance(chunk: Chunk, local: Local) -> Tensor:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.objective.coordinates import feature_part, with_bias
+from torchlogit.core.objective.lasso import Lasso
 from torchlogit.core.objective.objective import Objective, Point
-from torchlogit.core.objective.penalty import Lasso
 from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers import plans
+from torchlogit.core.solvers.by_groups import ByGroups
 from torchlogit.core.solvers.by_products import ByProducts
 from torchlogit.core.solvers.line_search import Step
 from torchlogit.core.solvers.quadratic import ByColumns, WrittenOut
@@ -71,7 +72,8 @@ class Proximal:
         change = target - theta
         (slope,) = read(inner(gradient, change) + scalar(penalty.kink_rise(theta, target)))
         self.gain = abs(slope) / 2 / point.scale
-        return Step(torch.zeros_like(point.theta).scatter_(1, places, change), -slope / 2)
+        end = point.theta.clone().scatter_(1, places, target)
+        return Step(end - point.theta, -slope / 2, end)
 
     def arrive(self, objective: Objective, before: Point, point: Point, length: float) -> float:
         """The distance was about the step's gain, and shrinks with the squared violation."""
@@ -99,20 +101,24 @@ class Proximal:
 
     def _model(self, objective: Objective, point: Point, violation: Tensor) -> tuple[Tensor, Model]:
         """Return each output's working set, as places in theta, and the quadratic model on it."""
-        assert isinstance(objective.penalty, Lasso)
-        used = feature_part(objective.penalty.in_use(point.theta))
-        urgency = feature_part(violation).abs().masked_fill_(used, torch.inf)
+        penalty = objective.penalty
+        assert isinstance(penalty, Lasso)
+        used = feature_part(penalty.in_use(point.theta))
+        urgency = feature_part(penalty.urgency(violation)).masked_fill_(used, torch.inf)
+        written_out = ByGroups if penalty.couples else WrittenOut
         known, hessian = self.places, self.hessian
         if known is not None and hessian is not None and _covers(known, urgency):
-            return known, WrittenOut(hessian)
+            return known, written_out(hessian)
         self.places = self.hessian = None
         columns = _working_set(objective, urgency, used)
+        if penalty.couples and (least := urgency[0, columns[0]].min()) > 0:
+            columns = (urgency[0] >= least).nonzero().T.expand(len(columns), -1)  # whole groups
         places = objective.coordinates.places(columns)
         damping = _LEAST_DAMPING[objective.rows.dtype]
-        if not self.crawled and ByColumns.serves(objective):
+        if not (self.crawled or penalty.couples) and ByColumns.serves(objective):
             return places, ByColumns(objective, point, places, damping)
-        if _is_worth_writing_out(objective, columns):
-            model = WrittenOut.of(objective, point, places, damping)
+        if _is_worth_writing_out(objective, columns, as_one=penalty.couples):
+            model = written_out.of(objective, point, places, damping)
             self.places, self.hessian = places, model.blocks
             return places, model
         part = objective.restricted(shared := columns.unique()).settled()
@@ -131,15 +137,15 @@ def _working_set(objective: Objective, urgency: Tensor, used: Tensor) -> Tensor:
     All outputs get as many as the one that needs most. (outputs, columns)
     """
     in_use, wanted = torch.stack([used.sum(1), urgency.count_nonzero(1)]).amax(1).tolist()
-    together = objective.family.outputs / objective.family.blocks  # which share one Hessian
+    together = objective.family.slopes / objective.family.blocks  # which share one Hessian
     first = max(_FEWEST_JOINING, min(objective.rows.count, wanted // _FIRST_SHARE))
     joining = max(first / together**0.5, in_use * (1 if together == 1 else _COUPLED_GROWTH))
     size = max(1, min(wanted, in_use + math.ceil(joining)))
     return urgency.topk(size, sorted=False).indices.sort().values
 
 
-def _is_worth_writing_out(objective: Objective, columns: Tensor) -> bool:
-    side = columns.numel() // objective.family.blocks
+def _is_worth_writing_out(objective: Objective, columns: Tensor, *, as_one: bool) -> bool:
+    side = columns.numel() // (1 if as_one else objective.family.blocks)
     if side <= _STEP_PRODUCTS:  # as each product is at least a 300th of the Hessian's work
         return True
     part = objective.restricted(columns.unique())

@@ -5,7 +5,8 @@ of the violation that theta has. Its arguments are (outputs, coefficients), with
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 from torchlogit.core.matrix.chunk import Chunk
 from torchlogit.core.matrix.sparse import Sparse
 from torchlogit.core.objective.coordinates import feature_part
+from torchlogit.core.objective.lasso import Bounded, Face, Lasso
 from torchlogit.core.objective.objective import Local, Objective, Point
-from torchlogit.core.objective.penalty import Lasso
 from torchlogit.core.solvers.linear_algebra import cholesky
 from torchlogit.core.solvers.preconditioners import weighted_curvature
 from torchlogit.runtime.lanes import across
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 TINY = 1e-30  # keeps the diagonal of an empty column positive
 ROUNDS = 30  # of finding the nonzeros and solving for them
-_SWEEPS = 100  # of coordinate descent, after which it is taken to be crawling
+SWEEPS = 100  # of coordinate descent, after which it is taken to be crawling
 _FREE_SWEEPS = 4e6  # more, divided by the Hessian's entries, take less time than one exact step
 
 
@@ -36,74 +37,78 @@ class WrittenOut:
     blocks: Tensor
 
     @classmethod
-    def of(cls, objective: Objective, point: Point, places: Tensor, damping: float) -> "WrittenOut":
+    def of(cls, objective: Objective, point: Point, places: Tensor, damping: float) -> Self:
         columns = feature_part(places)
-        blocks = objective.hessian(point, columns=columns if len(columns) > 1 else columns[0])
+        is_shared = len(columns) == 1 or bool((columns == columns[0]).all())
+        blocks = objective.hessian(point, columns=columns[0] if is_shared else columns)
         diagonal = blocks.diagonal(dim1=1, dim2=2).view_as(places)
         diagonal.add_(objective.penalty.l2[places]).mul_(1 + damping).add_(TINY)
         return cls(blocks.cpu())
 
     def minimum(self, penalty: Lasso, theta: Tensor, gradient: Tensor, share: float) -> Tensor:
-        parts = torch.stack([penalty.l1, theta, gradient]).cpu().view(3, len(self.blocks), -1)
-        l1, target, slope = parts
+        parts = torch.stack([penalty.l1, *penalty.limits, theta, gradient]).cpu()
+        l1, low, high, target, slope = parts.view(len(parts), len(self.blocks), -1)
 
         def solve(at: int) -> None:
-            _solve(self.blocks[at], l1[at], target[at], slope[at], share)
+            own = Bounded(torch.zeros_like(l1[at]), l1[at], low[at], high[at])
+            _solve(self.blocks[at], own, target[at], slope[at], share)
 
         list(across(solve, range(len(self.blocks))))
         return target.view_as(theta).to(theta.device, non_blocking=True)
 
 
-def _solve(hessian: Tensor, l1: Tensor, theta: Tensor, gradient: Tensor, share: float) -> None:
+def free_sweeps(entries: int) -> int:
+    """Return how many sweeps over a Hessian of this size are worth trying first."""
+    return SWEEPS + int(_FREE_SWEEPS / entries)
+
+
+def _solve(
+    hessian: Tensor, penalty: Bounded, theta: Tensor, gradient: Tensor, share: float
+) -> None:
     """Move theta by coordinate descent. Where that crawls, solve for the nonzeros exactly."""
     from torchlogit.core.solvers.sweeps import over_hessian
 
-    arrays = hessian.numpy(), l1.numpy(), theta.numpy(), gradient.numpy()
-    most = _SWEEPS + int(_FREE_SWEEPS / hessian.numel())
+    parts = (hessian, penalty.l1, *penalty.limits, theta, gradient)
+    sweep = partial(over_hessian, *(each.numpy() for each in parts))
     first = theta.clone(), gradient.clone()
-    if over_hessian(*arrays, share**2, most):
+    if sweep(share**2, free_sweeps(hessian.numel())):
         return
-    penalty, scale = Lasso(torch.zeros_like(l1), l1), hessian.diagonal().rsqrt()
+    scale = hessian.diagonal().rsqrt()
     goal = share * (penalty.violation(*first) * scale).norm()
     for _ in range(ROUNDS):
-        free, signs, slope = penalty.face(theta)
-        index = free.nonzero()[:, 0]
+        face = penalty.face(theta)
+        index = face.free.nonzero()[:, 0]
         rows = hessian.index_select(0, index)
-        within, pull = rows.index_select(1, index), (gradient + slope)[index]
-        step = _follow_active_set(within, theta[index], signs[index], pull) - theta[index]
+        within, pull = rows.index_select(1, index), (gradient + face.slope)[index]
+        end = _follow_active_set(within, theta[index], Face(*(each[index] for each in face)), pull)
+        step = end - theta[index]
         if step @ (pull + within @ step / 2) < 0:
-            theta.index_add_(0, index, step)
+            theta.index_copy_(0, index, end)
             gradient += step @ rows
         if (penalty.violation(theta, gradient) * scale).norm() <= goal:
             return
-        over_hessian(*arrays, share**2, _SWEEPS)
+        sweep(share**2, SWEEPS)
 
 
-def _follow_active_set(hessian: Tensor, theta: Tensor, signs: Tensor, slope: Tensor) -> Tensor:
-    """Take the Newton step. Where a coefficient reaches zero, pin it there and turn."""
+def _follow_active_set(hessian: Tensor, theta: Tensor, face: Face, slope: Tensor) -> Tensor:
+    """Take the Newton step. Where a coefficient reaches its face's edge, pin it there and turn."""
     factor = cholesky(hessian, torch.float64)[0]
     step = -torch.cholesky_solve(slope[:, None], factor)[:, 0]
     inverse = turns = None
     for pinned in range(len(theta)):
-        size, place = reach_of(theta, step, signs).min(0)
+        reach, edges = face.reach(theta, step)
+        size, place = reach.min(0)
         if size >= 1:
             break
         if inverse is None or turns is None:
             inverse, turns = torch.cholesky_inverse(factor), torch.empty_like(factor).contiguous()
         # The inverse Hessian's column, given those already pinned.
-        column = (inverse[:, place] - turns[:pinned, place] @ turns[:pinned]) * (
-            theta != 0
-        ).logical_or(signs == 0)
+        column = (inverse[:, place] - turns[:pinned, place] @ turns[:pinned]) * face.free
         turns[pinned] = column * column[place].clamp(min=1e-300).rsqrt()
         theta = torch.addcmul(theta, size, step)
         step = (1 - size) * (step - column * (step[place] / column[place])).nan_to_num(0, 0, 0)
-        theta[place] = step[place] = 0
-    return theta + step
-
-
-def reach_of(theta: Tensor, step: Tensor, signs: Tensor) -> Tensor:
-    """How much of the step takes each coefficient to zero."""
-    return torch.where(step * signs < 0, -theta / step, torch.inf)
+        theta[place], step[place], face.free[place] = edges[place], 0, False
+    return (theta + step).clamp_(face.low, face.high)
 
 
 @dataclass
@@ -120,8 +125,7 @@ class ByColumns:
     def serves(objective: Objective) -> bool:
         rows = objective.rows
         here = rows.device.type == "cpu" and rows.ranks.size == 1 and not rows.streamed
-        independent = objective.family.blocks == objective.family.outputs
-        return here and independent and isinstance(rows.chunks[0].x, Sparse)
+        return here and objective.family.separable and isinstance(rows.chunks[0].x, Sparse)
 
     def minimum(self, penalty: Lasso, theta: Tensor, gradient: Tensor, share: float) -> Tensor:
         objective, target = self.objective, theta.clone()
@@ -130,8 +134,8 @@ class ByColumns:
             return weighted_curvature(objective, chunk, local).T
 
         curvature = torch.cat(list(objective.across(self.point, curved)), 1).double()
-        parts = (self.places, curvature / objective.rows.total, penalty.l2, penalty.l1, gradient)
-        arrays = [each.numpy() for each in (*parts, target)]
+        parts = (self.places, curvature / objective.rows.total, penalty.l2, penalty.l1)
+        arrays = [each.numpy() for each in (*parts, *penalty.limits, gradient, target)]
 
         def solve(output: int) -> bool:
             return self._solve(share, *(each[output] for each in arrays))
@@ -146,6 +150,8 @@ class ByColumns:
         curvature: np.ndarray,
         l2: np.ndarray,
         l1: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
         gradient: np.ndarray,
         theta: np.ndarray,
     ) -> bool:
@@ -171,12 +177,14 @@ class ByColumns:
             (squares - means * sums).clip(min=0) + ridge,
             ridge,
             l1[:-1],
+            low[:-1],
+            high[:-1],
             weights,
             start,
             gradient[:-1] - offsets * gradient[-1],
             pulls,
             share**2,
-            2 * _SWEEPS,
+            2 * SWEEPS,
         )
         if coordinates.intercept:
             theta[-1] -= gradient[-1] / total + offsets @ (weights - start)

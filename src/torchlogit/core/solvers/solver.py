@@ -66,7 +66,7 @@ class Solver:
         self.losses: list[float] = []  # the mean log loss after each epoch
         self.estimates: list[float] = []  # of the distance since the last gain; none before a step
         self.converged = False
-        theta = start * objective.coordinates.free
+        theta = objective.penalty.allowed(start * objective.coordinates.free)
         if objective.penalty.smooth:  # as the optimum is, and no step would make it so
             theta = objective.family.centre(theta)
         self.point = self._evaluate(theta)

@@ -70,7 +70,7 @@ def _from_sample(objective: Objective, cold: Tensor, accuracy: StoppingRule) -> 
     size = min(rows.count // _SAMPLE_SHARE, largest_sample(rows))
     if size < max(FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS * cold.numel()):
         return None
-    losses = objective.base_losses(bias_part(cold))
+    losses = objective.base_losses(cold)
     base_loss = rows.mean_of(losses)
     sample = replace(objective, rows=drawn(rows, losses, size))
     few = _from_sample(sample, cold, _ROUGH) or Solver(sample, cold, _ROUGH)

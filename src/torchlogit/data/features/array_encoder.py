@@ -72,16 +72,19 @@ class ArrayEncoder:
         return np.full(self.width, not self.sparse)
 
     def exempt(self, options: Options) -> np.ndarray:
-        """A column is named as in `names`, or by its number alone."""
         marks = np.zeros(self.width, bool)
         for name in options.unpenalized or ():
-            number = name.removeprefix("x")
-            place = int(number) - (self.first_index or 0) if number.isdecimal() else -1
-            if not 0 <= place < self.width:
-                known = listing(self.names, 3)
-                raise ConfigError(f"unpenalized names {quote(name)}, but the columns are {known}.")
-            marks[place] = True
+            marks[self.named(name, "unpenalized")] = True
         return marks
+
+    def named(self, name: str, option: str) -> np.ndarray:
+        """A column is named as in `names`, or by its number alone."""
+        number = name.removeprefix("x")
+        place = int(number) - (self.first_index or 0) if number.isdecimal() else -1
+        if not 0 <= place < self.width:
+            known = listing(self.names, 3)
+            raise ConfigError(f"{option} names {quote(name)}, but the columns are {known}.")
+        return np.array([place])
 
     def term_names(self) -> list[str]:
         return self.names

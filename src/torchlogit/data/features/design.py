@@ -112,7 +112,7 @@ class Design:
     def terms(self, learnt: Sequence[Term]) -> list[Term]:
         """`learnt` has what each of the learners gave."""
         factors = dict(zip(self.learners, learnt, strict=True))
-        spanned = _Spanned(intercept=self.options.intercept)
+        spanned = _Spanned(intercept=self.options.spans_constant)
         flagged: set[str] = set()  # the columns that already have an indicator for missing
         terms: list[Term] = []
         for product, own in self.parts.items():
@@ -158,7 +158,10 @@ class Design:
 
     @cached_property
     def _present(self) -> set[frozenset[Factor]]:
-        return {*map(frozenset, self.parts), *([frozenset()] if self.options.intercept else [])}
+        return {
+            *map(frozenset, self.parts),
+            *([frozenset()] if self.options.spans_constant else []),
+        }
 
 
 def _name(product: Product) -> str:

@@ -47,6 +47,9 @@ class Encoder(Protocol):
     def exempt(self, options: Options) -> np.ndarray:
         """Whether `unpenalized` names each feature."""
 
+    def named(self, name: str, option: str) -> np.ndarray:
+        """Return the features of the column, term or feature that an option names."""
+
     def term_names(self) -> list[str]: ...
 
     def containers(self) -> list[list[int]]:

@@ -17,7 +17,7 @@ from torchlogit.data.columns.parsing.conventions import CONVENTIONS, PLAIN
 from torchlogit.data.features import schema
 from torchlogit.data.features.assembly import dense_matrix, sparse_matrix
 from torchlogit.data.features.conversion import as_table
-from torchlogit.data.features.design import Design, is_exempt
+from torchlogit.data.features.design import Design, is_exempt, term_key
 from torchlogit.data.features.graph import Graph, not_exportable
 from torchlogit.data.features.protocol import Encoded
 from torchlogit.data.features.terms.catalogue import fits, restore_term, term_state
@@ -27,7 +27,15 @@ from torchlogit.data.features.terms.oddities import Oddities
 from torchlogit.data.features.terms.protocol import Encoding, Entries, Reference, Term
 from torchlogit.data.sources.protocol import Source
 from torchlogit.data.sources.table import Block, Table, chunks_of
-from torchlogit.errors import DataError, UnseenValueWarning, count, quote, warn
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    UnseenValueWarning,
+    count,
+    quote,
+    suggest,
+    warn,
+)
 from torchlogit.options.groups import Options
 
 _CHUNK_ENTRIES = 2**20  # a chunk that stays in cache between its two products
@@ -125,6 +133,18 @@ class TableEncoder:
     def exempt(self, options: Options) -> np.ndarray:
         marks = [is_exempt(term.name, term.columns, options) for term in self.terms]
         return np.repeat(marks, [term.width for term in self.terms])
+
+    def named(self, name: str, option: str) -> np.ndarray:
+        """A column stands for the terms that are of it alone, without their marks of a gap."""
+        wanted, places = term_key(name), list[int]()
+        for term, span in zip(self.terms, self.slices, strict=True):
+            if wanted == term_key(term.name) or [wanted] == [*map(term_key, term.columns)]:
+                places += range(span.start, span.stop - getattr(term, "indicator", False))
+        places = places or [at for at, each in enumerate(self.names) if term_key(each) == wanted]
+        if not places:
+            hint = suggest(name, dict.fromkeys([*self.term_names(), *self.names]))
+            raise ConfigError(f"{option} names {quote(name)}, which the model lacks. {hint}")
+        return np.array(places)
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.terms]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from torchlogit.data.sources.cells import distinct_integers
+
 _STEP = 2**20  # rows at a time, so that long vectors need no wide temporary
 
 
@@ -60,11 +62,8 @@ def tally(codes: np.ndarray, size: int, *weights: np.ndarray | None) -> np.ndarr
 
 
 def _factorised(array: np.ndarray) -> Coded:
-    if array.dtype.kind in "iu" and (high := int(array.max())) - (low := int(array.min())) < 2**16:
-        shifted = array if low == 0 and array.dtype != np.uint64 else array.astype(np.int64) - low
-        present = np.bincount(shifted) > 0 if high > low + 1 else np.ones(high - low + 1, bool)
-        codes = shifted if present.all() else (present.cumsum() - 1)[shifted]
-        return Coded([low + int(each) for each in present.nonzero()[0]], codes)
+    if array.dtype.kind in "iu" and (found := distinct_integers(array)):
+        return Coded(*found)
     if array.dtype.kind in "biufU":
         values, codes = np.unique(array, return_inverse=True)
         return Coded([_plain(value) for value in values.tolist()], codes)

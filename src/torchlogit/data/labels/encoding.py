@@ -13,6 +13,7 @@ from torchlogit.core.matrix.dense import share_memory
 from torchlogit.core.matrix.placement import placed
 from torchlogit.core.matrix.rows import Rows
 from torchlogit.data.features.protocol import Encoded, Encoder, scoring_rows
+from torchlogit.data.labels.choices import rivals
 from torchlogit.data.labels.labelled import LabelledData, row_index
 from torchlogit.data.sources.arrays import Array
 from torchlogit.runtime.files import in_temporary_folder
@@ -20,7 +21,7 @@ from torchlogit.runtime.files import in_temporary_folder
 
 def resident_on(data: LabelledData, device: torch.device) -> LabelledData:
     """With an array's rows moved to a GPU once, for all the subsets that are made of them."""
-    if device.type == "cpu" or not isinstance(data.source, Array):
+    if device.type == "cpu" or not isinstance(data.source, Array) or data.units.sets is not None:
         return data
     return replace(data, resident=rows_of(data, data.blank_encoder(), device))
 
@@ -31,7 +32,8 @@ def rows_of(
     """This rank's rows, encoded, and moved to `device` if they fit there."""
     if data.resident is not None:
         return _masked(data, data.resident)
-    most = 2 * data.size >= len(data.targets)
+    in_sets = data.units.sets is not None
+    most = 2 * data.size >= len(data.targets) and not in_sets
     masked = isinstance(data.source, Array) and most and not (scoring or data.copy_subsets)
     active = None if masked else data.active
     if scoring:
@@ -43,9 +45,12 @@ def rows_of(
     views = isinstance(data.source, Array) and (masked or data.active is None)
     streamed, ranks = data.source.streamed, data.source.ranks
     kept = _spooled(chunks) if streamed and not views else list(chunks)
+    if in_sets:
+        kept = (_spooled if streamed else list)(rivals(kept, data))
     kept, room = placed(kept, device, data.outputs, mapped=streamed, frugal=data.frugal)
     room = room if device.type == "cpu" else min(ranks.gather(room))  # as all must plan alike
-    return Rows(kept, encoder.width, device, ranks, streamed=streamed, room=room)
+    divisor = data.observed.total_weight if in_sets else None  # as a set of one row has no rival
+    return Rows(kept, encoder.width, device, ranks, streamed=streamed, room=room, divisor=divisor)
 
 
 def _masked(data: LabelledData, rows: Rows) -> Rows:

@@ -34,6 +34,7 @@ class LabelRules:
     relabel: dict[Label, Label] | None = None
     counts: bool = False  # whether they count successes
     multilabel: bool = False  # whether the model is known to be
+    ranked: bool = False  # whether they are ordered classes, even if they look like probabilities
     case_sensitive: bool = False
     #: The keys of `relabel` that no column has matched so far.
     idle: set[Label] = field(default_factory=set)
@@ -48,7 +49,8 @@ class LabelRules:
     @property
     def allow_probabilities(self) -> bool:
         """A label such as 0.5 is a probability, unless it is known to be a class."""
-        return not any(labels.is_fraction(each) or "%" in str(each) for each in self.classes)
+        fractions = (labels.is_fraction(each) or "%" in str(each) for each in self.classes)
+        return not (self.ranked or any(fractions))
 
     @property
     def allow_no_label(self) -> bool:

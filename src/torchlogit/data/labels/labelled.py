@@ -38,7 +38,7 @@ class LabelledData:
     targets: np.ndarray  # in one of the forms that `core/families/base.py` lists
     multilabel: bool = False
     order_declared: bool = False  # whether the user said which class is the positive one
-    one_sided: bool = False  # whether a class has no rows, which a model with no intercept allows
+    empty: tuple[int, ...] = ()  # the classes that the training data has no row of
     target: list[str] = field(default_factory=list)  # the label columns of a table
     role_columns: dict[str, str] = field(default_factory=dict)  # its weight, offset... columns
     weights: np.ndarray | None = None  # times the trials, if there are any
@@ -114,12 +114,26 @@ class LabelledData:
         """
         if not (self.survey or (firth and self.weighting == "survey")):
             return self
-        own = self._own_weights()
+        own = self.observed._own_weights()  # noqa: SLF001
         assert own is not None and self.weights is not None
         return replace(self, weights=self.weights / own.mean(), survey=True)
 
     def subset(self, mask: np.ndarray) -> "LabelledData":
         return replace(self, active=mask if self.active is None else mask & self.active)
+
+    @property
+    def observed(self) -> "LabelledData":
+        """A row for each observation: every active one, or the chosen one of each set."""
+        return self if self.units.sets is None else self.subset(self.targets == 1)
+
+    def without_empty(self, empty: tuple[int, ...]) -> "LabelledData":
+        """Return the rows of the other classes, as if those were all."""
+        kept = ~np.isin(np.arange(len(self.classes)), empty)
+        classes = [label for label, has_rows in zip(self.classes, kept, strict=True) if has_rows]
+        targets = (kept.cumsum() - 1).clip(min=0).astype(self.targets.dtype)[self.targets]
+        known = kept[self.targets]
+        data = self if known[self.index].all() else self.subset(known)
+        return replace(data, classes=classes, targets=targets, empty=())
 
     def class_totals(self, *, weighted: bool = True) -> np.ndarray:
         """The weight of each class; for multi-label, of the noes and yeses: (2, labels)."""

@@ -81,6 +81,32 @@ def default_order(counts: dict[Label, float], where: str, *, table: bool) -> lis
     return classes[::-1] if len(classes) == 2 and natural_positive(classes) == 0 else classes
 
 
+def ranked(classes: list[Label], where: str) -> list[Label]:
+    """Return labels in their own order, which only numbers and a yes or no have."""
+    if natural_positive(classes) is not None:
+        return classes
+    try:
+        return sorted(classes, key=lambda label: float(str(label).replace(",", ".")))
+    except ValueError:
+        raise DataError(
+            f"{where} holds text with no order: {listing(classes)}. For an ordinal model, list the "
+            "labels from the lowest to the highest in classes."
+        ) from None
+
+
+def typed_like(label: Label, other: Label) -> Label:
+    """Return a label that a config gave as text in the type that the data's labels have."""
+    if isinstance(other, str):
+        return str(label)
+    if isinstance(other, bool):
+        return _ANSWERS.get(key(label) or "", label)
+    try:
+        number = float(label)
+    except ValueError:
+        return label
+    return int(number) if isinstance(other, int) and number.is_integer() else number
+
+
 def sort_key(label: Any) -> Any:
     return (label.casefold(), label) if isinstance(label, str) else label
 
@@ -112,8 +138,9 @@ def outcomes(column: Coded, where: str) -> np.ndarray:
     keys = {value: key(value) for value in column.values if value is not None}
     if odd := [value for value, each in keys.items() if each not in _ANSWERS]:
         raise DataError(
-            f"{where} holds {listing(odd, 3)}, but each of several label columns must be 0 or 1, "
-            "true or false, yes or no, or a probability. Apply a softmax to logits first."
+            f"{where} holds {listing(odd, 3)}, but an outcome, or each of several label columns, "
+            "must be 0 or 1, true or false, yes or no, or a probability. Apply a softmax to "
+            "logits first."
         )
     if {"0", "-1"} <= set(keys.values()):
         raise DataError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchlogit import examples
 from torchlogit.data.features.protocol import Encoder
-from torchlogit.data.labels import stray_labels, targets
+from torchlogit.data.labels import choices, stray_labels, targets
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.labels import natural_positive
 from torchlogit.data.labels.reading import Columns, read_columns
@@ -51,8 +51,11 @@ def load_training(
     two = len(labelled.classes) == 2
     ordered = bool(columns.order) and not (two and natural_positive(labelled.classes) == 0)
     declared = options.positive is not None or bool(options.classes) or ordered
-    one_sided = two and not options.intercept and not labelled.class_totals().all()
-    labelled = replace(labelled, order_declared=declared, one_sided=one_sided)
+    empty: list[int] = []
+    if not (labelled.soft or labelled.multilabel) or (two and not options.intercept):
+        totals = labelled.class_totals()
+        empty = [] if labelled.multilabel else np.flatnonzero(totals == 0).tolist()
+    labelled = replace(labelled, order_declared=declared, empty=tuple(empty))
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)
         if y is not None and options.target is not None:
@@ -123,6 +126,8 @@ def _labelled(
         active=active,
         copy_subsets=active is not None,
     )
+    if labelled.units.sets is not None:
+        choices.check_sets(labelled)
     return labelled.rescaled()
 
 
@@ -151,6 +156,8 @@ def _with_fields(
     table = schema.typed(table, kinds, settled=True)
     data = replace(data, source=table, fields=kinds)
     data = gaps.handled(data, table, options.missing or ("drop" if tested else "mean"))
+    if data.units.sets is not None:
+        data = choices.with_whole_choices(data)
     if found := leaks.find_leaks(table, kinds, data):
         warn(
             LeakWarning,

@@ -63,7 +63,11 @@ class RowValues:
                 columns.append(column)
                 if training and (missing := column.missing()) is not None:
                     self.refuse(role, missing, active, "is missing")
-        return Units.of(columns, times, case_sensitive=options.read.case_sensitive)
+        choice = self.values.get("choice")
+        assert not isinstance(choice, np.ndarray)
+        if choice is not None and (missing := choice.missing()) is not None:
+            self.refuse("choice", missing, active, "is missing")
+        return Units.of(columns, times, choice, case_sensitive=options.read.case_sensitive)
 
     def subgroups(self) -> Coded | None:
         column = self.values.get("by")
@@ -139,6 +143,7 @@ def read_columns(
         relabel=options.relabel,
         counts="trials" in given,
         multilabel=multilabel,
+        ranked=getattr(options, "multiclass", None) == "ordinal",
         case_sensitive=options.read.case_sensitive,
         idle=set() if classes else set(options.relabel or ()),  # new rows need not have them all
     )
@@ -172,7 +177,7 @@ def read_columns(
 
 
 def read_unlabelled(source: "Array | Table", given: Mapping[str, object]) -> RowValues:
-    """The weights or offsets of rows that have no labels, by the option that gives them."""
+    """The weights, offsets or sets of rows that have no labels, by the option that gives them."""
     named, beside = _by_origin(source, given)
     values: dict[str, Coded | np.ndarray] = {}
     if not isinstance(source, Array):

@@ -34,7 +34,7 @@ from torchlogit.runtime.ranks import ONE_PROCESS, Ranks
 if TYPE_CHECKING:
     from torchlogit.data.sources.table import Table
 
-_KEPT = ("sample_weight", *UNIT_ROLES)
+_KEPT = ("sample_weight", "choice", *UNIT_ROLES)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class DataSpec:
     read: ReadOptions = ReadOptions()
     relabel: dict[Label, Label] | None = None
     positive_named: bool = False
-    #: The columns of weights, groups and clusters, which new rows are read with if they have them.
+    #: The columns of weights, sets, groups and clusters, to read from new rows that have them.
     columns: dict[str, str] = field(default_factory=dict)
     survey: bool | None = None  # what the user said of the weights
     #: Of each column for whose gaps training rows were left out, the share that was blank.
@@ -55,6 +55,7 @@ class DataSpec:
     has_offset: bool = False
     has_weights: bool = False
     has_units: bool = False
+    has_sets: bool = False
 
     @classmethod
     def of(cls, data: LabelledData, options: DataOptions) -> "DataSpec":
@@ -80,6 +81,7 @@ class DataSpec:
             has_offset=data.offsets is not None,
             has_weights=options.sample_weight is not None,
             has_units=data.units.groups is not None,
+            has_sets=data.units.sets is not None,
         )
 
     @classmethod
@@ -109,6 +111,34 @@ class DataSpec:
         """Of rows to be scored: as given, or from where the training rows had theirs."""
         offset = self._offset(given)
         return None if offset is None else read_unlabelled(source, {"offset": offset}).offsets()
+
+    def sets(self, source: "Array | Table", given: object) -> np.ndarray | None:
+        """Return the number of each row's set, from `given` or the column that training read."""
+        column = self.columns.get("choice")
+        if given is None and column and not isinstance(source, Array) and source.has(column):
+            given = column
+        self._require_sets(source.name, found=given is not None)
+        if given is None:
+            return None
+        values = read_unlabelled(
+            source, {"choice": checked("choice", checks.column_or_vector, given)}
+        )
+        sets = values.units(None, DataOptions(read=self.read), training=False).sets
+        return None if sets is None else sets.codes
+
+    def _require_sets(self, source: str, *, found: bool) -> None:
+        if found and not self.has_sets:
+            raise ConfigError("choice is for a model that was fitted with it.")
+        if self.has_sets and not found:
+            column = (
+                f"the column {quote(self.columns['choice'])}, or "
+                if "choice" in self.columns
+                else ""
+            )
+            raise DataError(
+                f"The model chooses among the rows of a set, so {source} needs {column}choice "
+                "with a value for each row. For scores alone, use logits."
+            )
 
     def weights(self, source: "Array | Table", given: object) -> np.ndarray | None:
         """Of rows with no labels: their weights times their trials, where they have those."""
@@ -169,6 +199,7 @@ class DataSpec:
         loaded = load_scoring(
             data, y, options, encoder, classes, self.columns, ranks, multilabel=multilabel
         )
+        self._require_sets(loaded.name, found=loaded.units.sets is not None)
         if loaded.multilabel != multilabel:
             raise DataError(
                 f"Of the model and the labels of {loaded.name}, only one is multi-label."
@@ -214,4 +245,4 @@ def _is_flat(cells: Any) -> bool:
 
 def require_binary_offset(binary: bool) -> None:
     if not binary:
-        raise ConfigError("offset is added to the one logit of two classes; this model has more.")
+        raise ConfigError("offset is for two classes or a choice, but this model has more classes.")

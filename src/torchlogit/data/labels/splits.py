@@ -99,7 +99,7 @@ def require_every_class(data: LabelledData, place: str) -> None:
 def _rarest(data: LabelledData, totals: np.ndarray) -> tuple[Label, int]:
     """Return the class or label that a model needs and has the least of, with its total."""
     sizes = totals.min(0) if data.multilabel else totals
-    place = int(sizes.argmax() if data.one_sided else sizes.argmin())
+    place = int(np.where(np.isin(np.arange(len(sizes)), data.empty), np.inf, sizes).argmin())
     return data.classes[place], int(sizes[place])
 
 

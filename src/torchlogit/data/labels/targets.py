@@ -80,7 +80,7 @@ def of_several(
     if columns.rows.numbers("trials") is not None:
         raise ConfigError("trials is for one column of successes, not several.")
     named = _in_order(columns.labels, classes)
-    cells = np.stack([_outcomes(each, columns.where(name)) for name, each in named.items()], 1)
+    cells = np.stack([yes_shares(each, columns.where(name)) for name, each in named.items()], 1)
     y = torch.from_numpy(cells)
     if soft is None and isinstance(columns.labels, Listed):
         soft = False
@@ -121,13 +121,11 @@ def _ordered(
             return [other, label] if place else [label, other]
     if options.classes:
         places = places_of(options.classes, found)
-        if absent := [label for label in options.classes if label not in places]:
-            raise DataError(
-                f"classes names {listing(absent)}, but {where} has only {listing(found)}. "
-                "A class with no rows cannot be learnt."
-            )
-        classes = [found[places[label]] for label in options.classes]
-        if sorted(places.values()) != list(range(len(found))):
+        classes = [
+            found[places[label]] if label in places else labels.typed_like(label, found[0])
+            for label in options.classes
+        ]
+        if sorted(places.values()) != list(range(len(found))) or len(set(classes)) < len(classes):
             raise DataError(f"classes must name each label of {where} once: {listing(found, 40)}.")
         return classes
     if columns.order:
@@ -137,7 +135,10 @@ def _ordered(
         classes = list(dict.fromkeys(found[places[label]] for label in order if label in places))
         if len(classes) == len(found):
             return classes
-    return labels.default_order(counts, where, table=bool(columns.target))
+    classes = labels.default_order(counts, where, table=bool(columns.target))
+    if options.multiclass == "ordinal" and options.positive is None:
+        return labels.ranked(classes, where)
+    return classes
 
 
 def _outcome_names(declared: list[Label] | None, where: str) -> list[Label]:
@@ -190,7 +191,8 @@ def _are_names(labels: Sequence[Label]) -> bool:
     return all(isinstance(label, str) for label in labels)
 
 
-def _outcomes(column: LabelColumn, where: str) -> np.ndarray:
+def yes_shares(column: LabelColumn, where: str) -> np.ndarray:
+    """Return a column of yes and no, or of probabilities, as numbers with NaN for no label."""
     return labels.outcomes(column, where) if isinstance(column, Coded) else column
 
 

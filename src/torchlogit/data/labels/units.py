@@ -4,6 +4,7 @@ Every split, fold, resample and standard error asks this, so `groups` and `clust
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -22,22 +23,40 @@ class Units:
     clusters: np.ndarray | None = None  # for standard errors: `cluster`, or else `groups`
     times: np.ndarray | None = None
     names: frozenset[str] = frozenset()  # of the clusters, by which other data may share them
+    sets: Coded | None = None  # from `choice`, each of which is within one group
 
     @classmethod
-    def of(cls, columns: list[Coded], times: np.ndarray | None, *, case_sensitive: bool) -> "Units":
+    def of(
+        cls,
+        columns: list[Coded],
+        times: np.ndarray | None,
+        choice: Coded | None = None,
+        *,
+        case_sensitive: bool,
+    ) -> "Units":
         """`columns` has those of `groups` and `cluster` that were given, in that order."""
-        if not columns:
-            return cls(times=times)
-        codes, names = zip(*(_numbered(each, case_sensitive) for each in columns), strict=True)
-        groups = codes[0] if len(codes) == 1 else _linked(*codes)
-        return cls(groups, codes[-1], times, frozenset(names[-1]))
+        numbered = [_numbered(each, case_sensitive) for each in columns]
+        codes = [each.codes for each in numbered]
+        sets = None if choice is None else _numbered(choice, case_sensitive)
+        if sets is not None:
+            codes.append(sets.codes)
+        if sets is not None and times is not None:  # a set is as late as its latest row
+            latest = np.full(sets.codes.max() + 1, np.nan)
+            np.fmax.at(latest, sets.codes, times)
+            times = latest[sets.codes]
+        groups = reduce(_linked, codes) if codes else None
+        if not numbered:
+            return cls(groups, times=times, sets=sets)
+        return cls(
+            groups, numbered[-1].codes, times, frozenset(map(str, numbered[-1].values)), sets
+        )
 
 
 def count_units(codes: np.ndarray) -> int:
     return int(np.count_nonzero(np.bincount(codes)))
 
 
-def _numbered(column: Coded, case_sensitive: bool) -> tuple[np.ndarray, list[str]]:
+def _numbered(column: Coded, case_sensitive: bool) -> Coded:
     """Number the units by their names, so that neither the format nor the rows' order matters.
 
     A row with no name is a unit by itself.
@@ -48,7 +67,7 @@ def _numbered(column: Coded, case_sensitive: bool) -> tuple[np.ndarray, list[str
     codes = np.array([-1 if each is None else numbers[each] for each in keys])[column.codes]
     nameless = np.flatnonzero(codes < 0)
     codes[nameless] = len(names) + np.arange(len(nameless))
-    return codes, names
+    return Coded(names, codes)
 
 
 def _linked(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from torchlogit.options.keywords import Label
 
 NUMERIC_ROLES = ("sample_weight", "offset", "trials", "split_by")
 UNIT_ROLES = ("groups", "cluster")
-GROUP_ROLES = (*UNIT_ROLES, "by")
+GROUP_ROLES = (*UNIT_ROLES, "choice", "by")
 
 
 def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, LabelColumn]:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from torchlogit.errors import DataError, listing, quote
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "\\n"})
@@ -16,6 +18,7 @@ MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."
 #: What a spreadsheet shows in place of a result that it could not work out, as keys.
 SHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!", "#spill!"})
 #: The usual ways of writing each answer of a flag, as keys.
+_COUNTED_RANGE = 2**16  # of integers: a table of counts this long costs less than any sort
 ANSWERS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 # At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
@@ -102,6 +105,17 @@ def find(label: object, classes: Sequence[object], option: str) -> int:
     if place is None:
         raise DataError(f"{option} names {quote(label)}, but the labels are {listing(classes)}.")
     return place
+
+
+def distinct_integers(array: np.ndarray) -> tuple[list[Any], np.ndarray] | None:
+    """Return the different values in order and each one's index, if counting can find them."""
+    low, high = int(array.min()), int(array.max())
+    if high - low >= max(_COUNTED_RANGE, len(array)) or high > np.iinfo(np.int64).max:
+        return None
+    shifted = array if low == 0 and array.dtype != np.uint64 else array.astype(np.int64) - low
+    present = np.bincount(shifted) > 0 if high > low + 1 else np.ones(high - low + 1, bool)
+    codes = shifted if present.all() else (present.cumsum() - 1)[shifted]
+    return (present.nonzero()[0] + low).tolist(), codes
 
 
 def places_of(labels: Sequence[object], classes: Sequence[object]) -> dict[Any, int]:

@@ -127,4 +127,5 @@ def _series(cells: Any) -> pl.Series:
         return from_column(pandas.Series(cells), keep_type=False)
     if type(cells) is np.ndarray and cells.dtype.kind in "biuf" and cells.dtype.isnative:
         return pl.Series(cells)
-    return from_objects(list(cells))
+    is_text = type(cells) is np.ndarray and cells.dtype.kind == "U" and cells.ndim == 1
+    return from_objects(cells.tolist() if is_text else list(cells))

@@ -12,7 +12,7 @@ import polars as pl
 import torch
 
 from torchlogit import limits
-from torchlogit.data.sources.cells import fold
+from torchlogit.data.sources.cells import distinct_integers, fold
 from torchlogit.errors import DataError, DataWarning, listing, quote, suggest, warn
 from torchlogit.options.groups import ReadOptions
 from torchlogit.runtime.process import require_polars_threads
@@ -26,6 +26,7 @@ ROW_NAMES = "(row names)"  # the first column of a table whose header does not n
 UNNAMED = "(column "  # and then its place
 NAMELESS = (UNNAMED, "Unnamed: ")  # how our name for such a column starts, and pandas's
 _BITS_AS_SPACES = str.maketrans("01", " \N{EN SPACE}")
+_COUNTED_TYPES = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32)
 _SHARED_CELLS = 2**17  # fewer are coded before the other cores would have started
 FEW_CELLS = 5000  # Python is through so few before a library has planned its work
 
@@ -267,6 +268,9 @@ def distinct(cells: pl.Series) -> tuple[list[Any], np.ndarray]:
     require_polars_threads()
     if isinstance(cells.dtype, pl.String):
         return _many_texts(cells)
+    are_whole = cells.dtype in _COUNTED_TYPES and len(cells) and not cells.has_nulls()
+    if are_whole and (found := distinct_integers(cells.to_numpy())):
+        return found[0], found[1].astype(np.int32)
     if cells.dtype.is_float():
         cells = cells.fill_nan(None)
     values = cells.drop_nulls().unique().sort().to_list()

@@ -3,11 +3,19 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchlogit.core.families import Family
+from torchlogit.core.families.choice import WHOLE_SETS
 from torchlogit.core.matrix.chunk import Chunk
-from torchlogit.data.labels.outcomes import check_offsets, check_weights, read_targets, row_of
+from torchlogit.data.labels.outcomes import (
+    check_indices,
+    check_offsets,
+    check_weights,
+    read_targets,
+    row_of,
+)
 from torchlogit.errors import DataError
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
@@ -43,14 +51,16 @@ def unpack(batch: object) -> Minibatch:
     return Minibatch(*batch)
 
 
-def checked_batch(batch: Minibatch, family: Family, rows: int) -> Minibatch:
+def checked_batch(batch: Minibatch, family: Family, logits: torch.Size) -> Minibatch:
     """Return it with its targets in shape, and a weight of zero for each row that has no label."""
-    x, y, weight, offset = batch
+    (x, y, weight, offset), rows = batch, logits[0]
     if weight is not None:
         if weight.numel() != rows:
             raise DataError("A batch's weights must be one number for each row.")
         weight = weight.flatten()
         check_weights(weight, row_of("A batch's weights"))
+    if family.in_sets:
+        return _of_sets(Minibatch(x, y, weight, offset), logits)
     if offset is not None:
         if not family.takes_offset or offset.numel() != rows:
             raise DataError("A batch's offsets must be one number for each row, of a binary model.")
@@ -64,6 +74,23 @@ def checked_batch(batch: Minibatch, family: Family, rows: int) -> Minibatch:
     if labelled is not None:
         weight = labelled if weight is None else weight * labelled
     return Minibatch(x, y, weight, offset)
+
+
+def _of_sets(batch: Minibatch, logits: torch.Size) -> Minibatch:
+    """An offset of minus infinity pads a set that has fewer candidates than the others."""
+    x, y, weight, offset = batch
+    if len(logits) != WHOLE_SETS or y.shape != logits[:1]:
+        raise DataError(
+            "A batch of choices must have x of shape (sets, candidates, features), and y of shape "
+            "(sets,) with the index of each chosen candidate."
+        )
+    check_indices(y, logits[1], row_of("A batch's y"))
+    if offset is not None:
+        if offset.shape != logits[:2]:
+            raise DataError("A batch's offsets must be one number for each candidate of each set.")
+        padding = offset.isneginf().scatter(1, y.long()[:, None], False)
+        check_offsets(offset.masked_fill(padding, 0), row_of("A batch's offsets"))
+    return Minibatch(x, y.long(), weight, offset)
 
 
 class IndexWatch:

@@ -44,7 +44,7 @@ class ShuffledBatches:
     """
 
     def __init__(self, rows: Rows, batch_size: int | None, seed: int) -> None:
-        mine = sum(int((chunk.row_weights() > 0).sum()) for chunk in rows.chunks)
+        mine = sum(int(_counted(chunk).sum()) for chunk in rows.chunks)
         present = sum(rows.ranks.gather(mine))
         usual = min(_LARGEST_BATCH, max(_SMALLEST_BATCH, present // _BATCHES_IN_AN_EPOCH))
         self.rows, self.seed, self.epoch = rows, seed, 0
@@ -62,18 +62,20 @@ class ShuffledBatches:
             if buffer is None:
                 yield from [self.empty] * self.steps
                 continue
-            present = (buffer.row_weights() > 0).nonzero()[:, 0]
+            present = _counted(buffer).nonzero()[:, 0]
             order = torch.from_numpy(random.permutation(len(present))).to(present.device)
-            yield from self._cut(buffer.take(present[order]))
+            if buffer.in_sets:  # each set's rivals follow its first
+                places = order[buffer.targets.cumsum(0) - 1]
+                yield from self._cut(buffer.take(places.argsort(stable=True)))
+            else:
+                yield from self._cut(buffer.take(present[order]))
 
     def _cut(self, shuffled: Chunk) -> list[Minibatch]:
         """Into nearly equal batches. All at once, while this code is still in the cache."""
         size, longer = divmod(len(shuffled), self.steps)
         starts = [step * size + min(step, longer) for step in range(self.steps + 1)]
-        return [
-            Minibatch.of(shuffled.take(slice(start, stop))) if start < stop else self.empty
-            for start, stop in pairwise(starts)
-        ]
+        parts = shuffled.cut([slice(*ends) for ends in pairwise(starts)])
+        return [Minibatch.of(shuffled.take(p)) if p.start < p.stop else self.empty for p in parts]
 
     def _buffers(self, random: np.random.Generator) -> Iterator[Chunk | None]:
         """Deal short runs of rows from all over the data into buffers that fit in memory."""
@@ -116,9 +118,14 @@ class ValidationBatches:
         return replace(chunk, x=chunk.x.columns(columns[:width]), offset=offset)
 
 
-def _runs(chunk: Chunk) -> Iterator[slice]:
+def _counted(chunk: Chunk) -> Tensor:
+    """Mark one row of each observation that has any weight."""
+    return chunk.targets > 0 if chunk.in_sets else chunk.row_weights() > 0
+
+
+def _runs(chunk: Chunk) -> list[slice]:
     step = max(1, _RUN_ENTRIES * len(chunk) // max(1, chunk.x.values.numel()))
-    return (slice(start, start + step) for start in range(0, len(chunk), step))
+    return chunk.blocks(step)
 
 
 def _empty_batch(rows: Rows, width: int | None = None) -> Minibatch:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from torchlogit.core.model import LogisticRegression
-from torchlogit.core.objective.coordinates import Coordinates, feature_part
 from torchlogit.core.objective.objective import Point
+from torchlogit.core.objective.problem import Problem
 from torchlogit.errors import ConvergenceError
 from torchlogit.fitting.training.job import Job
 from torchlogit.fitting.training.loaders import ShuffledBatches
@@ -40,11 +40,11 @@ class Minibatches:
         problem, weight = job.problem.standardised(), model.linear.weight
         self.problem, self.model, self.epochs = problem, model, options.epochs
         self.objective = problem.objective(job.strengths)
-        rows = replace(problem.stored, dtype=weight.dtype)
+        rows = replace(problem.stored.with_padding(0), dtype=weight.dtype)
         self.loader = ShuffledBatches(rows, options.batch_size, options.seed)
         start = problem.theta_from(job.problem, job.start)
         self.landscape = Landscape.of(self.objective, start, problem.start(), self.loader.size)
-        self.penalty_scale = problem.penalty_scale.to(weight.dtype)
+        self.penalty_scale = problem.penalty_scale[: problem.features].to(weight.dtype)
         # Fixed, as a batch's own weight would make the objective depend on the batch size.
         # Each rank divides by its share of it, since DDP takes the mean of their gradients.
         self.batch_weight = rows.total / len(self.loader) / rows.ranks.size
@@ -56,7 +56,7 @@ class Minibatches:
         else:
             self.lr = options.lr or self.landscape.adam_rate(len(self.loader))
             self.optimiser = Adam(model.parameters(), self.lr, ADAM_BETAS, fused=True)
-        steps = _Standardised(model.linear, problem.coordinates, self.landscape.scale)
+        steps = _Standardised(model.linear, problem, self.landscape.scale)
         self.optimiser.register_step_pre_hook(steps.enter)
         self.optimiser.register_step_post_hook(steps.leave)
         self.brake, self.value = 1.0, self.landscape.start_value
@@ -73,7 +73,7 @@ class Minibatches:
     def end_epoch(self, ranks: Ranks) -> float:
         """Judge the epoch on all the rows, set the next one's rate, and return the loss."""
         coefficients = (each.to(self.problem.rows.device) for each in self.model.coefficients())
-        point = self.objective.evaluate(self.problem.coordinates.theta(*coefficients))
+        point = self.objective.evaluate(self.problem.theta(*coefficients))
         if not self.objective.penalty.smooth:
             point = self._proximal_step(point)
         if not point.value <= _BLOWN_UP * self.yardstick:
@@ -101,7 +101,7 @@ class Minibatches:
         """Subgradients leave a coefficient hovering near zero; this step lands on it."""
         rate = self.landscape.scale**2 / (2 * self.landscape.smoothness)
         theta = self.objective.penalty.proximal(point.theta - rate * point.gradient, rate)
-        self.model.assign(*self.problem.coordinates.coefficients(theta))
+        self.model.assign(*self.problem.coefficients(theta))
         return self.objective.evaluate(theta)
 
     def _diverged(self, value: float) -> ConvergenceError:
@@ -114,11 +114,12 @@ class Minibatches:
 class _Standardised:
     """Hooks that change a layer's coordinates for the length of each optimiser step."""
 
-    def __init__(self, linear: nn.Linear, coordinates: Coordinates, scale: Tensor) -> None:
-        dtype = linear.weight.dtype
+    def __init__(self, linear: nn.Linear, problem: Problem, scale: Tensor) -> None:
+        dtype, coordinates, own = linear.weight.dtype, problem.coordinates, slice(problem.features)
         self.linear = linear
-        self.origin = coordinates.origin.to(dtype)
-        self.gain = (feature_part(scale) * coordinates.gain).to(dtype)  # weight = gain * parameter
+        self.origin = coordinates.origin[own].to(dtype)
+        self.gain = (scale[own] * coordinates.gain[own]).to(dtype)  # weight = gain * parameter
+        self.bounds = None if problem.bounds is None else problem.bounds[:, own].to(dtype)
         self.divisor = self.gain.where(self.gain > 0, 1)
 
     def enter(
@@ -142,5 +143,7 @@ class _Standardised:
         weight, bias = self.linear.weight, self.linear.bias
         with torch.no_grad():
             weight.mul_(self.gain)
+            if self.bounds is not None:
+                weight.clamp_(*self.bounds)
             if bias is not None:
                 bias.addmv_(weight, self.origin, alpha=-1)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from torchlogit.core.model import LogisticRegression, shifted
+from torchlogit.core.objective.group_lasso import norms
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.fitting.training import settings
 from torchlogit.fitting.training.batch import IndexWatch, Minibatch, checked_batch, unpack
@@ -21,6 +22,7 @@ from torchlogit.fitting.training.own_batches import OwnBatches
 from torchlogit.fitting.training.tally import Evaluation
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Label
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.runtime.ranks import Ranks
@@ -38,10 +40,13 @@ class LogisticModule(LightningModule):
         model: A `LogisticRegression`, compiled or not, or its number of features.
         num_classes: Of a model that is made here, as are the next three.
         in_features: The number of features, if `model` is not given.
-        multiclass: "softmax", "ovr", "multilabel" or a nesting of class indices.
+        multiclass: "softmax", "ovr", "multilabel", "ordinal", "choice" or a nesting of class
+            indices. For a choice, x is (sets, candidates, features) and y the chosen one's index.
         bias: Whether the model has an intercept.
         weight_decay: The strength of the L2 penalty, which spares the bias.
         l1: The strength of the L1 penalty.
+        l1_groups: A group for each feature, which makes that penalty the group lasso.
+        bounds: [low, high] for every weight, or a mapping from a feature's index to those.
         label_smoothing: The share of each label that is spread over all classes.
         pos_weight: Multiplies the loss of positives: one number, or one for each label.
         solver: "adam" or "sgd".
@@ -60,6 +65,8 @@ class LogisticModule(LightningModule):
         bias: bool = True,
         weight_decay: float = 0.0,
         l1: float = 0.0,
+        l1_groups: Sequence[int | str] | None = None,
+        bounds: Sequence[float | None] | dict[Any, Sequence[float | None]] | None = None,
         label_smoothing: float = 0.0,
         pos_weight: float | Sequence[float] | Tensor | None = None,
         solver: str = "adam",
@@ -85,6 +92,15 @@ class LogisticModule(LightningModule):
         label_smoothing = checked("label_smoothing", checks.number(0, 1), label_smoothing)
         pos_weight = settings.pos_weight(pos_weight, family)
         positives = None if pos_weight is None else torch.tensor(pos_weight, dtype=torch.float64)
+        options = Options.of({"l1_groups": l1_groups, "bounds": bounds})
+        l1_groups, bounds = settings.plain(options.l1_groups), settings.plain(options.bounds)
+        groups, limits = settings.constraints(options, self.model.linear.in_features)
+        self.l1_groups: Tensor | None
+        self.bounds: Tensor | None
+        self.register_buffer("l1_groups", groups, persistent=False)
+        self.register_buffer("bounds", limits, persistent=False)
+        if family.in_sets and (label_smoothing or pos_weight):
+            raise ConfigError("A choice takes no label_smoothing or pos_weight.")
         self.family = replace(family, smoothing=label_smoothing, pos_weight=positives)
 
         # Lightning reads the arguments from this frame, so they must describe the model as it is.
@@ -113,8 +129,8 @@ class LogisticModule(LightningModule):
 
     def to_classifier(self, classes: Sequence[Label] | None = None) -> Classifier:
         """A copy of the trained head. With a backbone, it takes that backbone's features."""
-        multiclass = self.model.family.multiclass
-        classifier = Classifier.from_linear(self.model.linear, classes, multiclass=multiclass)
+        model = self.model
+        classifier = Classifier.of_layer(model.linear, classes, model.family, *model.coefficients())
         classifier.weight_decay, classifier.l1 = self.weight_decay, self.l1
         classifier.history = [dict(epoch) for epoch in self.history]
         classifier.data_spec = replace(classifier.data_spec, has_offset=self.has_offset)
@@ -148,7 +164,7 @@ class LogisticModule(LightningModule):
             penalised = self.method.penalised(self.model.linear.weight)
             loss = loss.add(penalised.square().sum(), alpha=self.weight_decay / 2)
             if self.l1:
-                loss = loss.add(penalised.abs().sum(), alpha=self.l1)
+                loss = loss.add(self._l1_norm(penalised), alpha=self.l1)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
@@ -185,6 +201,8 @@ class LogisticModule(LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not self._epoch_is_open:
             self._epoch_is_open = True
+        if self.bounds is not None:
+            self.model.linear.weight.detach().clamp_(*self.bounds)
         # Now, so that validation and every callback's end of the epoch see the finished epoch.
         trainer = self.trainer
         last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
@@ -230,6 +248,12 @@ class LogisticModule(LightningModule):
     def _ranks(self) -> Ranks:
         return Ranks(self.trainer.global_rank, self.trainer.world_size)
 
+    def _l1_norm(self, weight: Tensor) -> Tensor:
+        if (groups := self.l1_groups) is None:
+            return weight.abs().sum()
+        sizes = torch.zeros_like(weight[0]).index_add_(0, groups, torch.ones_like(weight[0]))
+        return (norms(weight, groups) * sizes.sqrt()).sum()
+
     def _scored(self, batch: object) -> tuple[Tensor, Minibatch]:
         """The logits, by `forward` as a subclass may have it, and the batch made sound."""
         sound = batch if isinstance(batch, Minibatch) else unpack(batch)
@@ -237,7 +261,7 @@ class LogisticModule(LightningModule):
         logits = self(sound.x).to(self.model.linear.weight.dtype)
         if sound is not batch:
             self._index_watches[self.training].check(sound.weight)
-            sound = checked_batch(sound, self.model.family, len(logits))
+            sound = checked_batch(sound, self.model.family, logits.shape)
         return shifted(logits, sound.offset), sound
 
     def _close_epoch(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import bias_part, feature_part, with_bias
+from torchlogit.core.objective.coordinates import feature_part, with_bias
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.solvers.linear_algebra import largest_eigenvalue
 
@@ -32,7 +32,7 @@ class Landscape:
     def of(cls, objective: Objective, start: Tensor, cold: Tensor, batch_size: int) -> "Landscape":
         scale = _scale(objective, batch_size)
         if objective.rows.count > 2 * _SAMPLE_ROWS:
-            objective = objective.sample(bias_part(cold), _SAMPLE_ROWS)
+            objective = objective.sample(cold, _SAMPLE_ROWS)
         values = (objective.evaluate(theta).value for theta in (start, cold))
         return cls(scale, _smoothness(objective, scale), *values)
 
@@ -64,9 +64,8 @@ def _smoothness(objective: Objective, scale: Tensor) -> float:
     # Curvature is greatest at logits of zero, which offsets would move away from.
     chunks = [replace(chunk, offset=None) for chunk in objective.rows.chunks]
     objective = replace(objective, rows=objective.rows.with_chunks(chunks))
-    zero = objective.rows.zeros(*objective.shape)
-    point = objective.evaluate(zero)
+    point = objective.evaluate(objective.neutral)
     largest = largest_eigenvalue(
-        lambda v: scale * objective.hessian_product(point, scale * v), zero
+        lambda v: scale * objective.hessian_product(point, scale * v), point.theta
     )
     return objective.family.curvature_headroom * float(largest)

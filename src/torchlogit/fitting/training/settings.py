@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from torchlogit.core.families import Family
 from torchlogit.core.model import LogisticRegression
+from torchlogit.data.features.array_encoder import ArrayEncoder
+from torchlogit.data.features.constraints import bounds_of, groups_of
 from torchlogit.errors import ConfigError, DataError, quote, suggest
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
+from torchlogit.options.groups import Options
 from torchlogit.results.metrics.evaluation import metric_names
 
 _RATES = {"adam": 0.01, "sgd": 0.1, "auto": 1.0}  # for features of about unit size
@@ -76,6 +79,13 @@ def pos_weight(given: object, family: Family) -> list[float] | None:
     if len(weights) not in (1, family.outputs):
         raise ConfigError(f"pos_weight has {len(weights)} values; {family.outputs} are needed.")
     return weights
+
+
+def constraints(options: Options, width: int) -> tuple[Tensor | None, Tensor | None]:
+    """Return each feature's group, and its least and most weight."""
+    encoder = ArrayEncoder(width, sparse=False)
+    groups, limits = groups_of(encoder, options), bounds_of(encoder, options)
+    return groups if groups is None else groups[0], limits if limits is None else limits.float()
 
 
 def plain(nesting: Any) -> Any:

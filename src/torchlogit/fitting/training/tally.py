@@ -72,6 +72,8 @@ class Evaluation:
 
 
 def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], family: Family) -> Scored:
+    if family.in_sets:
+        return _scored_sets(batches, family)
     logits, targets, weights = (torch.cat(parts) for parts in zip(*batches, strict=True))
     counted = weights > 0
     logits, targets, weights = logits[counted], targets[counted], weights[counted]
@@ -83,3 +85,19 @@ def _scored(batches: list[tuple[Tensor, Tensor, Tensor]], family: Family) -> Sco
         targets,
         None if (weights == 1).all() else weights.double(),
     )
+
+
+def _scored_sets(batches: list[tuple[Tensor, Tensor, Tensor]], family: Family) -> Scored:
+    """Each candidate becomes a row, unless it is only padding."""
+    rows, sets = [], 0
+    for logits, chosen, weights in batches:
+        numbers, places = (logits[..., 0].isfinite() & (weights[:, None] > 0)).nonzero().T
+        rows.append(
+            (logits[numbers, places], places == chosen[numbers], weights[numbers], numbers + sets)
+        )
+        sets += len(chosen)
+    logits, targets, weights, numbers = (torch.cat(parts) for parts in zip(*rows, strict=True))
+    scored = Scored(
+        fixed_rule(family, EVEN), [0, 1], logits.double(), targets.byte(), weights.double()
+    )
+    return scored.within(numbers.numpy())

@@ -96,6 +96,8 @@ def module_for(
         lr=method.optimiser.param_groups[0]["lr"],
     )
     module.method = method
+    if options.minibatch and problem.groups is not None:
+        module.l1_groups = problem.groups[0, : problem.features]
     module.automatic_optimization = options.minibatch
     return module, method
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import bias_first, bias_part, feature_part, with_bias
+from torchlogit.core.objective.coordinates import bias_part, feature_part
 from torchlogit.data.features.protocol import scoring_rows
 from torchlogit.data.sources.cells import find
 from torchlogit.data.sources.protocol import Source
@@ -67,16 +68,32 @@ class Analysis:
         if not model.covariances:
             raise ConfigError("This model was saved before covariances were. Fit it again.")
         centred = model.covariances[self.errors]
-        return Estimates(model.weight, centred, model.feature_means, self._freedom)
+        return Estimates(model.family, model.weight, centred, model.feature_means, self._freedom)
+
+    def _lines(self) -> tuple[list[str], Tensor, Tensor]:
+        """The terms of one output in a summary, with their places among its coefficients and signs.
+
+        An intercept comes first. Cutpoints come last, and are the biases with the sign changed.
+        """
+        model, width = self.model, self.model.encoder.width
+        names, places = model.feature_names, list(range(width))
+        if model.family.ordered:
+            names += [f"{below}|{above}" for below, above in pairwise(model.classes)]
+            places += range(width, len(names))
+        elif model.intercept:
+            names, places = ["Intercept", *names], [width, *places]
+        order = torch.tensor(places)
+        return names, order, 1 - 2 * ((order >= width) & model.family.ordered)
 
     def summary(self) -> pl.DataFrame:
         model = self.model
         if model.caveat:
             warn(InferenceWarning, model.caveat)
-        shown = contrasts(model.encoder, model.weight, model.bias, intercept=model.intercept)
-        coefficients = with_bias(shown.weight, shown.bias)
+        constant = model.intercept or model.family.in_sets  # which a set's softmax absorbs
+        shown = contrasts(model.encoder, model.weight, model.bias, intercept=constant)
+        coefficients = torch.cat([shown.weight, shown.bias.view(len(shown.weight), -1)], 1)
         se = model.standard_errors.get(self.errors)
-        outputs = None if model.family.has_positive else model.output_names
+        outputs = None if model.family.exclusive and len(model.weight) == 1 else model.output_names
         if model.family.relative:
             if se is not None and self._base:
                 variances = self.estimates.covariance(self._base).diagonal().view(se.shape)
@@ -84,31 +101,38 @@ class Analysis:
             coefficients = coefficients[self._outputs] - coefficients[self._base]
             outputs = [model.classes[at] for at in self._outputs]
             se = None if se is None else se[self._outputs]
+        terms, places, signs = self._lines()
+        references = [*shown.references, *[None] * len(model.classes)]
         return coefficient_table(
-            model.feature_names,
-            shown.references,
+            terms,
+            [references[at] for at in places.tolist()],
             outputs,
-            coefficients,
-            se,
+            coefficients[:, places] * signs,
+            None if se is None else se[:, places],
             self.level,
-            intercept=model.intercept,
-            freedom=self._freedom,
+            self._freedom,
         )
 
     def covariance(self) -> Tensor:
         covariance = self.estimates.covariance(self._base)
         errors = self.model.standard_errors[self.errors]
-        shown = bias_first if self.model.intercept else feature_part
-        order = shown(torch.arange(len(covariance)).view(errors.shape)[self._outputs]).flatten()
-        held = shown(errors[-1].isnan()).repeat(len(self._outputs))
-        return covariance[order[:, None], order].masked_fill(held | held[:, None], torch.nan)
+        _, shown, signs = self._lines()
+        order = torch.arange(len(covariance)).view(errors.shape)[self._outputs][:, shown].flatten()
+        held, signs = (
+            each.repeat(len(self._outputs)) for each in (errors[-1, shown].isnan(), signs)
+        )
+        return (covariance[order[:, None], order] * signs * signs[:, None]).masked_fill(
+            held | held[:, None], torch.nan
+        )
 
     def anova(self) -> pl.DataFrame:
         estimates, encoder = self.estimates, self.model.encoder
         owners = encoder.owners()[: encoder.width]
         if self.model.caveat:
             warn(InferenceWarning, self.model.caveat)
-        lost = feature_part(without_error(self.model.standard_errors, self.errors))
+        lost = feature_part(
+            without_error(self.model.standard_errors, self.errors, self.model.encoder.width)
+        )
         lines = []
         for at, (name, wider) in enumerate(
             zip(encoder.term_names(), encoder.containers(), strict=True)
@@ -121,8 +145,10 @@ class Analysis:
 
     def intervals(self, source: Source, offsets: np.ndarray | None) -> pl.DataFrame:
         """`source` is prepared."""
+        self.model.refuse_sets("predict_interval")
         model, estimates = self.model, self.estimates
-        outputs, step = len(model.weight), 1 + _DENSE_ENTRIES // model.encoder.width
+        outputs = 1 if model.family.has_positive else len(model.classes)
+        step = 1 + _DENSE_ENTRIES // model.encoder.width
         parts = [torch.zeros(0, outputs, 3, dtype=torch.float64)]
         for ids, matrix in scoring_rows(model.encoder, source, None):
             for start in range(0, len(ids), step):
@@ -157,6 +183,7 @@ class Analysis:
         from torchlogit.results.classifier.margins import Linear, average_effects
 
         model = self.model
+        model.refuse_sets("margins")
         estimates = self.estimates if model.standard_errors else None
         if model.caveat:
             warn(InferenceWarning, model.caveat)
@@ -185,7 +212,9 @@ class Analysis:
         if model.aliases is not None:
             known = torch.cat(
                 [
-                    are_estimable(model.aliases, each.by_weight, each.by_bias)
+                    are_estimable(
+                        model.aliases, each.by_weight, model.family.by_slope(each.by_bias)
+                    )
                     for each in effects.values()
                 ]
             )
@@ -205,7 +234,7 @@ class Analysis:
 
     def lack_errors(self, changes: Tensor, *, biased: bool = False) -> Tensor:
         """Say which changes of the features involve a coefficient with no error of this kind."""
-        lost = without_error(self.model.standard_errors, self.errors)
+        lost = without_error(self.model.standard_errors, self.errors, self.model.encoder.width)
         # Where every cluster has its own effect, the bias is that of the reference cluster.
         is_bias_lost = bias_part(lost) | (
             lost.sum() >= self.model.statistics.get("clusters", math.inf) - 1

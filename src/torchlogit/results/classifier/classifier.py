@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchlogit import limits
 from torchlogit.core.families import EVEN, Family, Nesting
+from torchlogit.core.families.choice import Sets
 from torchlogit.core.matrix.sparse import Sparse
 from torchlogit.core.model import LogisticRegression
 from torchlogit.data.features.array_encoder import ArrayEncoder
@@ -25,12 +26,11 @@ from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label, PerRow, ReadKeywords, ScoringKeywords, Threshold
 from torchlogit.results.classifier import storage
 from torchlogit.results.classifier.layers import class_names, read_layer
+from torchlogit.results.classifier.paths import PathCoefficients, path_table
 from torchlogit.results.classifier.scoring import (
     logit_chunks,
-    sampling_of,
-    score,
+    scored_rows,
     scoring_lanes,
-    subgroups_of,
 )
 from torchlogit.results.classifier.thresholds import (
     chosen_rule,
@@ -41,6 +41,7 @@ from torchlogit.results.classifier.thresholds import (
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.results.metrics.rule import Rule
+from torchlogit.results.metrics.sets import log_odds, winners
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
 
@@ -61,7 +62,7 @@ class Classifier:
     is a column or vector to add to the logits, in place of the column that training read.
     """
 
-    weight: Tensor  # (outputs, features)
+    weight: Tensor  # (outputs, features), or for an ordinal model one row that its outputs share
     bias: Tensor  # (outputs,)
     classes: list[Label]
     rule: Rule
@@ -87,6 +88,10 @@ class Classifier:
     label_penalties: list[float] = field(default_factory=list)  # where each label chose its own
     base_class: Label | None = None  # that `summary` measures a softmax against; else the first
     unpenalized: list[str] = field(default_factory=list)
+    prior: list[float] = field(
+        default_factory=list
+    )  # the classes' shares, if `bias` was moved to them
+    path_coefficients: PathCoefficients | None = None  # for `coefficient_path`
     labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
     source_digest: int | None = None  # of the data that they came from, for `trained_on`
 
@@ -106,18 +111,33 @@ class Classifier:
         if not isinstance(linear, nn.Linear):
             raise ConfigError(f"from_linear needs an nn.Linear, not a {type(linear).__name__}.")
         with own_modes():
-            family, weight, bias = read_layer(linear, multiclass)
-            means, deviations = (
-                weight.new_zeros(linear.in_features),
-                weight.new_ones(linear.in_features),
+            return cls.of_layer(linear, classes, *read_layer(linear, multiclass))
+
+    @classmethod
+    def of_layer(
+        cls,
+        linear: nn.Linear,
+        classes: Sequence[Label] | None,
+        family: Family,
+        weight: Tensor,
+        bias: Tensor,
+    ) -> "Classifier":
+        """Return the model of a layer's coefficients, of which nothing else is known."""
+        if not (weight.isfinite().all() and bias.isfinite().all()):
+            raise DataError(
+                "The layer has weights that are not finite, so its training went wrong."
             )
+        means, deviations = (
+            weight.new_zeros(linear.in_features),
+            weight.new_ones(linear.in_features),
+        )
         return cls(
             weight=weight,
             bias=bias,
             classes=class_names(classes, family),
             rule=fixed_rule(family, EVEN),
             encoder=ArrayEncoder(linear.in_features, sparse=False),
-            data_spec=DataSpec(positive_named=True),
+            data_spec=DataSpec(positive_named=True, has_sets=family.in_sets),
             feature_means=means,
             feature_deviations=deviations,
             weight_decay=0.0,
@@ -145,11 +165,19 @@ class Classifier:
     def threshold(self) -> Any:
         """A probability strictly above it is positive. A list for multi-label; else None."""
         thresholds = self.rule.thresholds
+        if self.family.in_sets:
+            return None
         return thresholds[0] if self.family.has_positive else thresholds or None
 
     @threshold.setter
     def threshold(self, value: Threshold | None) -> None:
         self.rule = self._rule(value)
+
+    @property
+    def cutpoints(self) -> Tensor | None:
+        """Of ordered classes, or of two: P(class <= k) is sigmoid(cutpoints[k] - x . weight)."""
+        has_them = self.family.ordered or (self.family.has_positive and self.intercept)
+        return -self.bias if has_them else None
 
     @property
     def goal(self) -> str | dict[str, float] | None:
@@ -158,7 +186,7 @@ class Classifier:
 
     @property
     def output_names(self) -> list[Label]:
-        """What each row of `weight` argues for."""
+        """What each logit argues for."""
         return self.family.output_names(self.classes)
 
     @property
@@ -181,20 +209,30 @@ class Classifier:
     def logits(
         self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
     ) -> Tensor:
-        """(rows, outputs), on the device of the data."""
+        """(rows, outputs), on the device of the data. For a choice, they are the rows' scores."""
+        return self._logits(self.open(data, read), offset)
+
+    def _logits(self, source: "Array | Table", offset: "PerRow | None") -> Tensor:
         with own_modes():
-            source = self.open(data, read)
             with scoring_lanes(source, len(self.weight)):
                 chunks = list(self.logit_chunks(source, offset))
             if len(chunks) == 1:
                 return chunks[0]
-            return torch.cat(chunks) if chunks else self.weight.new_zeros(0, len(self.weight))
+            return torch.cat(chunks) if chunks else self.weight.new_zeros(0, len(self.bias))
 
     def predict_proba(
-        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+        self,
+        data: object,
+        *,
+        offset: "PerRow | None" = None,
+        choice: "PerRow | None" = None,
+        read: ReadKeywords | None = None,
     ) -> Tensor:
         """(rows, classes), in the order of `classes`."""
-        return self.family.probabilities(self.logits(data, offset=offset, read=read))
+        source = self.open(data, read)
+        if self.family.in_sets or choice is not None:
+            return self.family.probabilities(self.decided(source, offset, choice)[0])
+        return self.family.probabilities(self._logits(source, offset))
 
     def predict(
         self,
@@ -202,11 +240,11 @@ class Classifier:
         *,
         threshold: Threshold | None = None,
         offset: "PerRow | None" = None,
+        choice: "PerRow | None" = None,
         read: ReadKeywords | None = None,
     ) -> np.ndarray:
         """The user's own labels; for multi-label, a 0/1 matrix."""
-        logits = self.logits(data, offset=offset, read=read)
-        decisions = self._rule(threshold).decide(logits).cpu().numpy()
+        decisions = self.decided(self.open(data, read), offset, choice, threshold)[1].cpu().numpy()
         if not self.family.exclusive:
             return decisions.astype(np.int64)
         return np.array(self.classes)[decisions]
@@ -352,6 +390,10 @@ class Classifier:
         with own_modes():
             return drift_of(self, self.encoder.prepare(source), weights)
 
+    def coefficient_path(self) -> "pl.DataFrame":
+        """Return the coefficients at each penalty that a search tried, with a line for each."""
+        return path_table(self)
+
     def trained_on(self, data: object, y: object = None, **how: Unpack[ScoringKeywords]) -> bool:
         """Whether this is the data that the training rows came from, in the same order."""
         return source_digest(self.labelled(data, y, **how)) == self.source_digest
@@ -376,7 +418,30 @@ class Classifier:
 
     def open(self, data: object, read: ReadKeywords | None = None) -> "Array | Table":
         """`data` as a source of rows for `logit_chunks`."""
-        return self.data_spec.unlabelled(data, self.encoder, read)
+        with own_modes():
+            return self.data_spec.unlabelled(data, self.encoder, read)
+
+    def decided(
+        self,
+        source: "Array | Table",
+        offset: "PerRow | None",
+        choice: "PerRow | None",
+        threshold: Threshold | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits that give the rows' probabilities, and the rows' decisions."""
+        rule, codes = self._rule(threshold), self.data_spec.sets(source, choice)
+        logits = self._logits(source, offset)
+        if codes is None:
+            return logits, rule.decide(logits)
+        sets = Sets.of(torch.from_numpy(codes).to(logits.device))
+        return log_odds(logits[:, 0], sets)[:, None], winners(logits[:, 0], sets)
+
+    def refuse_sets(self, method: str) -> None:
+        if self.family.in_sets:
+            raise ConfigError(
+                f"{method} takes each row by itself, but in a choice a row's chance depends on "
+                "the rest of its set. Use summary or explain."
+            )
 
     def logit_chunks(
         self, source: "Array | Table", offset: "PerRow | None" = None
@@ -410,14 +475,7 @@ class Classifier:
             return data if threshold is None else replace(data, rule=rule, decided=None)
         with own_modes():
             labelled = self.labelled(data, y, **how)
-            rows = score(self.encoder, self.weight, self.bias, labelled)
-            return Scored(
-                rule,
-                self.classes,
-                *rows,
-                subgroups=subgroups_of(labelled),
-                sampling=sampling_of(labelled),
-            )
+            return scored_rows(rule, self.encoder, self.weight, self.bias, labelled)
 
     def labelled(
         self, data: object, y: object = None, **how: Unpack[ScoringKeywords]
@@ -430,7 +488,9 @@ class Classifier:
 
     def __repr__(self) -> str:
         what = f"classes {listing(self.classes, 5)}"
-        if self.family.has_positive:
+        if self.family.in_sets:
+            what = f"chosen {quote(self.positive)}"
+        elif self.family.has_positive:
             what = f"positive {quote(self.positive)}, threshold {self.threshold:.4g}"
         size, decay = count(self.encoder.width, "feature"), f"weight_decay {self.weight_decay:.3g}"
         return f"<Classifier: {self.family.name}, {size}, {what}, {decay}>"

@@ -106,7 +106,9 @@ def _lines(model: Classifier, x: Tensor, names: list[str]) -> list[Line]:
         if model.covariances:
             analysis = Analysis.of(model, None)
             gradient = contrast[:, None] * x[:, None]
-            reach = analysis.reach * analysis.estimates.errors(gradient, 0 * gradient[..., 0])
+            reach = analysis.reach * analysis.estimates.errors(
+                gradient, x.new_zeros(len(x), len(model.bias))
+            )
             reach[analysis.lack_errors(x)] = torch.nan
         name = ", ".join(names if outputs == 1 else [str(label), *names])
         lines.append(Line(name, x @ (contrast @ model.weight), reach))

@@ -28,9 +28,10 @@ def contributions(model: "Classifier", pieces: Iterable[Encoded]) -> pl.DataFram
     They are measured from the average training row, whose logit is the baseline.
     """
     encoder, outputs = model.encoder, model.output_names
-    terms, average = encoder.term_names(), _average_shares(model, model.weight)
+    weight = model.weight.expand(len(outputs), -1)
+    terms, average = encoder.term_names(), _average_shares(model, weight)
 
-    shares = _shares(pieces, encoder.extend(model.weight), encoder.owners(), average)
+    shares = _shares(pieces, encoder.extend(weight), encoder.owners(), average)
     rows = len(shares)
     lines = shares.flatten(0, 1).numpy()
     if 0 < len(lines) < len(terms):  # polars makes many columns thirty times faster so
@@ -54,6 +55,7 @@ def reasons(
 
     A cell is null once no further term favours it.
     """
+    model.refuse_sets("reasons")
     encoder, rule = model.encoder, model.rule
     names, owners = pl.Series(encoder.term_names()), encoder.owners()
     toward = _directions(rule.family) @ model.weight  # (classes, features)

@@ -20,6 +20,7 @@ except ImportError as error:
 
 # Versions with every operator that we use, and old enough for runtimes in wide use to load.
 _OPSETS = {"": 17, "ai.onnx.ml": 2}
+_SET_OPSET = {"": 18}  # the first with a largest value for each set
 _IR_VERSION = 8
 
 _ROWS = "rows"  # the dimension that is left open
@@ -31,11 +32,14 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
 
     A table model takes each column by name, as a vector of doubles (NaN for missing) or of strings.
     An array model takes one matrix, `x`. A model with an offset also takes that, as a vector of
-    doubles under its column's name, or as `offset`.
+    doubles under its column's name, or as `offset`. A choice takes its sets likewise, as strings.
     """
     encoder = classifier.encoder
     offset_input = _offset_input(classifier)
-    inputs = encoder.wanted() if offset_input is None else [*encoder.wanted(), offset_input]
+    choice_input = classifier.data_spec.columns.get("choice") or _unused(
+        "choice", {*encoder.wanted()}
+    )
+    inputs = [*encoder.wanted(), choice_input, *([] if offset_input is None else [offset_input])]
     graph = _Graph(inputs, classifier.data_spec.read.missing or [], float32=classifier.float32)
 
     weight = encoder.extend(classifier.weight).numpy().T
@@ -43,7 +47,9 @@ def export_onnx(classifier: Classifier, path: files.PathLike) -> None:
     if offset_input is not None:
         logits = graph.node("Add", logits, graph.numbers(offset_input))
 
-    if classifier.family.thresholded:
+    if classifier.family.in_sets:
+        probabilities, decisions = _by_set(graph, logits, graph.strings(choice_input))
+    elif classifier.family.thresholded:
         probabilities, decisions = _by_threshold(graph, logits, classifier.rule)
     else:
         probabilities, decisions = _by_likeliest_class(graph, logits, classifier.rule)
@@ -59,6 +65,7 @@ class _Graph:
         self._reserved = set(reserved)
         self.missing_marks = missing_marks
         self._matrix_type = TensorProto.FLOAT if float32 else TensorProto.DOUBLE
+        self._opsets = _OPSETS
         self._nodes: list[NodeProto] = []
         self._inputs: dict[str, ValueInfoProto] = {}
         self._outputs: list[ValueInfoProto] = []
@@ -86,6 +93,13 @@ class _Graph:
         self._nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
+    def numbered(self, values: str) -> str:
+        """Return for each value its index among the different ones."""
+        results = [_unused(f"Unique_{len(self._nodes)}_{at}", self._reserved) for at in range(3)]
+        self._nodes.append(helper.make_node("Unique", [values], results))
+        self._opsets = _OPSETS | _SET_OPSET
+        return results[-1]
+
     def log_sigmoid(self, z: str) -> str:
         # min(z, 0) - log(1 + exp(-|z|)), because onnxruntime's own sigmoid is float32 only.
         decay = self.node("Exp", self.node("Neg", self.node("Abs", z)))
@@ -101,7 +115,7 @@ class _Graph:
         inputs = list(self._inputs.values())
         model = helper.make_model(
             helper.make_graph(self._nodes, "torchlogit", inputs, self._outputs),
-            opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
+            opset_imports=[helper.make_opsetid(*opset) for opset in self._opsets.items()],
             ir_version=_IR_VERSION,
             producer_name="torchlogit",
         )
@@ -143,6 +157,26 @@ def _by_threshold(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:
     negative = graph.node("Sub", 1.0, positive)
     probabilities = graph.node("Concat", negative, positive, axis=_ACROSS)
     return probabilities, graph.node("Squeeze", decisions, [_ACROSS])
+
+
+def _by_set(graph: _Graph, logits: str, names: str) -> tuple[str, str]:
+    """The probabilities and decisions of rows that compete with those of the same name."""
+    scores, sets = graph.node("Squeeze", logits, [_ACROSS]), graph.numbered(names)
+    rows = graph.node("Shape", scores)
+
+    def over_set(values: str, reduction: str, start: float) -> str:
+        blank = graph.node("Expand", start, rows)
+        return graph.node(
+            "Gather", graph.node("ScatterElements", blank, sets, values, reduction=reduction), sets
+        )
+
+    odds = graph.node("Exp", graph.node("Sub", scores, over_set(scores, "max", -np.inf)))
+    chosen = graph.node("Unsqueeze", graph.node("Div", odds, over_set(odds, "add", 0.0)), [_ACROSS])
+    places = graph.node("CumSum", graph.node("Expand", 1.0, rows), 0, reverse=1)
+    places = graph.node("Mul", places, graph.node("Floor", odds))  # which is 1 for the highest
+    first = graph.node("Equal", places, over_set(places, "max", 0.0))
+    probabilities = graph.node("Concat", graph.node("Sub", 1.0, chosen), chosen, axis=_ACROSS)
+    return probabilities, graph.node("Cast", first, to=TensorProto.INT64)
 
 
 def _by_likeliest_class(graph: _Graph, logits: str, rule: Rule) -> tuple[str, str]:

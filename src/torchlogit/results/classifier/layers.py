@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from torchlogit.core.families import Family, Nesting, family_of
 from torchlogit.core.model import check_shape, coefficients_of
-from torchlogit.errors import ConfigError, DataError
+from torchlogit.errors import ConfigError
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label
@@ -15,9 +15,11 @@ from torchlogit.options.keywords import Label
 def read_layer(linear: nn.Linear, multiclass: "str | Nesting") -> tuple[Family, Tensor, Tensor]:
     """The layer's family, weight and bias."""
     weight, bias = coefficients_of(linear)
-    if not (weight.isfinite().all() and bias.isfinite().all()):
-        raise DataError("The layer has weights that are not finite, so its training went wrong.")
     outputs = len(weight)
+    if multiclass == "ordinal":
+        raise ConfigError(
+            "An nn.Linear has no cutpoints. Train a LogisticModule, and use to_classifier."
+        )
     one_fewer = not isinstance(multiclass, str) or (outputs == 1 and multiclass != "multilabel")
     classes = outputs + 1 if one_fewer else outputs
     check_shape(linear.in_features, classes, multiclass)

@@ -71,14 +71,16 @@ def _summed(
     if to_reference:
         effects = probabilities(z + change) - probabilities(z + to_reference[0])
     else:
-        _, effects = torch.autograd.functional.jvp(probabilities, z, change, create_graph=True)
+        _, effects = torch.autograd.functional.jvp(
+            probabilities, z, change.expand_as(z), create_graph=True
+        )
     values = (shares @ effects)[1 if model.family.has_positive else 0 :]
     if not gradients:
         return Margin(values.detach(), torch.zeros(0), torch.zeros(0), torch.zeros(0))
     by_weight, by_bias = [], []
     for value in values:
         pulls = torch.autograd.grad(value, products, retain_graph=True)
-        pairs = zip(matrices, pulls, strict=True)
+        pairs = zip(matrices, map(model.family.by_slope, pulls), strict=True)
         by_weight.append(np.sum([matrix.T @ pull.numpy() for matrix, pull in pairs], 0).T)
         by_bias.append(pulls[0].sum(0))
     step = matrices[1] - matrices[2] if to_reference else matrices[1]

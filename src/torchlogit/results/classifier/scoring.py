@@ -16,7 +16,8 @@ from torchlogit.data.sources.arrays import Array, require_finite
 from torchlogit.data.sources.protocol import Source
 from torchlogit.errors import muted
 from torchlogit.results.metrics.bootstrap import Sampling
-from torchlogit.results.metrics.evaluation import Subgroups
+from torchlogit.results.metrics.evaluation import Scored, Subgroups
+from torchlogit.results.metrics.rule import Rule
 from torchlogit.runtime.lanes import across, in_lanes, lanes
 
 _LANE_ENTRIES = 2**22  # times the outputs; fewer are scored before the lanes would have started
@@ -49,7 +50,7 @@ def logit_chunks(
         return ids, logits.contiguous()
 
     # A sparse product copies the weights, which must not cost more than its logits.
-    step = max(rows_in_cache(len(weight)), weight.shape[1])
+    step = max(rows_in_cache(len(bias)), weight.shape[1])
     pieces = _at_most(encoder.encode(source, active, scoring=True), step)
     are_views = isinstance(source, Array) and source.x.values.is_cpu and active is None
     return across(scored, list(pieces)) if are_views and in_lanes() else map(scored, pieces)
@@ -87,10 +88,27 @@ def sampling_of(data: LabelledData) -> Sampling:
     )
 
 
+def scored_rows(
+    rule: Rule, encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData
+) -> Scored:
+    """Return the active rows as metrics take them."""
+    logits, targets, weights = score(encoder, weight, bias, data)
+    scored = Scored(
+        rule,
+        data.classes,
+        logits,
+        targets,
+        weights,
+        subgroups=subgroups_of(data),
+        sampling=sampling_of(data),
+    )
+    return scored if data.units.sets is None else scored.within(data.units.sets.codes[data.index])
+
+
 def score(encoder: Encoder, weight: Tensor, bias: Tensor, data: LabelledData) -> Scores:
     """Of all ranks' active rows, on the CPU."""
     places = np.flatnonzero(data.mask)
-    logits = torch.zeros(len(places), len(weight), dtype=torch.float64, device="cpu")
+    logits = torch.zeros(len(places), len(bias), dtype=torch.float64, device="cpu")
     # A level that only our own random draw has kept from the training rows is no news.
     with muted(data.drawn_at_random), scoring_lanes(data.source, len(weight)):
         for ids, part in logit_chunks(

@@ -23,12 +23,12 @@ def require_sound(model: "Classifier") -> None:
     family, rule, errors = model.family, model.rule, model.standard_errors
     outputs, width = family.outputs, model.encoder.width
     check_shape(width, family.classes, family.multiclass)
-    size = outputs * (width + 1)
+    slopes, size = family.slopes, family.slopes * width + outputs
     shapes: dict[str, tuple[Sequence[Tensor], tuple[int, ...]]] = {
-        "weight": ([model.weight], (outputs, width)),
+        "weight": ([model.weight], (slopes, width)),
         "bias": ([model.bias], (outputs,)),
         "the moments": ([model.feature_means, model.feature_deviations], (width,)),
-        "the errors": ([*errors.values()], (outputs, width + 1)),
+        "the errors": ([*errors.values()], (slopes, size // slopes)),
         "the covariances": ([*model.covariances.values()], (size, size)),
         "aliases": ([] if model.aliases is None else model.aliases.unbind(), (width + 1,)),
     }
@@ -42,6 +42,10 @@ def require_sound(model: "Classifier") -> None:
         "costs": rule.costs is None or len(rule.costs) == 2,
         "statistics": not errors or {"observations", "parameters"} <= model.statistics.keys(),
         "the kinds of error": model.covariances.keys() in (set(), errors.keys()),
+        "the cutpoints": not family.ordered or bool((model.bias.diff() <= 0).all()),
+        "the sets": model.data_spec.has_sets == family.in_sets,
+        "prior": len(model.prior) in (0, family.classes),
+        "the path": model.path_coefficients is None or model.path_coefficients.fits(model),
         "the encoder": model.encoder.is_sound(),
     }
     if broken := [name for name, held in holds.items() if not held]:

@@ -11,6 +11,7 @@ from torchlogit.data.labels.spec import DataSpec
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.results.classifier import model_file
+from torchlogit.results.classifier.paths import PathCoefficients
 from torchlogit.results.classifier.soundness import require_sound
 from torchlogit.results.metrics.rule import Rule
 from torchlogit.runtime import files
@@ -24,7 +25,7 @@ _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32", "intercept"),
-    *("base_class", "unpenalized", "labels_digest", "source_digest", "label_penalties"),
+    *("base_class", "unpenalized", "labels_digest", "source_digest", "label_penalties", "prior"),
 )
 
 
@@ -33,6 +34,8 @@ def save(classifier: "Classifier", path: files.PathLike) -> None:
     tensors |= {f"errors.{kind}": errors for kind, errors in classifier.standard_errors.items()}
     tensors |= {f"covariance.{kind}": each for kind, each in classifier.covariances.items()}
     tensors |= {} if classifier.aliases is None else {"aliases": classifier.aliases}
+    if (path_coefficients := classifier.path_coefficients) is not None:
+        tensors |= {f"path.{name}": each for name, each in vars(path_coefficients).items()}
     rule = dict(vars(classifier.rule))
     rule = {_FAMILY: rule.pop("family").state(), **rule}
     model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": rule}
@@ -44,7 +47,7 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
     with own_modes():
         tensors, model = model_file.read(checked("path", checks.path, path))
     try:
-        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}}
+        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}, "path": {}}
         for name in tensors.keys() - {*_TENSORS, "aliases"}:
             group, _, kind = name.partition(".")
             by_kind[group][kind] = tensors[name]
@@ -55,6 +58,7 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
             "encoder": learnt,
             "data_spec": DataSpec.restore(model["reading"]),
             "aliases": tensors.get("aliases"),
+            "path_coefficients": PathCoefficients(**by_kind["path"]) if by_kind["path"] else None,
             "standard_errors": by_kind["errors"],
             "covariances": by_kind["covariance"],
             **{name: tensors[name] for name in _TENSORS},

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,8 @@ def is_goal(threshold: Threshold | Goal) -> TypeGuard[Goal]:
 
 
 def check_threshold(threshold: Threshold | Goal, family: Family) -> None:
+    if family.in_sets and threshold != EVEN:
+        raise ConfigError("A choice has no threshold: the highest score in each set is chosen.")
     if not family.thresholded and threshold != EVEN:
         raise ConfigError(
             f"threshold is for two classes or multi-label, but there are {family.classes} "
@@ -63,11 +66,18 @@ def fixed_rule(family: Family, threshold: Threshold, weights: Tensor | None = No
     return Rule(family, values)
 
 
-def planned_rule(family: Family, data: LabelledData, options: DecisionOptions) -> Rule:
-    """The rule, as far as it is known before training. A bad goal is refused now, not after."""
+def planned_rule(
+    family: Family, data: LabelledData, options: DecisionOptions, ratios: np.ndarray | None = None
+) -> Rule:
+    """Return the rule as far as it is known before training, so a bad goal is refused early.
+
+    `ratios` say how many times as common each class will be as it is among these rows.
+    """
     check_threshold(options.threshold, family)
     if isinstance(options.threshold, float | list):
-        return fixed_rule(family, options.threshold, _class_weights(options.class_weight, data))
+        return fixed_rule(
+            family, options.threshold, _class_weights(options.class_weight, data, ratios)
+        )
     require_positive(family, data.classes, named=data.order_declared)
     if options.class_weight:
         warn(
@@ -83,12 +93,14 @@ def require_positive(family: Family, classes: list[Label], *, named: bool) -> No
         raise ConfigError(f"A threshold goal needs positive: fit with one of {listing(classes)}.")
 
 
-def _class_weights(given: str | Mapping[Label, float] | None, data: LabelledData) -> Tensor | None:
+def _class_weights(
+    given: str | Mapping[Label, float] | None, data: LabelledData, ratios: np.ndarray | None
+) -> Tensor | None:
     if given is None:
         return None
-    totals = torch.from_numpy(data.class_totals())
+    totals = torch.from_numpy(data.class_totals() * (1 if ratios is None else ratios))
     if isinstance(given, str):  # "balanced"
-        return totals.mean(0) / totals
+        return (totals.mean(0) / totals).where(totals > 0, 1)
     weights = torch.ones_like(totals)
     named = weights.view(-1, len(data.classes))[-1]  # for multi-label, each label's positives
     for label, weight in given.items():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.matrix import kernels
-from torchlogit.core.objective.coordinates import bias_first, with_bias
+from torchlogit.core.objective.coordinates import bias_first, feature_part, with_bias
 from torchlogit.core.objective.objective import Objective
 from torchlogit.errors import InferenceWarning, count, listing, quote, warn
 
@@ -21,9 +21,10 @@ def redundant_columns(
     """
     rows, constant = objective.rows, (objective.coordinates.gain == 0).nonzero()[:, 0].tolist()
     if constant:
+        what = "constant within every set" if objective.family.in_sets else "constant"
         warn(
             InferenceWarning,
-            f"{listing(names[c] for c in constant)}: constant, so the coefficient is held at 0.",
+            f"{listing(names[c] for c in constant)}: {what}, so the coefficient is held at 0.",
         )
     # If a sample has full rank then so has the whole, which need not be looked at.
     full_rank = sample is not None and not len(_relations(_correlations(sample))[0])
@@ -59,6 +60,7 @@ def _correlations(objective: Objective) -> Tensor:
             total += kernels.gram(x * roots[part])
     total = rows.ranks.sum(total)[0] / rows.total
     total.diagonal().masked_fill_(~objective.coordinates.free, 1)
+    feature_part(total.diagonal())[rows.width - objective.family.spacings :] = 1
     order = bias_first(torch.arange(len(total), device=rows.device))
     return total[order][:, order]
 

@@ -1,11 +1,10 @@
-"""The covariance of a binary or softmax maximum-likelihood fit.
+"""The covariance of a maximum-likelihood fit.
 
 The classical one inverts the Fisher information. The robust and clustered ones put the observed
 spread of the scores between two such inverses (White, 1982; Liang and Zeger, 1986). With survey
 weights these are the design-based errors (Binder, 1983).
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.core.matrix import kernels
-from torchlogit.core.objective.coordinates import bias_part, feature_part, with_bias
+from torchlogit.core.objective.coordinates import with_bias
 from torchlogit.core.objective.objective import Objective
 
 #: The scores of a cluster's own effect sum to zero, so they show nothing of its variance. Such a
@@ -33,7 +32,7 @@ class SampleDesign:
 
 def estimated(objective: Objective) -> Tensor:
     """Which entries of theta are parameters. Softmax is measured against its first class."""
-    free = objective.coordinates.free.repeat(objective.family.outputs, 1)
+    free = objective.coordinates.free.repeat(objective.family.slopes, 1)
     if objective.family.relative:
         free[0] = False
     return free
@@ -44,23 +43,30 @@ def covariances(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """By kind, the covariance and the standard errors, in the user's units.
 
-    The errors are in the shape of theta, and NaN where nothing was estimated. The covariance is of
-    theta flattened, and zero there. Its bias is the logit at the columns' `means`, since the logit
+    The errors have a row for each slope, with its weights and then its biases, and are NaN where
+    nothing was estimated. The covariance is of those flattened, and zero there.
+    Its bias is the logit at the columns' `means`, since the logit
     at zero of a column far from zero would leave no digits for that of any real row.
     """
-    free, jacobian = estimated(objective), objective.coordinates.jacobian()
+    free, width = estimated(objective), len(means)
     index = free.flatten().nonzero()[:, 0]
-    centred = jacobian.clone()
-    bias_part(centred.T).add_(feature_part(jacobian.T) @ means)
+    identity = torch.eye(free.shape[1], dtype=means.dtype, device=means.device)
+    weight, bias = objective.coordinates.coefficients(identity)
+    biases = objective.family.biases(weight, bias).view(len(identity), -1)
+    centred = torch.cat([weight[:, :width], biases + weight[:, :width] @ means[:, None]], 1).T
     to_centred = torch.block_diag(*[centred] * len(free))[:, index]
     information = objective.rows.total * objective.hessian(theta)[0][index][:, index]
     bread = torch.linalg.solve_ex(information, to_centred.T).result.T
     # Survey weights are not counts, so the information alone says nothing about the errors.
     found = {} if sampling.survey else {"classical": bread @ to_centred.T}
-    meats, spreads = _meats(objective, theta, index, sampling, _uncentred_rows(bread, means))
+    meats, spreads = _meats(
+        objective, theta, index, sampling, _uncentred_rows(bread, means, len(free))
+    )
     found |= {kind: bread @ meat @ bread.T for kind, meat in meats.items()}
     found = {kind: ((each + each.T) / 2).cpu() for kind, each in found.items()}
-    variances = {kind: uncentred(each, means.cpu()).diagonal() for kind, each in found.items()}
+    variances = {
+        kind: uncentred(each, means.cpu(), len(free)).diagonal() for kind, each in found.items()
+    }
     held = ~free.cpu()
     errors = {
         k: v.sqrt().view(held.shape).masked_fill(held, torch.nan) for k, v in variances.items()
@@ -72,20 +78,20 @@ def covariances(
     return found, errors
 
 
-def without_error(errors: dict[str, Tensor], kind: str) -> Tensor:
+def without_error(errors: dict[str, Tensor], kind: str, features: int) -> Tensor:
     """Say which coefficients were estimated, but have no error of this kind. (features + 1,)"""
-    return (errors[kind].isnan() & ~errors["robust"].isnan()).any(0)
+    lost = (errors[kind].isnan() & ~errors["robust"].isnan()).any(0)
+    return with_bias(lost[:features], lost[features:].any())
 
 
-def uncentred(covariance: Tensor, means: Tensor) -> Tensor:
-    """One from `covariances`, with the bias as the logit at zero."""
-    return _uncentred_rows(_uncentred_rows(covariance, means).T, means)
+def uncentred(covariance: Tensor, means: Tensor, slopes: int) -> Tensor:
+    """One from `covariances`, with each bias as the logit at zero."""
+    return _uncentred_rows(_uncentred_rows(covariance, means, slopes).T, means, slopes)
 
 
-def _uncentred_rows(matrix: Tensor, means: Tensor) -> Tensor:
-    by_output = matrix.T.unflatten(1, (-1, len(means) + 1))
-    weight = feature_part(by_output)
-    return with_bias(weight, bias_part(by_output) - weight @ means).flatten(1).T
+def _uncentred_rows(matrix: Tensor, means: Tensor, slopes: int) -> Tensor:
+    weight, biases = matrix.T.unflatten(1, (slopes, -1)).tensor_split([len(means)], -1)
+    return torch.cat([weight, biases - weight @ means[:, None]], -1).flatten(1).T
 
 
 def _meats(
@@ -101,7 +107,8 @@ def _meats(
     robust = rows.zeros(size, size)
     sums, members = rows.zeros(groups, size), rows.zeros(groups)
     variances = rows.zeros(groups, len(bread))
-    for ids, weights, scores in _scores(objective, theta, index):
+    for own_ids, weights, every in objective.scores(theta):
+        ids, scores = own_ids.cpu().numpy(), every[:, index]
         squared = weights
         if sampling.survey:
             squared = weights.square()
@@ -122,20 +129,6 @@ def _meats(
     factor = _small_sample_factor(int(members.count_nonzero()), observations, parameters)
     spreads = variances.sum(0).square() / variances.square().sum(0)
     return {"robust": robust, "cluster": factor * sums.T @ sums}, spreads
-
-
-def _scores(
-    objective: Objective, theta: Tensor, index: Tensor
-) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-    """Some rows at a time: their ids, their weights, and the gradient of each one's loss."""
-    for chunk, logits in objective.logits(theta):
-        residual = objective.family.derivatives(logits, chunk.targets).residual
-        span = chunk.ids
-        ids = np.arange(span.start, span.stop) if isinstance(span, range) else span.cpu().numpy()
-        weights = chunk.row_weights()
-        for part, x in objective.standardised_blocks(chunk, theta.numel()):
-            scores = (residual[part, :, None] * x[:, None]).flatten(1)
-            yield ids[part], weights[part], scores[:, index]
 
 
 def _small_sample_factor(clusters: int, observations: float, parameters: int) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchlogit.core.families import Family
 from torchlogit.core.objective.coordinates import feature_part, with_bias
 from torchlogit.results.inference.covariance import uncentred
 from torchlogit.results.inference.statistics import chi_squared_tail
@@ -18,16 +19,17 @@ _ENTRIES = 2**22  # of a temporary
 
 @dataclass(frozen=True)
 class Estimates:
-    """A binary or softmax fit. A softmax's outputs are each measured against the first."""
+    """A fit with standard errors. A softmax's outputs are each measured against the first."""
 
-    weight: Tensor  # (outputs, features)
+    family: Family
+    weight: Tensor  # (slopes, features)
     centred: Tensor  # the covariance, as `covariances` gives it
     means: Tensor
     freedom: float | None  # of Student's t, for clusters and survey weights
 
     def covariance(self, base: int = 0) -> Tensor:
         """Of the coefficients in the shape of theta, flattened, less those of the class `base`."""
-        covariance = uncentred(self.centred, self.means)
+        covariance = uncentred(self.centred, self.means, len(self.weight))
         if not base:  # which is what they are already measured against
             return covariance
         for _ in range(2):  # its rows, then its columns
@@ -36,13 +38,17 @@ class Estimates:
         return covariance
 
     def errors(self, by_weight: Tensor, by_bias: Tensor) -> Tensor:
-        """Of quantities with these gradients. (..., outputs, features), (..., outputs) -> (...)"""
-        gradient = with_bias(by_weight - by_bias[..., None] * self.means, by_bias).flatten(-2)
+        """Of quantities with these gradients. (..., slopes, features), (..., outputs) -> (...)"""
+        by_bias = by_bias.unflatten(-1, (len(self.weight), -1))
+        by_weight = by_weight - by_bias.sum(-1, keepdim=True) * self.means
+        gradient = torch.cat([by_weight, by_bias], -1).flatten(-2)
         return torch.linalg.vecdot(gradient @ self.centred, gradient).relu_().sqrt_()
 
     def log_odds(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each class against the rest, and their errors. Both are (rows, outputs)."""
+        """Of each class against the rest, and their errors. Both are (rows, classes shown)."""
         outputs, width = self.weight.shape
+        if self.family.spacings:
+            return self._by_autograd(x, logits)
         if outputs == 1:
             return logits, self.errors(x[:, None], torch.ones_like(logits))[:, None]
         odds, errors = [], []
@@ -58,6 +64,16 @@ class Estimates:
             odds.append(z - others.logsumexp(2))
             errors.append(torch.linalg.vecdot(gradient @ of_logits, gradient).relu_().sqrt_())
         return torch.cat(odds), torch.cat(errors)
+
+    @torch.enable_grad()
+    def _by_autograd(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        logits, odds, errors = logits.clone().requires_grad_(), [], []
+        scores = self.family.class_logits(logits)
+        for own in torch.eye(self.family.classes, dtype=torch.bool):
+            odds.append(scores[:, own][:, 0] - scores[:, ~own].logsumexp(1))
+            (pull,) = torch.autograd.grad(odds[-1].sum(), logits, retain_graph=True)
+            errors.append(self.errors(self.family.by_slope(pull)[..., None] * x[:, None], pull))
+        return torch.stack(odds, 1).detach(), torch.stack(errors, 1)
 
     def wald_test(self, features: Tensor, without: Tensor) -> tuple[int, float, float]:
         """Test that some features' coefficients are zero, given that those `without` are.
@@ -79,9 +95,7 @@ class Estimates:
     def _wald(self, features: Tensor) -> tuple[int, float]:
         outputs = len(self.weight)
         weight = self.weight - self.weight[0] if outputs > 1 else self.weight
-        places = feature_part(torch.arange(len(self.centred)).view(outputs, -1))[
-            :, features
-        ].flatten()
+        places = torch.arange(len(self.centred)).view(outputs, -1)[:, features].flatten()
         estimated = self.centred.diagonal()[places] > 0
         places, values = places[estimated], weight[:, features].flatten()[estimated]
         block = self.centred[places[:, None], places]

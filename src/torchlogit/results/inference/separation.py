@@ -8,9 +8,9 @@ flat too, so flatness alone is never taken as proof.
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.matrix.chunk import Chunk
-from torchlogit.core.objective.coordinates import feature_part
 from torchlogit.core.objective.objective import Objective
 from torchlogit.errors import SeparationError, listing
 
@@ -39,11 +39,11 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
     direction = _separating_direction(objective, theta)
     if direction is None:
         return
-    sizes = feature_part(direction * objective.coordinates.free).abs().amax(0)
+    sizes = (direction * objective.coordinates.free)[:, : len(names)].abs().amax(0)
     order = sizes.argsort(descending=True)
     columns = [names[column] for column in order[sizes[order] >= _NAMED * sizes.max()].tolist()]
     complete = objective.evaluate(theta).loss < _COMPLETE
-    firth = "firth=True or " * (objective.shape[0] == 1)
+    firth = "firth=True or " * (objective.family.has_positive and not objective.family.in_sets)
     raise SeparationError(
         f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can "
         f"predict {'every row' if complete else 'some rows'} perfectly, so with no penalty the "
@@ -82,7 +82,7 @@ def _floored_hessian(objective: Objective, theta: Tensor) -> Tensor:
 
 def _factor_at_zero(objective: Objective) -> Tensor:
     """Cholesky's, of the curvature that flatness is measured against."""
-    zero = _floored_hessian(objective, objective.rows.zeros(*objective.shape))
+    zero = _floored_hessian(objective, objective.neutral)
     zero.diagonal(dim1=1, dim2=2).add_(_ROUNDING)
     return torch.linalg.cholesky_ex(zero).L
 
@@ -121,6 +121,7 @@ def _separates(objective: Objective, direction: Tensor) -> bool:
         [float(m) for m in _margins(objective, direction).aminmax()]
     )
     low, high = np.min(extremes), np.max(extremes)
+    low = min(low, float(F.pad(objective.penalty.blocked(direction), (0, 1)).min()))
     return bool(high > _CLEAR and low >= -_SLACK * min(high, _LARGEST_SCALE))
 
 
@@ -134,7 +135,9 @@ def _by_linear_program(objective: Objective, basis: Tensor) -> Tensor | None:
     matrix = np.concatenate(objective.rows.ranks.gather(moved))
     if not len(matrix):
         return None
-    solution = linprog(-matrix.sum(0), A_ub=-matrix, b_ub=np.zeros(len(matrix)), bounds=(-1, 1))
+    blocked = torch.stack([objective.penalty.blocked(direction) for direction in basis], 1)
+    limits = np.concatenate([matrix, blocked.cpu().numpy()])
+    solution = linprog(-matrix.sum(0), A_ub=-limits, b_ub=np.zeros(len(limits)), bounds=(-1, 1))
     if not solution.success or (matrix @ solution.x).max() < _LARGEST_SCALE * _CLEAR:
         return None
     return torch.tensordot(basis.new_tensor(solution.x), basis, 1)

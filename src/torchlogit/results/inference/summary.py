@@ -8,29 +8,25 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import bias_first, feature_part
 from torchlogit.runtime.process import require_polars_threads
 
 
 def coefficient_table(
-    names: list[str],
+    terms: list[str],
     references: list[str | None],
     outputs: list[Any] | None,
     coefficients: Tensor,
     errors: Tensor | None,
     level: float,
-    *,
-    intercept: bool = True,
     freedom: float | None = None,
 ) -> pl.DataFrame:
-    """Both tensors are in the shape of theta. With no errors, tests are null.
+    """Both tensors have a column for each term. With no errors, tests are null.
 
     They use Student's t with `freedom` degrees if that is given, and else the normal distribution.
     """
     require_polars_threads()
-    shown = bias_first if intercept else feature_part
-    coef = shown(coefficients).flatten()
-    se = torch.full_like(coef, torch.nan) if errors is None else shown(errors).flatten()
+    coef = coefficients.flatten()
+    se = torch.full_like(coef, torch.nan) if errors is None else errors.flatten()
     p, critical = tails(coef / se, level, freedom)
     reach = critical * se
     columns = {
@@ -44,7 +40,6 @@ def coefficient_table(
         "odds_low": (coef - reach).exp(),
         "odds_high": (coef + reach).exp(),
     }
-    terms = ["Intercept", *names] if intercept else names
     table = pl.DataFrame(
         {"term": terms * len(coefficients)} | {k: v.numpy() for k, v in columns.items()}
     )
@@ -53,8 +48,9 @@ def coefficient_table(
             pl.Series("class", [o for o in outputs for _ in terms], strict=False)
         )
     if any(references):
-        against = [None, *references] if intercept else references
-        table = table.with_columns(pl.Series("reference", against * len(coefficients), pl.String))
+        table = table.with_columns(
+            pl.Series("reference", references * len(coefficients), pl.String)
+        )
     return table.fill_nan(None) if errors is None else table
 
 

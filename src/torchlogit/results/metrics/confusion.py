@@ -171,6 +171,25 @@ def mcc_of(matrix: ConfusionMatrix) -> float:
     return float((shares.trace() - actual @ predicted) / spread.sqrt())
 
 
+def mean_rank_error_of(matrix: ConfusionMatrix) -> float:
+    """Return how many classes away from the true one a prediction is, on average."""
+    counts = matrix.counts.double()
+    return float((counts * _distances(counts)).sum() / counts.sum())
+
+
+def quadratic_kappa_of(matrix: ConfusionMatrix) -> float:
+    """Return 1 less the squared error in ranks, as a share of that of chance (Cohen, 1968)."""
+    counts = matrix.counts.double()
+    by_chance = torch.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    costs = _distances(counts).square()
+    return float(1 - (counts * costs).sum() / (by_chance * costs).sum())
+
+
+def _distances(counts: Tensor) -> Tensor:
+    ranks = torch.arange(len(counts), device=counts.device)
+    return (ranks - ranks[:, None]).abs()
+
+
 def exact_match_of(predicted: Tensor, outcomes: Outcomes) -> float:
     """The share of rows whose labelled cells are all right, among the rows that have any.
 

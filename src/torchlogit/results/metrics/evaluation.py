@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.families import Family
+from torchlogit.core.families.choice import Sets
 from torchlogit.errors import ConfigError, MetricWarning, listing, muted, quote, suggest, warn
 from torchlogit.results.metrics import confusion, ranking
 from torchlogit.results.metrics.bootstrap import Sampling
@@ -26,6 +29,7 @@ from torchlogit.results.metrics.probabilities import (
 )
 from torchlogit.results.metrics.ranking import class_scores
 from torchlogit.results.metrics.rule import Rule
+from torchlogit.results.metrics.sets import Standing, log_odds
 
 _DECIDED_ROWS = 2**18  # decided at a time, so that temporaries stay small
 _MOST_LISTED_CELLS = 10**6  # a larger confusion matrix would swamp the results
@@ -49,6 +53,13 @@ class Scored:
     decided: Tensor | None = None  # in place of the rule's, as when each fold had its own
     subgroups: Subgroups | None = None
     sampling: Sampling = Sampling()
+    standing: Standing | None = None  # of rows that compete in sets
+
+    def within(self, codes: np.ndarray) -> "Scored":
+        """Return these rows, whose logits are scores, as they fare in the sets of `codes`."""
+        sets, scores = Sets.of(torch.from_numpy(codes)), self.logits[:, 0]
+        standing = Standing.of(scores, sets, self.targets)
+        return replace(self, logits=log_odds(scores, sets)[:, None], standing=standing)
 
     @property
     def family(self) -> Family:
@@ -123,8 +134,16 @@ class Scored:
                 f"A {self.family.name} model of {len(self.classes)} classes has no metric "
                 f"{quote(name)}. {suggest(name, names)}"
             )
+        return self.value_of(name)
+
+    def value_of(self, name: str) -> float:
+        """Return a metric, even one that this family does not list."""
         if self.rule.costs and name in _COSTS:
             return float(_COSTS[name](_cells(self), *self.rule.costs).sum())
+        if self.standing is not None and name in _OF_CHOSEN:
+            values = _OF_CHOSEN[name](self.logits[:, 0], self.standing)
+            chosen_weights = self.outcomes.amounts()[1]
+            return float(values @ chosen_weights / chosen_weights.sum())
         return float(METRICS[name](self))
 
     @property
@@ -140,7 +159,8 @@ class Scored:
             each if each is None else each[rows] for each in (self.weights, self.decided)
         )
         own = (self.logits[rows], self.targets[rows], weights, decided)
-        return Scored(self.rule, self.classes, *own, sampling=self.sampling.take(rows))
+        sampling, standing = self.sampling.take(rows), self.standing and self.standing.take(rows)
+        return Scored(self.rule, self.classes, *own, sampling=sampling, standing=standing)
 
     def intervals(
         self, level: float, names: list[str] | None = None, most_rows: int | None = None
@@ -163,20 +183,17 @@ class Scored:
         results: dict[str, Any] = {"rows": len(self.logits), "classes": self.classes}
         if self.weights is not None:
             results["total_weight"] = float(self.weights.sum())
-        if self.family.has_positive:
+        if self.standing is not None:
+            results["sets"] = int(self.targets.sum())
+        elif self.family.has_positive:
             results |= {"positive": self.classes[1], "threshold": self.rule.thresholds[0]}
         elif not self.family.exclusive:
             results["threshold"] = self.rule.thresholds
         if self.rule.goal:
             results["goal"] = self.rule.goal
         results |= self.numbers()
-        matrix = self.confusion
-        if matrix.counts.numel() <= _MOST_LISTED_CELLS:
-            results["confusion_matrix"] = matrix.counts.tolist()
-        if self.family.has_positive:
-            results |= {"tp": matrix.tp, "fp": matrix.fp, "fn": matrix.fn, "tn": matrix.tn}
-        else:
-            results["per_class"] = {name: each.tolist() for name, each in self.per_class.items()}
+        if self.standing is None:
+            results |= self._decided()
         if note := self.undefined():
             warn(MetricWarning, note)
         if level:
@@ -187,6 +204,14 @@ class Scored:
                     k: each.results(level) for k, each in self.by_subgroup().items()
                 }
         return results
+
+    def _decided(self) -> dict[str, Any]:
+        matrix, results = self.confusion, dict[str, Any]()
+        if matrix.counts.numel() <= _MOST_LISTED_CELLS:
+            results["confusion_matrix"] = matrix.counts.tolist()
+        if self.family.has_positive:
+            return results | {"tp": matrix.tp, "fp": matrix.fp, "fn": matrix.fn, "tn": matrix.tn}
+        return results | {"per_class": {name: v.tolist() for name, v in self.per_class.items()}}
 
     def undefined(self) -> str | None:
         """Which classes some of the means leave out."""
@@ -209,7 +234,11 @@ class Scored:
 
 def metric_names(family: Family) -> list[str]:
     """The names that `Scored.metric` takes for this family, and the keys of `numbers`."""
+    if family.in_sets:
+        return [*_OF_CHOSEN, "auroc", "average_precision", "brier", "calibration_error"]
     applies = {
+        "mean_rank_error": family.ordered,
+        "quadratic_kappa": family.ordered,
         "exact_match": not family.exclusive,
         "micro_f1": not family.exclusive,
         "top_5_accuracy": family.exclusive and family.classes > _TOP_CLASSES,
@@ -253,6 +282,14 @@ _CLASS_VALUES: dict[str, Callable[[Scored], Tensor]] = {
     "prediction_bias": lambda s: prediction_bias_of(s.probabilities, s.outcomes),
     "support": lambda s: _cells(s).support(),
 }
+#: The metrics of sets, as a value for each row. Their mean is over the chosen rows.
+_OF_CHOSEN: dict[str, Callable[[Tensor, Standing], Tensor]] = {
+    "log_loss": lambda logits, _: -F.logsigmoid(logits),
+    "accuracy": lambda _, standing: standing.share,
+    "baseline_accuracy": lambda _, standing: standing.chance,
+    "mean_reciprocal_rank": lambda _, standing: standing.reciprocal_rank,
+}
+
 METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
     "log_loss": lambda s: log_loss_of(s.class_logits, s.outcomes),
     "accuracy": lambda s: confusion.accuracy_of(s.confusion),
@@ -270,6 +307,8 @@ METRICS: dict[str, Callable[[Scored], float | Tensor]] = {
         calibration_of(s.probabilities, s.outcomes)
     ),
     "prediction_bias": _largest_bias,
+    "mean_rank_error": lambda s: confusion.mean_rank_error_of(s.confusion),
+    "quadratic_kappa": lambda s: confusion.quadratic_kappa_of(s.confusion),
     "exact_match": lambda s: confusion.exact_match_of(s.decisions(), s.outcomes),
     "micro_f1": lambda s: s.confusion.cells.summed().f1(),
     "top_5_accuracy": lambda s: ranking.top_k_accuracy_of(s.class_logits, s.outcomes, _TOP_CLASSES),

@@ -9,6 +9,7 @@ import torch
 from torchlogit.core.families import EVEN, family_of
 from torchlogit.results.metrics.bootstrap import Bootstrap, unseen_share
 from torchlogit.results.metrics.rule import Rule
+from torchlogit.results.metrics.sets import Standing
 
 if TYPE_CHECKING:
     from torchlogit.results.metrics.evaluation import Scored
@@ -57,7 +58,7 @@ def _for_unanimous(
             rate = abs(value - unseen_share(bootstrap.independent(trials[name]), level))
             values = [value, 2 * rate / (1 + rate) if name == "f1" else rate]
         else:
-            values = [value, *(each.metric(name) for each in extremes)]
+            values = [value, *(each.value_of(name) for each in extremes)]
         has_width = max(values) - min(values) > _ROUNDING
         found[name] = [min(values), max(values)] if has_width else [math.nan, math.nan]
     return found
@@ -89,8 +90,15 @@ def _with_extremes(scored: "Scored", shares: list[float], sign: int) -> "Scored"
         moved = replace(outcomes, weights=None).class_amounts() @ logits.new_tensor(shares)
     weights = logits.new_ones(len(logits)) if scored.weights is None else scored.weights
     plain = Rule(family, [EVEN] * len(rule.thresholds))
+    standing = scored.standing
+    if standing is not None:
+        first = (extreme[:, 0] > 0).double()
+        standing = Standing(
+            *map(torch.cat, zip(standing, (first, first, standing.chance), strict=True))
+        )
     return replace(
         scored,
+        standing=standing,
         rule=replace(rule, family=family),
         logits=torch.cat([logits, extreme]),
         targets=torch.cat([scored.targets, scored.targets]),

@@ -65,9 +65,9 @@ def predict(args: Namespace, notes: list[Warning]) -> None:
     out = args.out and _output(args.out, args, ".csv", ".txt", ".out", "")
     source = classifier.open(args.data, args.options.get("read"))
     with files.replacing(out) if out else nullcontext(sys.stdout.buffer) as file:
-        offset = args.options.get("offset")
-        write_predictions(classifier, source, file, args.keep or (), offset, reasons)
-    if classifier.positive is not None:
+        offset, choice = (args.options.get(name) for name in ("offset", "choice"))
+        write_predictions(classifier, source, file, args.keep or (), offset, reasons, choice=choice)
+    if isinstance(classifier.threshold, float):
         positive = f"{quote(classifier.positive)}, above {classifier.threshold:.4g}"
         print(f"The positive class is {positive}.", file=sys.stderr)
 
@@ -152,6 +152,21 @@ def compare(args: Namespace, notes: list[Warning]) -> None:
         tables.write_table(table, sys.stdout.buffer)
     else:
         tables.show_frame(table, left=1)
+
+
+def ratings(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.fitting.rating import rate_table
+    from torchlogit.tools.cli import tables
+
+    roles = (args.first, args.second, args.outcome)
+    keywords = args.options | {"intercept": args.advantage}
+    table, effects = rate_table(args.data, roles, args.covariate or [], keywords)
+    if args.csv:
+        tables.write_table(table, sys.stdout.buffer)
+        return
+    tables.show_frame(table, left=1)
+    if len(effects):
+        tables.show_frame(effects, left=1)
 
 
 def export(args: Namespace, notes: list[Warning]) -> None:

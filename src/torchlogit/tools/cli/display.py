@@ -36,11 +36,11 @@ def results(values: dict[str, Any], scored: Scored) -> None:
     for note in [*missed_classes(scored), *wording.label_notes(scored)]:
         line(note)
     show(*wording.metric_table(values), left=1)
-    if len(scored.classes) <= _MOST_MATRIX_CLASSES or not scored.family.exclusive:
+    if len(scored.classes) > _MOST_MATRIX_CLASSES and scored.family.exclusive:
+        show(["actual", "predicted", "rows"], wording.worst_confusions(scored), left=2)
+    elif not scored.family.in_sets:
         heading, *rows = scored.confusion.grid()
         show(heading, rows, left=1)
-    else:
-        show(["actual", "predicted", "rows"], wording.worst_confusions(scored), left=2)
     if "groups" in values:
         show(*wording.subgroup_table(values), left=1)
 

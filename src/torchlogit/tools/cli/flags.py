@@ -48,7 +48,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         {"help": RUN_FIELDS["data"].metadata["help"]},
     )
     reading = ["read", *READ_FIELDS]
-    labelling = ["target", "relabel", "soft", "trials", "sample_weight", "offset"]
+    labelling = ["target", "relabel", "soft", "trials", "sample_weight", "offset", "choice"]
     sampling = ["survey", "groups", "cluster"]
     command(
         "train",
@@ -65,7 +65,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     command(
         "predict",
         "write predictions and probabilities as CSV",
-        ["threshold", "offset", *reading],
+        ["threshold", "offset", "choice", *reading],
         MODEL=model,
         DATA=data,
         out={"metavar": "FILE", "help": "instead of standard output"},
@@ -115,6 +115,19 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         "compare",
         "tabulate the options that differ among runs, and their metrics",
         RUN={"nargs": "+", "help": "a run folder, or a folder of them"},
+        csv=as_csv,
+    )
+    column = {"metavar": "COLUMN", "required": True}
+    command(
+        "ratings",
+        "rate items from games between two of them",
+        ["weight_decay", "sample_weight", "survey", "cluster", *reading],
+        DATA=data,
+        first={**column, "help": "of the first item in each game"},
+        second={**column, "help": "of the second"},
+        outcome={**column, "help": "1 if the first won, 0 if it lost and 0.5 for a tie"},
+        covariate={"metavar": "COLUMN", "action": "append", "help": "also moves the first's odds"},
+        advantage={"action": "store_true", "help": "fit an advantage for coming first"},
         csv=as_csv,
     )
     command(

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
+import numpy as np
 import polars as pl
 from torch import Tensor
 
@@ -23,6 +24,8 @@ def write_predictions(
     keep: Sequence[str] = (),
     offset: str | None = None,
     reasons: int = 0,
+    *,
+    choice: str | None = None,
 ) -> None:
     """`keep` names input columns to carry through, such as an id."""
     kept_names, kept = _kept_columns(source, keep)
@@ -30,10 +33,10 @@ def write_predictions(
     labels = [str(label) for label in classifier.classes]
     header = _header(kept_names, labels, reasons, multilabel=not classifier.family.exclusive)
     started = False
-    for logits in classifier.logit_chunks(source, offset):
+    for logits, decisions in _decided(classifier, source, offset, choice):
         columns = [
             *kept.take(len(logits)),
-            *_scores(classifier, logits, labels),
+            *_scores(classifier, logits, decisions.cpu().numpy(), labels),
             *why.take(len(logits)),
         ]
         if not started:  # the header waits until the input has proved readable
@@ -42,6 +45,15 @@ def write_predictions(
         _write(_frame_of(columns), file)
     if not started:
         _write(header, file)
+
+
+def _decided(
+    classifier: Classifier, source: Array | Table, offset: str | None, choice: str | None
+) -> Iterable[tuple[Tensor, Tensor]]:
+    """Return logits and their decisions in chunks. Sets come in one, as rows lie anywhere."""
+    if classifier.family.in_sets or choice:
+        return [classifier.decided(source, offset, choice)]
+    return ((z, classifier.rule.decide(z)) for z in classifier.logit_chunks(source, offset))
 
 
 class _InStep:
@@ -83,9 +95,10 @@ def _header(kept: list[str], labels: list[str], reasons: int, *, multilabel: boo
     return pl.DataFrame([inert(pl.Series(names)).to_list()], orient="row")
 
 
-def _scores(classifier: Classifier, logits: Tensor, labels: list[str]) -> list[pl.Series]:
+def _scores(
+    classifier: Classifier, logits: Tensor, decisions: np.ndarray, labels: list[str]
+) -> list[pl.Series]:
     """The prediction, then each label's decision if there are several, then the probabilities."""
-    decisions = classifier.rule.decide(logits).cpu().numpy()
     if decisions.ndim == 1:
         columns = [inert(pl.Series(labels)).gather(decisions)]
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchlogit.data.sources.overlap import refuse_overlap
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning
+from torchlogit.fitting.class_shares import at_prior
 from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.training.entry import join_ranks
@@ -65,6 +66,8 @@ def train(
             data, run, console, held_out=scored_on == "holdout" or bool(folds)
         )
         scored = folds.pooled(classifier.rule) if folds else classifier.scored(test)
+        if scored_on in ("holdout", "training"):
+            scored = at_prior(scored, run.prior, data)
         if ranks.rank != 0:
             return None
         used = {key: getattr(classifier, key) for key in ("weight_decay", "l1", "best_epoch")}

@@ -43,7 +43,8 @@ def decision_boundary(
     """
     if not has_boundary(classifier):
         raise ConfigError(
-            "A decision boundary needs exactly two features, one label for each row, and no offset."
+            "A decision boundary needs exactly two features, one label for each row, and no offset "
+            "or choice."
         )
     classifier = at_threshold(classifier, threshold)
     points, outcomes = _sample(classifier, classifier.labelled(data, y, **how))
@@ -60,7 +61,7 @@ def decision_boundary(
 
 def has_boundary(classifier: Classifier) -> bool:
     in_a_plane = classifier.encoder.width == 2 and not classifier.data_spec.has_offset
-    return in_a_plane and classifier.family.exclusive
+    return in_a_plane and classifier.family.exclusive and not classifier.family.in_sets
 
 
 def at_threshold(classifier: Classifier, threshold: Threshold | None) -> Classifier:

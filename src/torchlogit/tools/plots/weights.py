@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlogit.errors import printable
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.effects import effect_of
+from torchlogit.results.classifier.paths import path_of
 from torchlogit.tools.plots.style import (
     AXIS_WIDTH,
     BLUE,
@@ -23,6 +24,8 @@ from torchlogit.tools.plots.style import (
 
 _LEVEL_WIDTH = 0.6  # of the space between two levels, that one level's dots may take
 _SECONDS_IN_DAY = 86_400
+_MOST_PATHS = 60  # lines in one plot
+_TIE_BREAK = 1e-6  # orders the coefficients that are zero at the chosen penalty
 
 
 def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) -> Axes:
@@ -30,10 +33,7 @@ def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) 
 
     Those that move the training rows' logits most come first, so a rare level does not lead.
     """
-    scaled = torch.from_numpy(classifier.encoder.scaled())
-    for span, _ in classifier.encoder.categories():  # a flag is standardised only for the penalty
-        scaled[span] = False
-    units = classifier.feature_deviations.where(scaled, 1)
+    units = _units(classifier)
     effects = classifier.weight * units
     across = "change in log-odds"
     if (units != 1).any():  # a classifier made from an nn.Linear knows no deviations
@@ -49,6 +49,37 @@ def coefficients(classifier: Classifier, ax: Axes | None = None, top: int = 15) 
     return ax
 
 
+def coefficient_path(classifier: Classifier, ax: Axes | None = None, top: int = 8) -> Axes:
+    """The coefficients at each penalty of a search, in the units of `coefficients`.
+
+    The `top` that matter most at the chosen penalty are named.
+    """
+    name, strengths, kept = path_of(classifier)
+    features = kept.places % classifier.encoder.width
+    lines = kept.values * _units(classifier)[features]
+    chosen = getattr(classifier, name)
+    spreads = (kept.values * classifier.feature_deviations[features]).abs()
+    sizes = spreads[strengths.index(chosen)] + _TIE_BREAK * spreads.amax(0)
+    order = sizes.argsort(descending=True)
+    ax = new_axes(ax, name, "change in log-odds")
+    if len(others := order[top:_MOST_PATHS]):
+        ax.plot(strengths, lines[:, others], color=GREY, linewidth=0.6, alpha=0.5)
+    names = _coefficient_names(classifier, kept.places[order[:top]])
+    for at, label, colour in zip(order, names, palette(len(names)), strict=False):
+        ax.plot(strengths, lines[:, at], color=colour, label=label)
+    ax.axvline(chosen, color=GREY, linestyle="--")
+    ax.set_xscale("log")
+    return with_legend(ax)
+
+
+def _units(classifier: Classifier) -> Tensor:
+    """Return each feature's deviation if it is a number, and 1 if it is a level or a word."""
+    scaled = torch.from_numpy(classifier.encoder.scaled())
+    for span, _ in classifier.encoder.categories():  # a flag is standardised only for the penalty
+        scaled[span] = False
+    return classifier.feature_deviations.where(scaled, 1)
+
+
 def _coefficient_names(classifier: Classifier, places: Tensor) -> list[str]:
     """Of places in the flattened weight."""
     features, outputs = classifier.feature_names, classifier.output_names
@@ -56,7 +87,7 @@ def _coefficient_names(classifier: Classifier, places: Tensor) -> list[str]:
     for place in places.tolist():
         output, feature = divmod(place, len(features))
         name = printable(features[feature], NAME_WIDTH)
-        if len(outputs) > 1:
+        if len(classifier.weight) > 1:
             name += f" → {printable(outputs[output], TICK_WIDTH)}"
         names.append(name)
     return names

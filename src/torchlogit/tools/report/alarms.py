@@ -47,6 +47,8 @@ def alarms(
 
 def missed_classes(scored: Scored) -> Iterator[str]:
     """Name the classes that the model hardly ever finds, whether or not one is the positive."""
+    if scored.family.in_sets:
+        return
     cells = scored.confusion.cells
     counted = scored if scored.sampling.weighting == "counts" else replace(scored, weights=None)
     missed = (cells.recall() < _FEW_FOUND) & (counted.confusion.cells.support() >= _FEW_ROWS)
@@ -54,10 +56,11 @@ def missed_classes(scored: Scored) -> Iterator[str]:
         return
     names = listing(chosen(scored.classes, missed), _MOST_NAMED)
     found, total = (amount(float(each[missed].sum())) for each in (cells.tp, cells.support()))
+    advice = "a threshold or class_weight" if scored.family.thresholded else "class_weight"
     never = not (cells.tp + cells.fp)[missed].any()
     yield (
         f"The model {'never predicts' if never else 'finds almost none of'} {names}: it catches "
-        f"{found} of {total}. Try a threshold or class_weight."
+        f"{found} of {total}. Try {advice}."
     )
 
 
@@ -91,7 +94,8 @@ def _weakness(
     if "expected_cost" in bounds and bounds["expected_cost"][0] >= results["baseline_cost"]:
         yield "The decisions cost more than giving every row the same answer."
     elif aims_at_accuracy and bounds["accuracy"][1] <= results["baseline_accuracy"]:
-        yield "Accuracy is no better than always answering the majority class."
+        baseline = "chance" if scored.family.in_sets else "always answering the majority class"
+        yield f"Accuracy is no better than {baseline}."
     if "auroc" in bounds and bounds["auroc"][1] < _WEAK_AUROC:
         yield f"The model barely ranks the rows: AUROC is {results['auroc']:.2f}; chance is 0.5."
     if isinstance(goal := results.get("goal"), dict) and "cost_fp" not in goal:

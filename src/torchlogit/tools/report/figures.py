@@ -66,6 +66,8 @@ def model_figures(classifier: Classifier) -> list[Drawn]:
         wanted[f"Effect of {name}"] = partial(weights.effect, classifier, name)
     if classifier.path:
         wanted["Choice of penalty"] = partial(training.penalty_path, classifier)
+    if classifier.path_coefficients and len(classifier.path_coefficients.places):
+        wanted["Coefficients by penalty"] = partial(weights.coefficient_path, classifier)
     if classifier.history:
         wanted["Learning curves"] = partial(training.learning_curves, classifier)
     return [_drawn(title, draw) for title, draw in wanted.items()]

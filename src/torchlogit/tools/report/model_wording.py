@@ -8,6 +8,7 @@ from torchlogit.results.classifier.classifier import Classifier
 if TYPE_CHECKING:
     import polars as pl
 
+_MOST_SHARES = 5  # of a prior, in one sentence
 _STATISTICS = {
     "log_likelihood": "Log-likelihood",
     "null_log_likelihood": "  of the intercept alone",
@@ -34,7 +35,12 @@ def describe(classifier: Classifier) -> str:
         )
     if classifier.unpenalized:
         text += f", but no penalty on {listing(classifier.unpenalized)}"
-    if not classifier.intercept:
+    if classifier.prior:
+        shares = zip(classifier.classes, classifier.prior, strict=True)
+        named = [f"{quote(label)} {share:.3g}" for label, share in shares][:_MOST_SHARES]
+        text += f". Its intercept is moved to shares of {', '.join(named)}"
+        text += " and so on" * (len(classifier.prior) > _MOST_SHARES)
+    if not (classifier.intercept or classifier.family.in_sets):
         text += ". It has no intercept"
     return f"{text}."
 
@@ -68,7 +74,14 @@ def coefficient_table(
 
 def coefficient_notes(classifier: Classifier, errors: str | None, level: float) -> list[str]:
     notes, family = [], classifier.family
-    if family.has_positive or family.relative:
+    if family.in_sets:
+        notes.append("Log-odds of being chosen, against another row of the same set.")
+    elif family.ordered:
+        notes.append(
+            f"Log-odds of a higher class, in the order {listing(classifier.classes)}. A cutpoint "
+            "A|B is the log-odds of A or lower, where every feature is zero."
+        )
+    elif family.has_positive or family.relative:
         subject = quote(classifier.positive) if family.has_positive else "each class"
         base = classifier.classes[0] if classifier.base_class is None else classifier.base_class
         notes.append(f"Log-odds of {subject} against {quote(base)}.")

@@ -58,7 +58,8 @@ def render(
 ) -> str:
     if "scored_on" not in results and classifier.trained_on(data):
         results = {"scored_on": "source"} | results
-    binary = scored.family.has_positive
+    one_class = scored.family.has_positive
+    binary = one_class and not scored.family.in_sets  # which has no threshold
     unnumbered = len(scored.classes) > MOST_NUMBERED and scored.family.exclusive
     leaks = [str(note) for note in notes if isinstance(note, LeakWarning)]
     other_notes = [str(note) for note in notes if not isinstance(note, LeakWarning)]
@@ -86,7 +87,7 @@ def render(
         gains=wording.gains_table(scored) if binary and results["tp"] + results["fn"] else None,
         subgroups=wording.subgroup_table(results) if "groups" in results else None,
         slider=slider_counts(scored) if binary else None,
-        per_class=[] if binary else _class_rows(scored),
+        per_class=[] if one_class else _class_rows(scored),
         weakest_first=len(scored.classes) > _MOST_UNSORTED,
         confusions=wording.worst_confusions(scored) if unnumbered else [],
         model=model_wording.describe(classifier),

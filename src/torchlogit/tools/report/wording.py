@@ -15,6 +15,9 @@ NAMES = {
     "baseline_accuracy": "  always the majority",
     "balanced_accuracy": "Balanced accuracy",
     "top_5_accuracy": "Top-5 accuracy",
+    "mean_reciprocal_rank": "Mean reciprocal rank",
+    "mean_rank_error": "Mean error in ranks",
+    "quadratic_kappa": "Quadratic kappa",
     "exact_match": "All labels right",
     "precision": "Precision",
     "recall": "Recall",
@@ -53,6 +56,11 @@ def headline(results: dict[str, Any]) -> str:
     if "split_by" in results:
         order = "each later than its training rows" if "folds" in results else "the latest"
         text += f", {order} by {quote(results['split_by'])}"
+    if "sets" in results:
+        return (
+            f"{text}. They make {count(results['sets'], 'set')}. Accuracy is the share of those in "
+            "which the chosen row scores highest, and log loss is for each set."
+        )
     if "positive" in results:
         positive = quote(results["positive"])
         threshold = f"{results['threshold']:.4g}"
@@ -100,7 +108,10 @@ def main_metrics(results: dict[str, Any]) -> list[str]:
     first = aim if isinstance(aim, str) else next(iter(aim)).partition("_")[2]
     first = "expected_cost" if "expected_cost" in results else first
     ranking = "auroc" if len(results["classes"]) <= _MOST_RANKED else "top_5_accuracy"
-    names = dict.fromkeys([first, "precision", "recall", "f1", ranking, "log_loss"])
+    decided = ["precision", "recall", "f1", "mean_reciprocal_rank"]
+    if "quadratic_kappa" in results:  # which count a near miss as less than a far one
+        decided = ["mean_rank_error", "quadratic_kappa"]
+    names = dict.fromkeys([first, *decided, ranking, "log_loss"])
     return [name for name in names if name in results]
 
 
@@ -143,7 +154,8 @@ def label_notes(scored: Scored) -> list[str]:
 
 def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     heading = ["metric", "value"]
-    rows = {key: [name, number(results[key])] for key, name in NAMES.items() if key in results}
+    names = NAMES | ({"baseline_accuracy": "  by chance"} if "sets" in results else {})
+    rows = {key: [name, number(results[key])] for key, name in names.items() if key in results}
     if "intervals" in results:
         heading.append(f"{100 * results['interval_level']:g}% interval")
         for key, row in rows.items():
