@@ -34,6 +34,7 @@ def main() -> None:
         interfaces,
         judging,
         many,
+        models,
         real_data,
         resources,
         searches,
@@ -42,7 +43,7 @@ def main() -> None:
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
-    timings = interfaces.ALL | searches.ALL | many.ALL | judging.ALL
+    timings = interfaces.ALL | searches.ALL | many.ALL | models.ALL | judging.ALL
     timings["adult_formula"] = formulas.adult_formula, 3
     others = tasks.ALL | resources.ALL | cores.ALL
     others |= {"splines": formulas.splines, "growth": judging.growth}
@@ -53,6 +54,7 @@ def main() -> None:
         "interfaces": list(interfaces.ALL),
         "searches": list(searches.ALL),
         "many": list(many.ALL),
+        "models": list(models.ALL),
         "formulas": ["adult_formula", "splines"],
         "judging": [*judging.ALL, "growth"],
         "others": list(tasks.ALL | resources.ALL | cores.ALL),

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 import torch
 from scipy import sparse
-from support import mixed_table, problem, trainer
+from support import choices, mixed_table, problem, trainer
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchlogit
@@ -35,6 +35,9 @@ def cases():
     yield "table", (table,), {"target": "bought", "weight_decay": "auto", "threshold": "f1"}
     yield "general", (x, y / 2), {"offset": x[:, 0], "weight_decay": 0}
     yield "early stopping", (x, y), {"early_stopping": 2, "validation": 0.3}
+    yield "ordinal", (x, y), {"multiclass": "ordinal", "weight_decay": 0}
+    x, y, sets = choices(201, 4)
+    yield "choice", (x, y), {"choice": sets, "weight_decay": 0}
     x, y = problem(200_001, 20)
     yield "large float32", (x.astype(np.float32), y), {}
 

@@ -22,6 +22,25 @@ def problem(rows=300, width=5, classes=2, seed=0, signal=1.0):
     return x, y
 
 
+def graded(rows, width, classes, seed=0):
+    """Ordered classes of equal sizes, cut from a score with logistic noise."""
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((rows, width))
+    scores = x @ random.standard_normal(width) * 2 / np.sqrt(width) + random.logistic(size=rows)
+    return x, scores.argsort().argsort() * classes // rows
+
+
+def choices(rows, width, seed=0):
+    """Sets of about three rows that lie anywhere, with the chosen row of each marked."""
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((rows, width))
+    sets = np.unique(random.integers(rows // 3, size=rows), return_inverse=True)[1]
+    utility = x @ random.standard_normal(width) / np.sqrt(width) + random.gumbel(size=rows)
+    best = np.full(sets.max() + 1, -np.inf)
+    np.maximum.at(best, sets, utility)
+    return x, (utility == best[sets]).astype(int), sets
+
+
 def mixed_table(rows=300, seed=0):
     random = np.random.default_rng(seed)
     age, city = random.normal(40, 12, rows).round(1), random.choice(["Oslo", "Lima", "Pune"], rows)

@@ -15,6 +15,7 @@ import torch
 from pytest import approx
 from scipy import sparse
 from simulated_gpu import SimulatedGpu
+from support import choices
 
 import torchlogit
 from torchlogit.core.objective.penalty import Strengths
@@ -84,6 +85,9 @@ OPTIONS = {
     "no penalty": {"weight_decay": 0, "cluster": ROWS % 50},
     "early stopping": {"early_stopping": 2},
     "adam": {"solver": "adam", "max_epochs": 2},
+    "ordinal": {"multiclass": "ordinal", "weight_decay": 0},
+    "groups": {"l1": 1e-2, "l1_groups": np.arange(12) // 3},
+    "bounds": {"bounds": [0, None], "max_features": 6},
 }
 
 
@@ -96,6 +100,15 @@ def test_a_gpu_gives_the_cpus_model(gpu, name, store):
     allowed = 1e-2 if name == "early stopping" else 2e-3  # a GPU takes slightly other steps
     torch.testing.assert_close(ours.weight, expected.weight, atol=allowed, rtol=0)
     torch.testing.assert_close(ours.standard_errors, expected.standard_errors, equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{"weight_decay": 0}, {"solver": "adam", "max_epochs": 1}])
+def test_a_gpu_keeps_sets_whole(gpu, options):
+    x, y, sets = choices(3000, 5)
+    there = torch.from_numpy(x).to("cuda")
+    ours, expected = fit(there, y, choice=sets, **options), fit(x, y, "cpu", choice=sets, **options)
+    found = ours.predict_proba(there, choice=sets).cpu()
+    torch.testing.assert_close(found, expected.predict_proba(x, choice=sets), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"l1": 1e-3}, {"threshold": "f1"}, {"weight_decay": 0}])

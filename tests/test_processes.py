@@ -74,7 +74,7 @@ def test_three_ranks_give_the_one_process_result_and_end_with_an_error_when_one_
     found = json.loads(out)
     assert (
         found["gaps"] == approx(dict.fromkeys(found["gaps"], 0), abs=1e-6)
-        and len(found["gaps"]) == 8
+        and len(found["gaps"]) == 10
     )
     assert found["ranks"] == [found["ranks"][0]] * 3 and abs(found["excess"]) < 2e-3
     assert found["metrics"] == approx([5, 0.8, 0.8333333333, 0.4822085696])

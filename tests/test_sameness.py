@@ -31,6 +31,11 @@ def table(seed=0):
             "ward": random.integers(30, size=ROWS),
             "w": random.integers(1, 4, ROWS),
             "y": (logits + random.logistic(size=ROWS) > 0).astype(int),
+            "grade": np.digitize(logits + random.logistic(size=ROWS), [-1, 1]),
+            "race": np.arange(ROWS) // 3,
+            "won": np.eye(3, dtype=int)[
+                (logits + random.gumbel(size=ROWS)).reshape(-1, 3).argmax(1)
+            ].ravel(),
         }
     )
 
@@ -44,6 +49,11 @@ RECIPES = {
     "curves": {"formula": "y ~ spline(dose, 3) * flag + site"},
     "clusters": FEATURES | {"weight_decay": 0, "cluster": "ward"},
     "search": FEATURES | {"weight_decay": "auto", "groups": "ward"},
+    "ordinal": FEATURES | {"target": "grade", "multiclass": "ordinal", "weight_decay": 0},
+    "choice": FEATURES | {"target": "won", "choice": "race", "weight_decay": "auto"},
+    "bounds": FEATURES | {"bounds": {"flag": [None, 0.5]}, "prior": {1: 0.1}},
+    "terms": FEATURES | {"l1": 0.03, "l1_groups": "terms"},
+    "few": FEATURES | {"max_features": 2},
 }
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
@@ -58,9 +68,10 @@ def answers_of(fitted, data):
     found = {
         "log_loss": scores["log_loss"],
         "auroc": scores["auroc"],
-        "margins": fitted.margins(data)["effect"].to_numpy(),
         "drift": fitted.drift(data)["psi"].to_numpy(),
     }
+    if not fitted.family.in_sets:
+        found["margins"] = fitted.margins(data)["effect"].to_numpy()
     if fitted.standard_errors:
         found["anova"] = fitted.anova()["p"].to_numpy()
         found["margins' p"] = fitted.margins(data)["p"].to_numpy()
@@ -108,7 +119,9 @@ def test_the_order_of_the_rows_does_not_matter(recipe):
     assert_same(found | {"rows": found["rows"][::-1]}, answers(DATA, **recipe))
 
 
-@pytest.mark.parametrize("name", ["ridge", "lasso", "tests", "curves", "clusters"])
+@pytest.mark.parametrize(
+    "name", ["ridge", "lasso", "tests", "curves", "clusters", "ordinal", "bounds", "terms", "few"]
+)
 def test_a_weight_is_that_many_rows(name):
     repeated = DATA.loc[DATA.index.repeat(DATA["w"])]
     found = answers(DATA, sample_weight="w", survey=False, **RECIPES[name])
@@ -123,10 +136,10 @@ def test_a_saved_model_its_module_and_its_onnx_graph_agree(recipe):
     expected = answers_of(fitted, data)
     fitted.save("model")
     assert_same(answers_of(torchlogit.load("model"), data), expected)
-    logits = fitted.module(fitted.encode(data)).detach()
-    assert logits.sigmoid()[:, 0].numpy() == approx(expected["rows"])
+    assert fitted.module(fitted.encode(data)).detach() == approx(fitted.logits(data))
     torchlogit.export_onnx(fitted, "model.onnx")
     inputs = {name: data[name].to_numpy() for name in ("dose", "flag", "site")}
+    inputs |= {"race": data["race"].astype(str).to_numpy()} if "choice" in recipe else {}
     found = onnxruntime.InferenceSession("model.onnx").run(None, inputs)[0]
     assert found[:, 1] == approx(expected["rows"])
 
@@ -155,6 +168,7 @@ def test_a_matrix_is_the_same_as_a_table():
         {"formula": "y ~ spline(dose, 3) + flag + site", "weight_decay": "auto", "threshold": "f1"},
         FEATURES | {"sample_weight": "w", "survey": True, "class_weight": "balanced"},
         FEATURES | {"sample_weight": "w", "firth": True},
+        FEATURES | {"max_features": 2, "prior": {1: 0.1}},
     ],
 )
 def test_held_out_rows_do_not_move_their_folds_model(options):

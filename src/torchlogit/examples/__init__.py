@@ -5,7 +5,13 @@ from pathlib import Path
 from torchlogit.errors import DataError, quote, suggest
 
 _PREFIX = "example:"
-_TARGETS = {"breast_cancer": "diagnosis", "digits": "digit", "penguins": "species"}
+_TARGETS = {
+    "breast_cancer": "diagnosis",
+    "digits": "digit",
+    "housing": "Sat",
+    "infert": "case",
+    "penguins": "species",
+}
 
 
 def is_example(data: object) -> bool:

@@ -108,10 +108,10 @@ def _rate(games: Games, options: Options) -> tuple[pl.DataFrame, pl.DataFrame]:
     if items < 2:
         raise DataError("Ratings need games between at least two items.")
     are_counts = "sample_weight" not in games.beside or options.survey is False
-    played = games.played(weighted=are_counts)
     splits = options.searches or options.validation is not None or options.needs_trainer
     if are_counts and games.beside.keys() <= {"sample_weight"} and not (games.names or splits):
-        games = games.pooled(ordered=options.intercept)
+        games = games.pooled() if options.intercept else games.pooled().unordered().pooled()
+    played = games.played(weighted=are_counts)
     independent = are_counts and games.beside.keys().isdisjoint(UNIT_ROLES)
     model = _fitted(games, options, are_counts=are_counts, independent=independent)
     values = _coefficients(games, model)
@@ -166,8 +166,6 @@ def _weight_decay(games: Games, options: Options) -> float | str | list[float] |
             raise DataError(f"{message} Rate each group by itself, or set a weight_decay.")
         warn(
             InferenceWarning,
-            SeparationError,
-            quote,
             f"{message} Their ratings compare only with each other's.",
         )
     if is_penalised or options.firth:
@@ -182,8 +180,6 @@ def _weight_decay(games: Games, options: Options) -> float | str | list[float] |
         raise DataError(f"{cause}, so a penalty is needed. Leave weight_decay unset.")
     warn(
         InferenceWarning,
-        SeparationError,
-        quote,
         f"{cause}, so all ratings are shrunk by a standard normal prior.",
     )
     return None
@@ -211,7 +207,7 @@ def _reach(games: Games, model: Classifier, options: Options, *, independent: bo
         reach = NormalDist().inv_cdf((1 + USUAL_LEVEL) / 2)
     else:
         cause = "There are too many items." if _is_too_large(games) else model.caveat
-        warn(InferenceWarning, SeparationError, quote, f"The ratings have no intervals. {cause}")
+        warn(InferenceWarning, f"The ratings have no intervals. {cause}")
         return np.full(size, np.nan)
     variances, among = covariance.diagonal().copy(), covariance[:items, :items]
     variances[:items] += among.mean() - 2 * among.mean(1)

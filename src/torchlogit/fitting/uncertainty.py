@@ -53,12 +53,11 @@ def uncertainty_of(
     sampling = SampleDesign(observations, clusters, data.trials, survey)
     spread, errors = covariances(objective, optimum, sampling, means.to(optimum.device))
 
-    def model(theta: Tensor, parameters: Tensor) -> statistics.Model:
-        log_likelihood = -objective.evaluate(theta).loss * objective.rows.total
-        return statistics.Model(log_likelihood, int(parameters.sum()))
+    def model(loss: float, parameters: Tensor) -> statistics.Model:
+        return statistics.Model(-loss * objective.rows.total, int(parameters.sum()))
 
-    fitted = model(optimum, estimated(objective))
-    null = model(problem.start(), estimated(objective)[:, problem.features :])
+    fitted = model(objective.evaluate(optimum).loss, estimated(objective))
+    null = model(problem.base_loss, estimated(objective)[:, problem.features :])
     found = statistics.fit_statistics(fitted, null, outcomes)
     if survey:  # the weighted sum is no likelihood, so only its ratios mean anything
         ratios = {name: found[name] for name in ("parameters", "mcfadden_r2")}

@@ -34,6 +34,9 @@ class Dense:
     def quick_transposed_times(self, residual: Tensor) -> Tensor:
         return kernels.backward(self.values, residual)
 
+    def gram(self, weights: Tensor) -> None:
+        return None
+
     def rough(self) -> "_Rough":
         x = self.values
         centre = x[:: 1 + len(x) // _CENTRE_ROWS].median(0).values

@@ -34,6 +34,12 @@ class Matrix(Multiplier, Protocol):
     def tensor(self) -> Tensor:
         """As `LogisticRegression` takes it: strided, or sparse CSR."""
 
+    def gram(self, weights: Tensor) -> Tensor | None:
+        """Return the rows' weighted outer products in float64, each with a last entry of 1.
+
+        That is None unless they have so few entries that it is quicker than making them dense.
+        """
+
     def rough(self) -> Multiplier:
         """Return products of two or three digits, in bfloat16 if the rows are dense."""
 

@@ -16,6 +16,8 @@ from torchlogit.runtime.process import cached_property, ignoring
 
 _LONGEST_RUN = 256  # entries; a sum of thousands of like terms in float32 is off in its 4th digit
 _ENTRIES_PER_COLUMN = 8  # the fewest in a chunk, as each one returns a whole gradient
+_SPARSE_PRODUCT = 200  # the time of one in a sparse Gram matrix, against one in a dense one
+_SPARSE_ROW = 20  # and of handling a row, in those sparse products
 _CACHED_ENTRIES = 2**18  # up to here a transpose is made in cache, and soon repays its cost
 
 
@@ -79,6 +81,18 @@ class Sparse:
         if self._scatters(residual):
             return self._scattered(self.values, residual)
         return self.transpose.times(residual.T).T
+
+    def gram(self, weights: Tensor) -> Tensor | None:
+        if not self.values.is_cpu or not self.shape[0]:
+            return None
+        lengths = self.starts.diff().double()
+        if _SPARSE_PRODUCT * (lengths.square().mean() + _SPARSE_ROW) > self.width**2:
+            return None
+        x, weights = self.scipy().astype(np.float64), weights.double()
+        scaled = x * weights.numpy()[:, None]
+        sums = torch.from_numpy(scaled.sum(0))
+        products = torch.cat([torch.from_numpy((x.T @ scaled).toarray()), sums[None]])
+        return torch.cat([products, torch.cat([sums, weights.sum()[None]])[:, None]], 1)
 
     def rough(self) -> "Sparse":
         return self

@@ -112,6 +112,14 @@ class Coordinates:
         bias_part(rows).fill_(self.intercept)
         return rows
 
+    def standardised_gram(self, gram: Tensor, centre: Tensor | None = None) -> Tensor:
+        """Return the outer products of `standardised` rows, from those that `Matrix.gram` gives."""
+        centre = with_bias(self.centre if centre is None else centre, 0.0)
+        gain = with_bias(self.row_gain, float(self.intercept))
+        for _ in range(2):  # its columns, then its rows
+            gram = torch.addr(gram, bias_part(gram), centre, alpha=-1).mul_(gain).T
+        return gram
+
     def holding(self, columns: Tensor) -> "Coordinates":
         """With these columns' coefficients held at zero."""
         return replace(self, gain=self.gain.index_fill(0, columns, 0))

@@ -209,10 +209,13 @@ class Objective:
             coordinates = coordinates.of_columns(columns)
         size = outputs * width // self.family.blocks
         spread = size if own is None else outputs * width  # of a row, as it is multiplied
+        by_entries = self.family.separable and outputs == 1 and not self.rows.dense
 
         def total(chunk: Chunk, local: Local) -> tuple[Tensor]:
             chunk = chunk if columns is None else chunk.with_x(chunk.x.columns(columns))
             weights, blocks = chunk.row_weights(), None
+            if by_entries and (gram := chunk.x.gram(weights * local.curvature[:, 0])) is not None:
+                return (coordinates.standardised_gram(gram, centre)[None].contiguous(),)
             for rows in self._blocks(chunk, spread):
                 x = coordinates.standardised(chunk.x.dense(rows), centre)
                 x = x if own is None else x.T.contiguous()[own].permute(2, 0, 1)

@@ -5,7 +5,6 @@ its exact minimum a root in one variable (Yang and Hastie, 2024).
 """
 
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -32,26 +31,31 @@ class ByGroups(WrittenOut):
         hessian = np.ascontiguousarray(hessian)
         bases = _turn(hessian, starts)
         values, slope = start[order] * scale, slope[order] / scale
-        for span, basis in bases:
-            values[span], slope[span] = values[span] @ basis, slope[span] @ basis
+        for places, basis in bases:
+            for vector in (values, slope):
+                vector[places] = (vector[places][:, None] @ basis)[:, 0]
         _solve(hessian, starts, values, slope, share)
-        for span, basis in bases:
-            values[span] = basis @ values[span]
+        for places, basis in bases:
+            values[places] = (basis @ values[places][..., None])[..., 0]
         start[order] = values / scale
         return parts[1].view_as(theta).to(theta.device, non_blocking=True)
 
 
-def _turn(hessian: np.ndarray, starts: np.ndarray) -> list[tuple[slice, np.ndarray]]:
-    """Make each group's own block diagonal, and return the eigenvectors that did so."""
-    bases = []
-    for start, stop in pairwise(starts.tolist()):
-        if stop - start > 1:
-            span = slice(start, stop)
-            sizes, basis = np.linalg.eigh(hessian[span, span])
-            hessian[span] = basis.T @ hessian[span]
-            hessian[:, span] = hessian[:, span] @ basis
-            hessian[span, span] = np.diag(sizes.clip(min=np.finfo(float).eps * sizes[-1]))
-            bases.append((span, basis))
+def _turn(hessian: np.ndarray, starts: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Make each group's own block diagonal, and return the eigenvectors that did so.
+
+    Groups of one size go together: their places, (groups, size), and their bases.
+    """
+    bases, sizes = [], np.diff(starts)
+    for size in np.unique(sizes[sizes > 1]):
+        places = starts[:-1][sizes == size, None] + np.arange(size)
+        own = places[:, :, None], places[:, None]
+        curvatures, basis = np.linalg.eigh(hessian[own])
+        for side in (hessian, hessian.T):
+            side[places] = basis.swapaxes(1, 2) @ side[places]
+        least = np.finfo(float).eps * curvatures[:, -1:]
+        hessian[own] = np.eye(size) * curvatures.clip(min=least)[:, None]
+        bases.append((places, basis))
     return bases
 
 
@@ -62,7 +66,8 @@ def _solve(
     from torchlogit.core.solvers.sweeps import over_groups
 
     first = torch.tensor(theta), torch.tensor(gradient)
-    sweep = partial(over_groups, hessian, starts, theta, gradient, *np.empty((2, len(theta))))
+    pulls, curvatures = np.empty((2, len(theta)))
+    sweep = partial(over_groups, hessian, starts, theta, gradient, pulls, curvatures)
     if sweep(share**2, free_sweeps(hessian.size)):
         return
     matrix, values, slope = map(torch.from_numpy, (hessian, theta[None], gradient[None]))

@@ -68,8 +68,8 @@ def _solve(
     """Move theta by coordinate descent. Where that crawls, solve for the nonzeros exactly."""
     from torchlogit.core.solvers.sweeps import over_hessian
 
-    parts = (hessian, penalty.l1, *penalty.limits, theta, gradient)
-    sweep = partial(over_hessian, *(each.numpy() for each in parts))
+    l1, (low, high) = penalty.l1.numpy(), (each.numpy() for each in penalty.limits)
+    sweep = partial(over_hessian, hessian.numpy(), l1, low, high, theta.numpy(), gradient.numpy())
     first = theta.clone(), gradient.clone()
     if sweep(share**2, free_sweeps(hessian.numel())):
         return

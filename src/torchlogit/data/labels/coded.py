@@ -28,7 +28,11 @@ class Coded:
         index: dict[Any, int] = {}
         codes = [np.zeros(0, np.uint8)]
         for part in parts:
-            places = [index.setdefault(value, len(index)) for value in part.values]
+            if not index and len(set(part.values)) == len(part.values):  # which is far quicker
+                places = list(range(len(part.values)))
+                index = dict(zip(part.values, places, strict=True))
+            else:
+                places = [index.setdefault(value, len(index)) for value in part.values]
             codes.append(_looked_up(places, part.codes))
         return cls(list(index), np.concatenate(codes))
 

@@ -73,18 +73,20 @@ class Games:
         total = first + second
         return total if (total % 1).any() else total.astype(np.int64)
 
-    def pooled(self, *, ordered: bool) -> "Games":
-        """Return a game for each pair, whose weight counts theirs. They must have nothing else.
+    def unordered(self) -> "Games":
+        """Return the same games, each with its earlier item first. They must have no covariates."""
+        first, second = np.minimum(self.first, self.second), np.maximum(self.first, self.second)
+        outcomes = np.where(first == self.first, self.outcomes, 1 - self.outcomes)
+        return replace(self, first=first, second=second, outcomes=outcomes)
 
-        Unless they are `ordered`, it does not matter which item came first.
-        """
-        swapped = (self.first > self.second) & (not ordered)
-        size, gap = len(self.items), (self.second - self.first) * swapped
-        pairs = (self.first + gap) * size + self.second - gap
+    def pooled(self) -> "Games":
+        """Return a game for each pair, whose weight counts theirs. They must have nothing else."""
+        size = len(self.items)
+        pairs = self.first * size + self.second
         values, codes = distinct_integers(pairs) or np.unique(pairs, return_inverse=True)
-        weights = self.beside.get("sample_weight", np.ones(len(gap)))
-        games = np.bincount(codes, weights)
-        wins = np.bincount(codes, weights * np.abs(swapped - self.outcomes))
+        weights = self.beside.get("sample_weight")
+        games = np.bincount(codes, weights).astype(float)
+        wins = np.bincount(codes, self.outcomes if weights is None else weights * self.outcomes)
         first, second = np.divmod(values, size)
         nothing = sparse.csr_array((len(games), 0))
         return Games(self.items, first, second, wins / games, nothing, [], {"sample_weight": games})

@@ -134,6 +134,8 @@ def _joined_role(
     if role in NUMERIC_ROLES:
         return np.concatenate([np.zeros(0), *(p for p in parts if isinstance(p, np.ndarray))])
     coded = Coded.joined(part for part in parts if isinstance(part, Coded))
+    if set(map(type, coded.values)) == {int}:  # which have one spelling
+        return coded
     keys = [key(value, table.read.case_sensitive) for value in coded.values]
     spellings: dict[str | None, object] = {}  # the first of each
     for each, value in zip(keys, coded.values, strict=True):

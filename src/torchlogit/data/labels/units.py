@@ -62,9 +62,9 @@ def _numbered(column: Coded, case_sensitive: bool) -> Coded:
     A row with no name is a unit by itself.
     """
     keys = [str(each) if type(each) is int else key(each, case_sensitive) for each in column.values]
-    names = sorted({each for each in keys if each is not None})
-    numbers = {name: number for number, name in enumerate(names)}
-    codes = np.array([-1 if each is None else numbers[each] for each in keys])[column.codes]
+    names = sorted(each for each in dict.fromkeys(keys) if each is not None)
+    numbers: dict[str | None, int] = dict(zip([None, *names], range(-1, len(names)), strict=True))
+    codes = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))[column.codes]
     nameless = np.flatnonzero(codes < 0)
     codes[nameless] = len(names) + np.arange(len(nameless))
     return Coded(names, codes)

@@ -55,6 +55,9 @@ def _correlations(objective: Objective) -> Tensor:
     rows = objective.rows
     total = rows.zeros(rows.width + 1, rows.width + 1)
     for chunk in rows:
+        if (gram := chunk.x.gram(chunk.row_weights())) is not None:
+            total += objective.coordinates.standardised_gram(gram)
+            continue
         roots = chunk.row_weights().sqrt()[:, None]
         for part, x in objective.standardised_blocks(chunk, rows.width):
             total += kernels.gram(x * roots[part])
