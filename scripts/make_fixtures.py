@@ -75,7 +75,7 @@ KINDS = {
         None,
         {"target": "won", "choice": "race", "features": ["size", "colour"], "l1": "auto"},
     ),
-    "prior": (x, y, {"classes": [0, 1, 2, 3], "prior": {0: 0.9}, "bounds": [-0.5, 0.5]}),
+    "prior": (x, y, {"classes": [0, 1, 2, 3], "prior": {0: 0.9}, "max_features": 2}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
 }
 

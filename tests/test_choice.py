@@ -116,7 +116,7 @@ def test_minibatches_and_a_module_keep_sets_whole():
     runner.fit(module, DataLoader(batches * 100, None), DataLoader(batches, None))
     assert slow.weight == approx(best.weight, abs=0.02)
     assert module.to_classifier().weight == approx(best.weight, abs=0.02)
-    expected = module.to_classifier().evaluate(x, y, choice=sets, offset=0)
+    expected = module.to_classifier().evaluate(x, y, choice=sets)
     assert runner.callback_metrics["val_accuracy"].item() == approx(expected["accuracy"])
 
 
@@ -187,3 +187,19 @@ def test_the_commands_and_the_onnx_graph_agree(cli, blank_plots):
     expected = chances(fitted.logits(INFERT)[:, 0], INFERT["stratum"].to_list()).numpy()
     assert scored["p_1"].to_numpy() == approx(expected) == in_graph[:, 1]
     assert scored["prediction"].to_list() == labels.tolist() == fitted.predict(INFERT).tolist()
+
+
+def test_pairs_need_to_be_told_which_label_is_chosen():
+    x, labels, sets = choices(100, 2)[0], ["chosen", "rejected"] * 50, np.arange(100) // 2
+    with pytest.raises(ConfigError, match="as positive"):
+        torchlogit.fit(x, labels, choice=sets)
+    assert torchlogit.fit(x, labels, choice=sets, positive="chosen").positive == "chosen"
+
+
+def test_models_of_other_sets_or_families_are_not_nested():
+    x, y, sets = choices(100, 2)[0], np.arange(100) % 2, np.arange(100) // 2
+    smaller = torchlogit.fit(x[:, :1], y, choice=sets, weight_decay=0)
+    with pytest.raises(DataError, match="sets differ"):
+        torchlogit.lr_test(smaller, torchlogit.fit(x, y, choice=np.roll(sets, 1), weight_decay=0))
+    with pytest.raises(ConfigError, match="one is choice"):
+        torchlogit.lr_test(smaller, torchlogit.fit(x, y, weight_decay=0))

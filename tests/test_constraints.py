@@ -89,10 +89,11 @@ def test_a_bound_stops_separation_only_in_its_own_direction():
 
 
 def test_a_columns_bound_spares_its_mark_of_a_gap_and_a_level_may_have_its_own():
-    bounds = {"age": [1, None], "city=Lima": [None, -1]}
+    bounds = {"age": [1, None], "city=Oslo": [1, None]}
     fitted = torchlogit.fit(mixed_table(), target="bought", bounds=bounds)
     weights = dict(zip(fitted.feature_names, fitted.weight[0].tolist(), strict=True))
-    assert (weights["age"], weights["city=Lima"]) == (1, -1) and fitted.weight[0, 1] != 1
+    assert (weights["age"], weights["city=Oslo"]) == (1, 1) and fitted.weight[0, 1] != 1
+    assert "city=Lima" not in weights  # the reference, or all the levels could move together
 
 
 def test_the_group_lasso_agrees_with_adelie():
@@ -231,9 +232,56 @@ def test_a_class_with_no_rows_is_never_predicted_and_changes_no_other(multiclass
         ({"max_features": 2, "l1": 0.1}, "does not go with l1"),
         ({"max_features": 1, "unpenalized": [0, 1]}, "more columns than max_features"),
         ({"prior": {0: 0.5, 1: 0.2}}, "sum to 0.7"),
+        ({"max_features": 2, "bounds": [0.1, None]}, "bounds must allow that"),
+        ({"max_features": 2, "l1_groups": [0] * 5}, "first group to enter has 5"),
+        ({"classes": [0, 1, 2], "bounds": [0, 1]}, "no row is 2"),
         ({"prior": {7: 0.5}}, "prior names 7"),
     ],
 )
 def test_a_bad_option_is_refused_with_its_cause(options, message):
     with pytest.raises((ConfigError, DataError), match=message):
         torchlogit.fit(*problem(), **options)
+
+
+def test_validation_rows_may_have_any_shares_under_a_prior():
+    x, y = problem(20_000, 2, signal=2)
+    kept = (y == 0) | (np.arange(len(y)) % 10 == 0)
+    options = {"prior": {1: y[kept].mean()}, "threshold": "f1"}
+    sampled, real = (
+        torchlogit.fit(x, y, validation=(x[k], y[k]), **options) for k in (y >= 0, kept)
+    )
+    assert real.threshold == approx(sampled.threshold, abs=0.06)
+    assert real.history[-1]["val_loss"] == approx(sampled.history[-1]["val_loss"], rel=0.03)
+
+
+def test_counts_under_a_prior_are_scored_as_their_trials_are():
+    x, y = graded(200, 2, 4)
+    rows, options = np.arange(200), {"prior": {1: 0.05}, "folds": 2, "weight_decay": 0.01}
+    counted = torchlogit.cross_validate(x, y, trials=3, **options).metrics
+    singly = (np.arange(3) < y[:, None]).ravel()
+    expanded = torchlogit.cross_validate(x.repeat(3, 0), singly, groups=rows.repeat(3), **options)
+    assert counted["log_loss"] == approx(expanded.metrics["log_loss"], rel=0.1)
+
+
+@pytest.mark.parametrize("options", [{"prior": {1: 0.02}}, {"classes": [0, 1, 2]}])
+def test_a_probe_is_scored_as_a_cross_validation_is(options):
+    x, y = map(torch.from_numpy, problem(100, 2))
+    found = torchlogit.probe(torch.nn.Identity(), [(x, y)], weight_decay=0.1, **options).metrics
+    expected = torchlogit.cross_validate(x, y, weight_decay=0.1, **options).metrics
+    assert found["log_loss"] == approx(expected["log_loss"])
+
+
+def test_an_empty_class_has_no_line_and_no_errors_and_suits_the_command_line(cli, blank_plots):
+    x, y = problem(200, 2, 3)
+    options = {"classes": [9, 0, 1, 2], "weight_decay": 0, "cluster": np.arange(200) % 40}
+    torchlogit.fit(x, y, **options).save("model")
+    with pytest.warns(torchlogit.InferenceWarning, match="no row is 9"):
+        table = torchlogit.load("model").summary()
+    assert table["coef"].to_numpy() == approx(
+        torchlogit.fit(x, y, weight_decay=0).summary()["coef"]
+    )
+    unbiased = torchlogit.fit(x, y, classes=range(4), intercept=False)
+    assert unbiased.module.predict_proba(torch.tensor(x)).detach() == approx(
+        unbiased.predict_proba(x)
+    )
+    assert cli("train", "example:infert", "--classes", "[0, 1, 2]", "--out", "run")[0] == 0

@@ -114,7 +114,7 @@ def test_the_order_comes_from_classes_a_column_or_numbers_and_never_from_the_alp
         (np.array(["2.5", "9", "10"])[y], {}),
     ]:
         assert torchlogit.fit(x, labels, **options, **ORDINAL).predict_proba(x) == approx(expected)
-    for labels in (words, pd.Categorical(words)):
+    for labels in (words, pd.Categorical(words), np.array(["500", "1,000", "20,000"])[y]):
         with pytest.raises(DataError, match=r"no order.*classes"):
             torchlogit.fit(x, labels, **ORDINAL)
 
@@ -146,7 +146,7 @@ def test_minibatches_and_a_module_approach_the_optimum():
     x, y = graded(600, 3, 4)
     best = torchlogit.fit(x, y, **ORDINAL)
     slow = torchlogit.fit(
-        x, y, solver="sgd", batch_size=100, max_epochs=15, early_stopping=0, **ORDINAL
+        x, y, solver="sgd", batch_size=100, max_epochs=30, early_stopping=0, **ORDINAL
     )
     module = torchlogit.LogisticModule(3, 4, lr=0.1, metrics=["quadratic_kappa"], **ORDINAL)
     batches = [(torch.tensor(x).float(), torch.tensor(y))]
@@ -171,3 +171,11 @@ def test_a_saved_model_its_module_and_its_onnx_graph_agree():
 def test_what_does_not_apply_is_refused(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         torchlogit.fit(*graded(50, 2, 3), **options, **ORDINAL)
+
+
+def test_a_callers_default_device_is_not_used():
+    x, y = graded(200, 3, 4)
+    with torch.device("meta"):
+        table = torchlogit.fit(x, y, weight_decay=0, **ORDINAL).summary()
+        grouped = torchlogit.fit(x, y, l1=1e-9, l1_groups=[0, 0, 1], **ORDINAL)
+    assert grouped.weight[0].numpy() == approx(table["coef"][:3], rel=1e-5)

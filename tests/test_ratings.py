@@ -90,7 +90,7 @@ def test_an_unbeaten_item_is_named_and_shrunk_by_a_standard_normal_prior():
     ("arguments", "message"),
     [
         ((["a", None], ["b", "a"], [1, 0]), "row 1.*first is missing"),
-        ((["a", "b"], ["b", "a"], [1, 2]), "holds 2"),
+        ((["a", "b"], ["b", "a"], [1, 2]), "holds 1, 2, but an outcome must be"),
         ((["a", "b"], ["b"], [1, 0]), "has 1 value"),
         ((*PLAYED, np.where(FIRST == 3, np.nan, LENGTH)), '"x0" is missing'),
         ((*PLAYED, {"rank": FIRST - SECOND}), '"rank" follows from who played'),
@@ -108,3 +108,21 @@ def test_the_command_reads_a_file(cli):
     flags = ["--first", "a", "--second", "B", "--outcome", "won", "--covariate", "length", "--csv"]
     table = pl.read_csv(io.StringIO(cli("ratings", "games.csv", *flags)[1])).sort("item")
     assert table["rating"].to_numpy() == approx(reference(LENGTH)[0])
+
+
+@pytest.mark.parametrize(
+    ("games", "message"),
+    [
+        ((["z"] * GAMES, *PLAYED[1:]), '"first" follows from who played'),
+        ((*PLAYED[:2], np.ones(GAMES)), "same side won every game"),
+    ],
+)
+def test_an_advantage_that_cannot_be_estimated_is_refused(games, message):
+    with pytest.raises(DataError, match=message):
+        torchlogit.ratings(*games, intercept=True)
+
+
+def test_games_against_oneself_are_left_out():
+    games = [np.append(each, more) for each, more in zip(PLAYED, ("z", "z", 1), strict=True)]
+    with pytest.warns(torchlogit.DataWarning, match="1 game of an item against itself"):
+        assert torchlogit.ratings(*games).equals(torchlogit.ratings(*PLAYED))

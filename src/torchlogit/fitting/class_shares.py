@@ -1,6 +1,6 @@
 """Moving a model to other shares of its classes: a `prior`, or classes that have no rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,22 +14,24 @@ from torchlogit.data.sources.cells import find
 from torchlogit.errors import ConfigError, listing
 from torchlogit.options.keywords import Label
 from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.outcomes import Outcomes
 
 ABSENT_BIAS = -30.0  # of a class with no rows: its probability is under 1e-13, and its loss finite
-_FAR_CUTPOINT = 100.0  # beyond the next, for an empty first or last rank, which no score reaches
+_FAR_CUTPOINT = 1000.0  # beyond the next, for an empty first or last rank, which no score reaches
 _EMPTY_SPACING = 1e-13  # between the cutpoints of an empty rank
 _SUM_ROUNDING = 0.02  # how far from 1 shares may sum, when written to two decimals
 
 
-def prior_ratios(prior: Mapping[Label, float], data: LabelledData) -> np.ndarray:
-    """Return how many times as common each class will be as it is among these rows.
-
-    Classes that `prior` does not name share the rest, in the proportions that they have here.
-    """
-    seen = data.class_totals() / data.total_weight
+def prior_shares(prior: Mapping[Label, float] | None, data: LabelledData) -> list[float]:
+    """Return each class's share. Those that `prior` does not name keep their proportions here."""
+    if not prior:
+        return []
+    seen = shares_in(data)
     shares = np.full(len(seen), np.nan)
     for label, share in prior.items():
         shares[find(label, data.classes, "prior")] = share
+    if absent := [data.classes[at] for at in data.empty if shares[at] > 0]:
+        raise ConfigError(f"prior gives a share to {listing(absent)}, which has no rows.")
     rest, left = np.isnan(shares) & (seen > 0), 1 - np.nansum(shares)
     if left <= 0 if rest.any() else abs(left) > _SUM_ROUNDING:
         raise ConfigError(
@@ -37,30 +39,49 @@ def prior_ratios(prior: Mapping[Label, float], data: LabelledData) -> np.ndarray
             "sum to 1, and each must be above 0."
         )
     shares[rest] = seen[rest] * left / (seen[rest].sum() or 1)
-    return np.divide(shares / np.nansum(shares), seen, np.ones_like(seen), where=seen > 0)
+    return (np.nan_to_num(shares) / np.nansum(shares)).tolist()
 
 
-def prior_shift(family: Family, ratios: np.ndarray) -> Tensor:
-    """Return what the ratios add to each bias (Prentice and Pyke, 1979)."""
-    return replace(family, smoothing=0.0).base_logits(torch.from_numpy(ratios))
+def shares_in(data: LabelledData) -> np.ndarray:
+    return data.class_totals() / data.total_weight
 
 
-def weighted_by(ratios: np.ndarray, targets: Tensor, weights: Tensor | None) -> Tensor:
-    """Return weights that make rows sampled as the training rows were stand for the others."""
-    each = torch.from_numpy(ratios)
-    if not targets.is_floating_point():
-        factors = each[targets.long()]
-    else:
-        factors = targets @ each if targets.ndim == 2 else each[0].lerp(each[1], targets)
-    return factors if weights is None else factors * weights
+def prior_shift(family: Family, shares: list[float], data: LabelledData) -> Tensor:
+    """Return what moves each bias from these rows' shares to others (Prentice and Pyke, 1979)."""
+    if not shares:
+        return torch.zeros(family.outputs, dtype=torch.float64, device="cpu")
+    return family.base_logits(torch.from_numpy(shares / shares_in(data)))
 
 
-def at_prior(scored: Scored, prior: Mapping[Label, float] | None, training: LabelledData) -> Scored:
-    """Weight rows that were set aside from the `training` rows, as the model will meet them."""
-    if not prior:
+def reweighted(
+    shares: Sequence[float], targets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the targets and weights with which some rows have these shares of the classes."""
+    outcomes = Outcomes(targets, weights, len(shares) if len(shares) > 2 else None)
+    amounts = outcomes.class_amounts()
+    totals = amounts.sum(0)
+    amounts = amounts * (totals.new_tensor(shares) * totals.sum() / totals).where(totals > 0, 0)
+    weights = amounts.sum(1)
+    if outcomes.hard:
+        return targets, weights
+    fractions = (amounts / weights[:, None]).nan_to_num(0)
+    return fractions if targets.ndim == 2 else fractions[:, 1], weights
+
+
+def sampled_like(held: LabelledData, training: LabelledData) -> LabelledData:
+    """Weight validation rows to the training rows' shares, which suit a model before its prior."""
+    own = torch.from_numpy(held.mask * (1.0 if held.weights is None else held.weights))
+    targets, weights = reweighted(shares_in(training).tolist(), torch.from_numpy(held.targets), own)
+    return replace(held, targets=targets.numpy(), weights=weights.numpy(), trials=None, survey=True)
+
+
+def at_prior(scored: Scored, shares: list[float]) -> Scored:
+    """Weight rows that were sampled as the training rows were, to be as a model will meet them."""
+    if not shares:
         return scored
-    weights = weighted_by(prior_ratios(prior, training), scored.targets, scored.weights)
-    return replace(scored, weights=weights, sampling=scored.sampling._replace(weighting="survey"))
+    targets, weights = reweighted(shares, scored.targets, scored.weights)
+    sampling = scored.sampling._replace(weighting="survey")
+    return replace(scored, targets=targets, weights=weights, sampling=sampling, prior=shares)
 
 
 def with_absent_classes(weight: Tensor, bias: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:

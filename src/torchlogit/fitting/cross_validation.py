@@ -65,7 +65,7 @@ class CrossValidation:
             # Muted, as a level that one fold lacks is no news.
             with blaming(name), muted(), progress.stage(name, show=show):
                 classifiers.append(fit_labelled(rest, replace(options, folds=inner), held_out=True))
-                parts.append(at_prior(classifiers[-1].scored(held), options.prior, rest))
+                parts.append(at_prior(classifiers[-1].scored(held), classifiers[-1].prior))
             fold_of[held.active] = fold
         return cls(classifiers, parts, fold_of, data)
 
@@ -115,6 +115,7 @@ class CrossValidation:
 
         scored = self.data.subset(self.fold_of >= 0)
         weights = [part.weights for part in self.parts if part.weights is not None]
+        sampling, prior = sampling_of(scored), self.parts[0].prior
         standings = [part.standing for part in self.parts if part.standing is not None]
         return Scored(
             rule,
@@ -124,8 +125,9 @@ class CrossValidation:
             joined(weights) if weights else None,
             joined([part.decisions() for part in self.parts]),
             subgroups_of(scored),
-            sampling_of(scored),
+            sampling._replace(weighting="survey") if prior else sampling,
             Standing(*map(joined, zip(*standings, strict=True))) if standings else None,
+            prior,
         )
 
     def __repr__(self) -> str:

@@ -9,8 +9,8 @@ from torchlogit.core.families import Family
 from torchlogit.data.labels.digests import source_digest
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.spec import DataSpec
-from torchlogit.errors import ConfigError, DataError, listing
-from torchlogit.fitting.class_shares import prior_ratios, widened
+from torchlogit.errors import ConfigError, DataError, DataWarning, count, listing, warn
+from torchlogit.fitting.class_shares import prior_shares, widened
 from torchlogit.fitting.folds import split_validation
 from torchlogit.fitting.preparation import chosen_family, feature_moments
 from torchlogit.options.groups import Options
@@ -30,36 +30,56 @@ def fit_with_empty(
         raise DataError(
             f"{data.name}: no row is {names}, which a nesting or a threshold goal needs."
         )
+    if options.bounds and not family.ordered:
+        raise DataError(f"{data.name}: no row is {names}, so it has no coefficients to bound.")
     if options.init is not None and (options.minibatch or options.patience):
         raise ConfigError(f"No row is {names}, so init can only be used by a fit to the optimum.")
     present = torch.tensor([at not in data.empty for at in range(family.classes)], device="cpu")
-    ratios = prior_ratios(options.prior, data) if options.prior else None
-    rule = thresholds.planned_rule(family, data, options, ratios)
-    rest, validation = data.without_empty(data.empty), options.validation
+    prior = prior_shares(options.prior, data)
+    rule = thresholds.planned_rule(family, data, options, prior)
+    rest = data.without_empty(data.empty)
     if len(rest.classes) == 1:
         model = _certain(rest, options, rule, spec)
     else:
-        if not isinstance(validation, float | None):
-            held = split_validation(data, spec, options)[1]
-            validation = held and held.without_empty(data.empty)
-        plain = {"class_weight": None, "base_class": None, "init": None, "inference": False}
-        model = fit(rest, Options.of(options.values() | plain | {"validation": validation}))
+        plain = replace(options, class_weight=None, base_class=None, init=None, inference=False)
+        model = fit(rest, replace(plain, validation=_validation(data, spec, options)))
     weight, bias = widened(family, present, model.weight, model.bias)
-    prior = torch.zeros_like(present, dtype=torch.float64)
-    prior[present] = prior.new_tensor(model.prior or 0)
     return replace(
         model,
         weight=weight,
         bias=bias,
+        intercept=True,  # as the bias is what rules a class out
         classes=data.classes,
+        empty_classes=list(data.empty),
         rule=rule,
         data_spec=spec,
-        prior=prior.tolist() if model.prior else [],
+        prior=prior,
         path_coefficients=_widened_path(model, family, present),
         base_class=base_class_of(options.base_class, data.classes, family),
+        standard_errors={},
+        covariances={},
+        statistics={},
         caveat=f"No standard errors or p-values: no row is {names}. Leave that out of classes.",
         source_digest=source_digest(data),
     )
+
+
+def _validation(data: LabelledData, spec: DataSpec, options: Options) -> object:
+    """Return `validation` without the rows of the empty classes, which no fit can score better."""
+    held = (
+        None
+        if isinstance(options.validation, float | None)
+        else split_validation(data, spec, options)[1]
+    )
+    if held is None:
+        return options.validation
+    kept = held.without_empty(data.empty)
+    if not kept.size:
+        raise DataError(f"{held.name}: no validation row is of a class that has training rows.")
+    if left_out := held.size - kept.size:
+        rows = count(left_out, "validation row")
+        warn(DataWarning, f"{held.name}: left out {rows} of classes that have no training rows.")
+    return kept
 
 
 def _certain(data: LabelledData, options: Options, rule: Rule, spec: DataSpec) -> Classifier:

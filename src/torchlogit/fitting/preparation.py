@@ -105,7 +105,7 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
 
 def feature_moments(data: LabelledData, encoder: Encoder, problem: Problem | None) -> Moments:
     """Return those of every feature, on the CPU. A problem knows them if it has the plain rows."""
-    if problem is None or problem.family.in_sets or problem.occupied.is_chosen:
+    if problem is None or problem.family.in_sets or problem.occupied.is_selection:
         rows = rows_of(replace(data, units=Units(), resident=None), encoder, CPU)
         moments = measure(rows)
         if not (moments.mean + moments.deviation).isfinite().all():

@@ -1,6 +1,5 @@
 """`ratings`: the model of Bradley and Terry (1952), as a binary fit on sparse rows."""
 
-import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import fields
 from statistics import NormalDist
@@ -8,6 +7,7 @@ from typing import Literal, Unpack, overload
 
 import numpy as np
 import polars as pl
+import torch
 from scipy import sparse, special
 
 from torchlogit import limits
@@ -20,7 +20,6 @@ from torchlogit.errors import (
     InferenceWarning,
     SeparationError,
     listing,
-    quote,
     warn,
 )
 from torchlogit.fitting.single import fit_labelled
@@ -29,13 +28,15 @@ from torchlogit.options.keywords import FitKeywords, Vector
 from torchlogit.results.classifier.analysis import Analysis
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
+from torchlogit.results.metrics.inputs import chosen
 from torchlogit.runtime.devices import own_modes
 
+_ROUNDING, _REDUNDANT = 1e-12, 1e-8  # shares of a column's variance that others leave unexplained
 #: The keywords of `fit` that are about classes, decisions or columns, which games do not have.
 _NOT_FOR_GAMES = (
     *("target", "positive", "classes", "soft", "trials", "choice", "multiclass", "base_class"),
     *("prior", "threshold", "class_weight", "unpenalized", "bounds", "l1_groups", "max_features"),
-    *("init", "config"),
+    *("init", "config", "inference"),
 )
 
 
@@ -106,7 +107,7 @@ def _options(keywords: Mapping[str, object]) -> Options:
 def _rate(games: Games, options: Options) -> tuple[pl.DataFrame, pl.DataFrame]:
     items = len(games.items)
     if items < 2:
-        raise DataError("Ratings need games between at least two items.")
+        raise DataError("Ratings need games between two different items.")
     are_counts = "sample_weight" not in games.beside or options.survey is False
     splits = options.searches or options.validation is not None or options.needs_trainer
     if are_counts and games.beside.keys() <= {"sample_weight"} and not (games.names or splits):
@@ -121,9 +122,7 @@ def _rate(games: Games, options: Options) -> tuple[pl.DataFrame, pl.DataFrame]:
     rated, effects = table.fill_nan(None)[:items], table.fill_nan(None)[items:]
     rated = rated.rename({"coef": "rating"}).with_columns(games=played)
     rated.insert_column(0, pl.Series("item", games.items, strict=False))
-    effects.insert_column(
-        0, pl.Series("term", [*games.names, *["first"] * model.intercept], pl.String)
-    )
+    effects.insert_column(0, pl.Series("term", _effect_names(games, model.intercept), pl.String))
     return rated.sort("rating", descending=True, maintain_order=True), effects
 
 
@@ -131,6 +130,7 @@ def _fitted(games: Games, options: Options, *, are_counts: bool, independent: bo
     """With no penalty, the first item has no column, and the others are measured against it."""
     x, items, decay = games.matrix(), len(games.items), _weight_decay(games, options)
     free = decay == 0 and not options.l1
+    _require_estimable(games, free=free, intercept=options.intercept)
     changes: dict[str, object] = dict.fromkeys(each.name for each in fields(DataOptions))
     changes |= games.beside | {"classes": [0, 1], "weight_decay": decay}
     changes["inference"] = free and not (independent or options.needs_trainer)
@@ -139,20 +139,39 @@ def _fitted(games: Games, options: Options, *, are_counts: bool, independent: bo
     if games.names and not free:  # which have units of their own, so only the ratings are shrunk
         changes["unpenalized"] = range(items, x.shape[1])
     options = Options.of(options.values() | changes)
-    names = [*games.items, *games.names][int(free) :]
     try:
-        model = fit_labelled(
+        return fit_labelled(
             load_training(x[:, 1:] if free else x, games.outcomes, options), options
         )
-    except SeparationError as error:
-        named = re.sub(r'"x(\d+)"', lambda column: quote(names[int(column[1])]), str(error))
-        raise SeparationError(named) from None
-    weights = model.weight[0, len(names) - len(games.names) :]
-    if held := [name for name, weight in zip(games.names, weights, strict=True) if weight == 0]:
+    except SeparationError:
+        raise SeparationError(
+            f"{listing(_effect_names(games, options.intercept))} can predict some games perfectly, "
+            "so there is no finite estimate. Leave out any that gives the outcome away."
+        ) from None
+
+
+def _effect_names(games: Games, intercept: bool) -> list[str]:
+    return [*games.names, *["first"] * intercept]
+
+
+def _require_estimable(games: Games, *, free: bool, intercept: bool) -> None:
+    """Refuse an effect that the games cannot tell from the ratings, or from another effect."""
+    if intercept and not (games.outcomes.any() and (games.outcomes < 1).any()):
+        raise DataError("The same side won every game, so coming first has no finite advantage.")
+    names, items = _effect_names(games, intercept), len(games.items)
+    if not names or _is_too_large(games):
+        return
+    hessian = _hessian(games, np.zeros(items + len(names)), decay=float(not free))
+    sizes = hessian.diagonal().copy()
+    hessian[range(len(sizes)), range(len(sizes))] += _ROUNDING * sizes + (sizes == 0)
+    left = np.linalg.cholesky(hessian).diagonal()[items:] ** 2  # after the columns before each
+    if lost := chosen(
+        names, torch.from_numpy((left < _REDUNDANT * sizes[items:]) | (sizes[items:] == 0))
+    ):
         raise DataError(
-            f"{listing(held)} follows from who played, or from other covariates. Leave it out."
+            f"{listing(lost)} follows from who played, or from another covariate, so it cannot be "
+            "told from the ratings. Leave it out."
         )
-    return model
 
 
 def _weight_decay(games: Games, options: Options) -> float | str | list[float] | None:
@@ -199,11 +218,12 @@ def _reach(games: Games, model: Classifier, options: Options, *, independent: bo
     """Return how far each of `_coefficients`' intervals reaches, once the ratings are centred."""
     items, size = len(games.items), len(_coefficients(games, model))
     is_smooth_optimum = not (options.l1 or options.minibatch or options.patience)
+    is_smooth_optimum = is_smooth_optimum and options.validation is None  # and is of every game
     if model.covariances:  # which has any intercept first, and lacks the reference item
         covariance = np.roll(model.covariance.numpy(), -int(model.intercept), (0, 1))
         covariance, reach = np.pad(covariance, (1, 0)), Analysis.of(model, None).reach
     elif independent and is_smooth_optimum and not _is_too_large(games):
-        covariance = np.linalg.inv(_hessian(games, model))
+        covariance = np.linalg.inv(_hessian(games, _coefficients(games, model), model.weight_decay))
         reach = NormalDist().inv_cdf((1 + USUAL_LEVEL) / 2)
     else:
         cause = "There are too many items." if _is_too_large(games) else model.caveat
@@ -214,16 +234,16 @@ def _reach(games: Games, model: Classifier, options: Options, *, independent: bo
     return reach * np.sqrt(variances.clip(min=0))
 
 
-def _hessian(games: Games, model: Classifier) -> np.ndarray:
+def _hessian(games: Games, coefficients: np.ndarray, decay: float) -> np.ndarray:
     """Return that of the summed and penalised loss, by a sparse product: a game has few entries."""
     x, items = games.matrix(), len(games.items)
-    if model.intercept:
+    if len(coefficients) > x.shape[1]:  # the last is an intercept
         x = sparse.hstack([x, np.ones((x.shape[0], 1))], "csr")
-    logits = x @ _coefficients(games, model) + games.beside.get("offset", 0)
+    logits = x @ coefficients + games.beside.get("offset", 0)
     weights = games.beside.get("sample_weight", np.ones(len(logits)))
     curvature = weights * special.expit(logits) * special.expit(-logits)
     hessian = (x.T @ (x * curvature[:, None])).toarray()
-    hessian[range(items), range(items)] += model.weight_decay * weights.sum()
+    hessian[range(items), range(items)] += decay * weights.sum()
     # A rise of every rating changes no game, so it gets a curvature that centring takes out again.
     hessian[:items, :items] += hessian[:items, :items].trace() / items**2
     return hessian

@@ -59,6 +59,9 @@ def first_to_enter(problem: Problem, most: int, *, by_group: bool) -> Tensor:
     for column in late.argsort(descending=True, stable=True)[: int(late.count_nonzero())]:
         if size(now := entered | (groups == groups[column])) <= most:  # of a tie, the largest
             entered = now
+    if late.any() and not entered.any():
+        first = size(groups == groups[late.argmax()])
+        raise ConfigError(f"The first group to enter has {first:,} columns, over max_features.")
     return entered
 
 

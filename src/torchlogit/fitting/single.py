@@ -19,12 +19,14 @@ from torchlogit.data.labels.vectors import UNIT_ROLES
 from torchlogit.errors import (
     ConfigError,
     ConvergenceWarning,
+    InferenceWarning,
     OptionWarning,
     TorchlogitError,
+    listing,
     muted,
     warn,
 )
-from torchlogit.fitting.class_shares import prior_ratios, prior_shift, weighted_by
+from torchlogit.fitting.class_shares import prior_shares, prior_shift, reweighted, sampled_like
 from torchlogit.fitting.empty_classes import fit_with_empty
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold, split_validation
 from torchlogit.fitting.preparation import chosen_family, feature_moments, prepare
@@ -38,9 +40,10 @@ from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.results.classifier import thresholds
-from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.classifier import SETTINGS, Classifier
 from torchlogit.results.classifier.contrasts import base_class_of
 from torchlogit.results.classifier.scoring import Scores, score
+from torchlogit.results.metrics.inputs import chosen
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import CPU, computing, own_modes
 
@@ -127,12 +130,15 @@ def _fit_on(
         data = resident_on(data, device)
     data, held = split_validation(data, data_spec, options)
     data = data.rescaled(firth=options.firth) if held else data
-    ratios = prior_ratios(options.prior, data) if options.prior else None
-    rule = thresholds.planned_rule(family, data, options, ratios)
+    prior = prior_shares(options.prior, data)
+    shift, rule = (
+        prior_shift(family, prior, data),
+        thresholds.planned_rule(family, data, options, prior),
+    )
     prepared, unpenalised = _with_estimable_columns(prepare(data, family, options, device), options)
     init = None if options.init is None else start_from(options.init, prepared, data.classes)
 
-    own = Fold.of(prepared, data, held) if held else None
+    own = Fold.of(prepared, data, sampled_like(held, data) if prior else held) if held else None
     folds = cache(partial(make_folds, data, family, options, device))
     choice = choose_penalty(data, prepared, own, folds, options)
 
@@ -145,6 +151,8 @@ def _fit_on(
     elif unpenalised and not (options.label_smoothing or options.firth):
         unpenalised.check_separation(trained.optimum)
     moments = feature_moments(data, prepared.encoder, prepared.problem)
+    if family.in_sets and not unpenalised:  # which has named them already
+        _report_constant_in_sets(prepared, moments.deviation)
     uncertainty = uncertainty_of(prepared, trained.optimum, moments.mean, data, options)
 
     if thresholds.is_goal(options.threshold):
@@ -152,9 +160,10 @@ def _fit_on(
             scores = score(prepared.encoder, trained.weight, trained.bias, held)
         else:
             scores = out_of_fold(folds(), choice.strengths, options, choice.by_label)
-        if ratios is not None:
-            weights = weighted_by(ratios, scores.targets, scores.weights)
-            scores = Scores(scores.logits + prior_shift(family, ratios), scores.targets, weights)
+        if prior:
+            scores = Scores(
+                scores.logits + shift, *reweighted(prior, scores.targets, scores.weights)
+            )
         rule = thresholds.chosen_rule(family, options.threshold, data.classes, *scores)
 
     was_split = held_out or (held is not None and held.source is data.source)
@@ -168,7 +177,7 @@ def _fit_on(
     problem = prepared.problem
     classifier = Classifier(
         weight=trained.weight,
-        bias=trained.bias if ratios is None else trained.bias + prior_shift(family, ratios),
+        bias=trained.bias + shift,
         classes=data.classes,
         rule=rule,
         encoder=prepared.encoder,
@@ -181,7 +190,8 @@ def _fit_on(
         best_epoch=trained.best_epoch,
         path=choice.path,
         path_coefficients=choice.coefficients,
-        prior=[] if ratios is None else (ratios * data.class_totals() / data.total_weight).tolist(),
+        prior=prior,
+        settings={name: getattr(options, name) for name in SETTINGS},
         label_penalties=choice.label_penalties,
         standard_errors=uncertainty.errors,
         statistics=uncertainty.statistics,
@@ -217,6 +227,15 @@ def _with_estimable_columns(
     if options.unpenalized:
         problem = with_exempt_checked(problem, prepared.encoder.names)
     return replace(prepared, problem=problem), None
+
+
+def _report_constant_in_sets(prepared: Prepared, deviations: torch.Tensor) -> None:
+    problem = prepared.problem
+    if problem.occupied.is_selection:
+        return
+    alike = problem.occupied.spread(problem.moments.uncentred_gain).cpu() == 0
+    if names := chosen(prepared.encoder.names, alike & (deviations > 0)):
+        warn(InferenceWarning, f"{listing(names)}: constant within every set, so of no effect.")
 
 
 def _report_idle_options(

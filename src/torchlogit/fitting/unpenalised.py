@@ -39,7 +39,7 @@ class Unpenalised:
             self.standardised.objective(), self.sample, self.names
         )
         aliases = _aliases(coordinates, combinations)
-        if aliases is not None and not problem.occupied.is_chosen:
+        if aliases is not None and not problem.occupied.is_selection:
             self.aliases = with_bias(aliases[:, : problem.features], bias_part(aliases))
         if len(columns):
             self.problem = self.problem.holding(columns)

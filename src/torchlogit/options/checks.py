@@ -300,6 +300,20 @@ def bounds(value: object) -> list[float | None] | dict[str, list[float | None]]:
     return limits_of(value)
 
 
+def shares(value: Any) -> dict[Any, float]:
+    try:
+        return mapping(number(0, 1, strict=True))(dict(value.items()))
+    except (AttributeError, ValueError):
+        raise ValueError("{label: share}, with each share strictly between 0 and 1") from None
+
+
+def column_groups(value: object) -> Any:
+    try:
+        return either(choice("terms"), several(label))(value)
+    except ValueError:
+        raise ValueError('"terms", or a flat list with the group of each column') from None
+
+
 def threshold(value: Any) -> Any:
     if isinstance(value, Mapping):
         return goal(value)

@@ -28,7 +28,11 @@ _CLASHES = (
     ("firth", ("choice", "bounds", "max_features"), "use a weight_decay instead"),
     ("ordinal", ("intercept=False",), "the cutpoints are its intercepts"),
     ("prior", ("intercept=False",), "it works by moving the intercept"),
-    ("prior", ("multiclass",), "only a sigmoid or softmax keeps its weights under other shares"),
+    (
+        "prior",
+        ("ordinal", "multiclass"),
+        "only a sigmoid or softmax keeps its weights under other shares",
+    ),
     ("max_features", ("l1",), "the columns that the lasso picks are fitted without it"),
     ("bounds", ("l1_groups",), "a group's norm has no simple form within bounds"),
 )
@@ -176,7 +180,7 @@ class ModelOptions(Settings):
     )
     l1_groups: str | list[Label] | None = option(
         None,
-        c.either(c.choice("terms"), c.several(c.label)),
+        c.column_groups,
         "terms, or a group for each column of a matrix: l1 then drops whole groups",
     )
     max_features: int | None = option(
@@ -187,7 +191,7 @@ class ModelOptions(Settings):
     )
     prior: dict[Label, float] | None = option(
         None,
-        c.mapping(c.number(0, 1, strict=True)),
+        c.shares,
         "{label: share} among the rows that the model will meet",
     )
     unpenalized: list[str] | None = option(None, c.names, "columns that no penalty touches")

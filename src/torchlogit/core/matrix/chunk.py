@@ -29,9 +29,7 @@ class Chunk:
     weights: Tensor | None  # None is all ones; a boolean mask leaves rows out without a copy
     ids: range | Tensor  # each row's place in the data set
     offset: Tensor | None = None  # added to the logit of a binary model
-    in_sets: bool = (
-        False  # whether the rows are rivals, with their set's id: see families/choice.py
-    )
+    in_sets: bool = False  # whether the rows are a choice's rivals, each with its set's id
 
     def __len__(self) -> int:
         return len(self.targets)

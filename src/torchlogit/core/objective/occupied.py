@@ -17,7 +17,7 @@ class Occupied:
 
     width: int
     index: Tensor | None = None
-    is_chosen: bool = False  # whether some that have values were left out too
+    is_selection: bool = False  # whether some that have values were left out too
 
     @classmethod
     def of(cls, rows: Rows) -> "Occupied":
@@ -39,7 +39,9 @@ class Occupied:
 
     def only(self, columns: Tensor) -> "Occupied":
         """Return those among these columns that an increasing index picks."""
-        return Occupied(self.width, columns if self.index is None else self.index[columns], True)
+        return Occupied(
+            self.width, columns if self.index is None else self.index[columns], is_selection=True
+        )
 
     def names(self, every: list[str]) -> list[str]:
         return every if self.index is None else [every[at] for at in self.index.tolist()]

@@ -65,7 +65,7 @@ def _solve(
     """Move theta by sweeps over the groups. Where they crawl, take Newton steps on those in use."""
     from torchlogit.core.solvers.sweeps import over_groups
 
-    first = torch.tensor(theta), torch.tensor(gradient)
+    first = torch.from_numpy(np.stack([theta, gradient]))[:, None]
     pulls, curvatures = np.empty((2, len(theta)))
     sweep = partial(over_groups, hessian, starts, theta, gradient, pulls, curvatures)
     if sweep(share**2, free_sweeps(hessian.size)):
@@ -74,7 +74,7 @@ def _solve(
     groups = torch.from_numpy(np.repeat(np.arange(len(starts) - 1), np.diff(starts)))
     penalty = GroupLasso(torch.zeros_like(values[0]), (groups > 0).double(), groups)
     scale = matrix.diagonal().rsqrt()
-    goal = share * (penalty.violation(first[0][None], first[1][None]) * scale).norm()
+    goal = share * (penalty.violation(*first) * scale).norm()
     for _ in range(ROUNDS):
         _newton_step(matrix, penalty, values, slope)
         if (penalty.violation(values, slope) * scale).norm() <= goal:

@@ -20,6 +20,8 @@ def bounds_of(encoder: Encoder, options: ModelOptions) -> Tensor | None:
             limits[encoder.named(name, "bounds")] = np.array(ends, float)
     else:
         limits[:] = np.array(options.bounds, float)
+    if options.max_features and (limits * [1, -1] > 0).any():
+        raise ConfigError("max_features leaves coefficients at zero, so bounds must allow that.")
     return torch.from_numpy(np.where(np.isnan(limits), [-np.inf, np.inf], limits).T.copy())
 
 

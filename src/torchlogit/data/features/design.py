@@ -132,6 +132,8 @@ class Design:
                 spanned.add(parts, whole=whole or term.reference_level() is None)
                 if isinstance(term, Category | Bins) and not whole:
                     term = replace(term, reference=term.baseline)
+            elif isinstance(term, Category | Bins) and _is_bounded(term, self.options):
+                term = replace(term, reference=term.baseline)
             terms.append(term)
         check_exempt(terms, self.options)
         return terms
@@ -172,6 +174,16 @@ def _is_free(product: Product, options: Options) -> bool:
     """Of any penalty."""
     columns = [factor.column for factor in product]
     return options.unpenalised or is_exempt(_name(product), columns, options)
+
+
+def _is_bounded(term: Term, options: Options) -> bool:
+    """With a weight for every level, the others could all move to undo a bound on one."""
+    if not (options.bounds and options.spans_constant):
+        return False
+    if not isinstance(options.bounds, dict):
+        return True
+    own = {*map(term_key, [term.name, *term.columns, *term.features])}
+    return not own.isdisjoint(map(term_key, options.bounds))
 
 
 def _is_scaled(product: Product, options: Options) -> bool:

@@ -30,6 +30,7 @@ from torchlogit.data.sources.table import Block, Table, chunks_of
 from torchlogit.errors import (
     ConfigError,
     DataError,
+    OptionWarning,
     UnseenValueWarning,
     count,
     quote,
@@ -141,10 +142,16 @@ class TableEncoder:
             if wanted == term_key(term.name) or [wanted] == [*map(term_key, term.columns)]:
                 places += range(span.start, span.stop - getattr(term, "indicator", False))
         places = places or [at for at, each in enumerate(self.names) if term_key(each) == wanted]
-        if not places:
+        is_level = term_key(name.partition("=")[0]) in map(term_key, self.term_names())
+        if not places and is_level:  # which one fold of a search may well lack
+            warn(
+                OptionWarning,
+                f"{option} had no effect on {quote(name)}, which is the reference or has no rows.",
+            )
+        elif not places:
             hint = suggest(name, dict.fromkeys([*self.term_names(), *self.names]))
             raise ConfigError(f"{option} names {quote(name)}, which the model lacks. {hint}")
-        return np.array(places)
+        return np.array(places, np.int64)
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.terms]

@@ -18,7 +18,7 @@ def check_sets(data: LabelledData) -> None:
     if data.multilabel or data.soft or len(data.classes) != 2:
         raise DataError(
             f"{data.name}: with choice, one label must mark each set's chosen row and another the "
-            "rest. Probabilities, counts and further classes have no such meaning."
+            "rest. So there must be a row for each alternative, and no probabilities or counts."
         )
     chosen, label = _chosen_in_each(data), quote(data.classes[1])
     if (faulty := chosen != 1).any():

@@ -13,13 +13,15 @@ _DIGESTED_LABELS, _DIGESTED_ROWS = 2**14, 8  # enough to tell files apart, and n
 
 
 def labels_digest(data: LabelledData) -> str:
-    """Of the active rows' targets, weights and offsets, in order."""
+    """Of the active rows' targets, weights, offsets and sets, in order."""
     rows = data.index
     digest = hashlib.sha256(np.ascontiguousarray(data.targets[rows], np.float64).data)
     if data.weights is not None and (data.weights[rows] != 1).any():
         digest.update(np.ascontiguousarray(data.weights[rows], np.float64).data)
     if data.offsets is not None and data.offsets[rows].any():
         digest.update(np.ascontiguousarray(data.offsets[rows], np.float64).data)
+    if data.units.sets is not None:
+        digest.update(np.ascontiguousarray(data.units.sets.codes[rows], np.int64).data)
     return digest.hexdigest()
 
 

@@ -12,14 +12,14 @@ from torchlogit.core.matrix.sparse import Sparse
 from torchlogit.data.features.conversion import as_array
 from torchlogit.data.labels import targets
 from torchlogit.data.labels.coded import Coded
-from torchlogit.data.labels.label_columns import LabelRules
+from torchlogit.data.labels.label_columns import LabelColumn, LabelRules
 from torchlogit.data.labels.reading import read_columns
 from torchlogit.data.labels.roles import read_roles
 from torchlogit.data.sources.arrays import Array, as_array_source
 from torchlogit.data.sources.cells import distinct_integers, key
 from torchlogit.data.sources.opening import is_frame, open_source
 from torchlogit.data.sources.table import Table
-from torchlogit.errors import DataError, count, quote
+from torchlogit.errors import DataError, DataWarning, count, listing, quote, warn
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import Label
 from torchlogit.runtime.ranks import ONE_PROCESS
@@ -47,15 +47,23 @@ class Games:
         if not isinstance(table, Table) or len(columns.labels) > 1:
             raise DataError(f"{table.name} must be a table of games, each with one outcome.")
         ((name, labels),) = columns.labels.items()
-        outcomes = targets.yes_shares(labels, columns.where(name))
+        outcomes = _outcomes(labels, columns.where(name))
         named = dict(zip(("first", "second"), table.find(players, "an item"), strict=True))
         sides = [*read_roles(table, [], named, LabelRules())[1].values()]
         for role, side in zip(named, sides, strict=True):
             if isinstance(side, Coded) and (missing := side.missing()) is not None:
                 replace(columns.rows, columns=named).refuse(role, missing, active, "is missing")
         columns.rows.units(active, options, training=True)  # which refuses a missing group
+        items, (first, second) = _items(sides, options.read.case_sensitive)
+        alone = (first == second) & (True if active is None else active)
+        if alone.any():
+            games = count(int(alone.sum()), "game")
+            warn(DataWarning, f"{table.name}: left out {games} of an item against itself.")
+            active = ~alone if active is None else active & ~alone
         kept = slice(None) if active is None else active
-        items, (first, second) = _items(sides, kept, options.read.case_sensitive)
+        if active is not None:
+            playing, places = np.unique([first[kept], second[kept]], return_inverse=True)
+            items, (first, second) = [items[at] for at in playing], places.reshape(2, -1)
         covariates, names = _covariates(table, x, options)
         beside = {
             role: (values.codes if isinstance(values, Coded) else values)[kept]
@@ -119,22 +127,32 @@ class Games:
         return [self.items[at] for at in np.flatnonzero(groups != np.bincount(groups).argmax())]
 
 
+def _outcomes(labels: LabelColumn, where: str) -> np.ndarray:
+    try:
+        return targets.yes_shares(labels, where)
+    except DataError:
+        found = listing(labels.values, 5) if isinstance(labels, Coded) else "other numbers"
+        raise DataError(
+            f"{where} holds {found}, but an outcome must be 1 if the first item won, 0 if it lost, "
+            "or 0.5 for a tie."
+        ) from None
+
+
 def _items(
-    sides: Sequence[Coded | np.ndarray], kept: slice | np.ndarray, case_sensitive: bool
+    sides: Sequence[Coded | np.ndarray], case_sensitive: bool
 ) -> tuple[list[Label], list[np.ndarray]]:
-    """Return the items that play, in the order of their names, and each side's index into them."""
-    both = Coded.joined(Coded(s.values, s.codes[kept]) for s in sides if isinstance(s, Coded))
+    """Return the items in the order of their names, and each side's index into them."""
+    both = Coded.joined(side for side in sides if isinstance(side, Coded))
     keys = [key(value, case_sensitive) or "" for value in both.values]
-    playing = zip(keys, both.values, both.counts(), strict=True)
-    spellings = dict(reversed([(each, value) for each, value, games in playing if games]))
+    spellings = dict(zip(reversed(keys), reversed(both.values), strict=True))
     places = {each: at for at, each in enumerate(sorted(spellings))}
-    codes = np.array([places.get(each, 0) for each in keys])[both.codes]
+    codes = np.array([places[each] for each in keys])[both.codes]
     return [spellings[each] for each in places], np.split(codes, 2)
 
 
 def _covariates(table: Table, x: object, options: Options) -> tuple[sparse.csr_array, list[str]]:
     names: list[str] = []
-    if x is None:
+    if x is None or (isinstance(x, list) and not x):
         return sparse.csr_array((table.rows, 0)), names
     if isinstance(x, list) and all(isinstance(each, str) for each in x):
         names = table.find(x, "a covariate")

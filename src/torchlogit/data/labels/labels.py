@@ -1,5 +1,7 @@
 """From the user's labels to class indices."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +25,7 @@ from torchlogit.options.keywords import Label
 
 _MOST_FRACTIONS = 20  # grades such as 2.5 can be classes, but not more of them than this
 _FEW_CLASSES = 30  # among so few, classes of one row can be real
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # or three decimals
 _ANSWERS = ANSWERS | {"-1": False}  # as labels for a support vector machine are written
 
 
@@ -85,13 +88,13 @@ def ranked(classes: list[Label], where: str) -> list[Label]:
     """Return labels in their own order, which only numbers and a yes or no have."""
     if natural_positive(classes) is not None:
         return classes
-    try:
-        return sorted(classes, key=lambda label: float(str(label).replace(",", ".")))
-    except ValueError:
+    unclear = (isinstance(label, str) and _THOUSANDS.fullmatch(label) for label in classes)
+    if any(unclear) or any(math.isnan(_number(label)) for label in classes):
         raise DataError(
-            f"{where} holds text with no order: {listing(classes)}. For an ordinal model, list the "
-            "labels from the lowest to the highest in classes."
-        ) from None
+            f"{where} holds text with no order that is certain: {listing(classes)}. For an ordinal "
+            "model, list the labels from the lowest to the highest in classes."
+        )
+    return sorted(classes, key=_number)
 
 
 def typed_like(label: Label, other: Label) -> Label:
@@ -138,9 +141,8 @@ def outcomes(column: Coded, where: str) -> np.ndarray:
     keys = {value: key(value) for value in column.values if value is not None}
     if odd := [value for value, each in keys.items() if each not in _ANSWERS]:
         raise DataError(
-            f"{where} holds {listing(odd, 3)}, but an outcome, or each of several label columns, "
-            "must be 0 or 1, true or false, yes or no, or a probability. Apply a softmax to "
-            "logits first."
+            f"{where} holds {listing(odd, 3)}, but each of several label columns must be 0 or 1, "
+            "true or false, yes or no, or a probability. Apply a softmax to logits first."
         )
     if {"0", "-1"} <= set(keys.values()):
         raise DataError(
@@ -175,7 +177,12 @@ def _refuse_continuous(counts: dict[Label, float], where: str, table: bool) -> N
 
 
 def is_fraction(label: object) -> bool:
+    return _number(label) % 1 > 0
+
+
+def _number(label: object) -> float:
+    """Return NaN for a label that is none."""
     try:
-        return float(str(label).replace(",", ".")) % 1 != 0
+        return float(str(label).replace(",", "."))
     except ValueError:
-        return False
+        return math.nan

@@ -47,21 +47,28 @@ def load_training(
         stray_labels.check(columns, active)
     classes = targets.find_classes(columns, active, options)
     labelled = _labelled(columns, classes, active, options, training=True)
-    # Every Enum has an order, and one of yes and then no does not mean that no is positive.
-    two = len(labelled.classes) == 2
-    ordered = bool(columns.order) and not (two and natural_positive(labelled.classes) == 0)
-    declared = options.positive is not None or bool(options.classes) or ordered
-    empty: list[int] = []
-    if not (labelled.soft or labelled.multilabel) or (two and not options.intercept):
-        totals = labelled.class_totals()
-        empty = [] if labelled.multilabel else np.flatnonzero(totals == 0).tolist()
-    labelled = replace(labelled, order_declared=declared, empty=tuple(empty))
+    labelled = _with_class_facts(labelled, columns, options)
     if isinstance(columns.source, Array):
         _refuse_column_options(columns.source, options)
         if y is not None and options.target is not None:
             warn(OptionWarning, "target had no effect, as the labels of a matrix were given as y.")
         return labelled
     return _with_fields(labelled, columns.source, columns.taken, options)
+
+
+def _with_class_facts(data: LabelledData, columns: Columns, options: Options) -> LabelledData:
+    """Note whether the user chose the order of the classes, and which have no rows."""
+    two, natural = len(data.classes) == 2, natural_positive(data.classes)
+    # Every Enum has an order, and one of yes and then no does not mean that no is positive.
+    ordered = bool(columns.order) and not (two and natural == 0)
+    declared = options.positive is not None or bool(options.classes) or ordered
+    if data.units.sets is not None and not declared and natural != 1:  # pairs suit either label
+        raise ConfigError(
+            f"With choice, name the label of the chosen rows as positive: {listing(data.classes)}."
+        )
+    may_lack = not data.multilabel and (not data.soft or (two and not options.intercept))
+    empty = np.flatnonzero(data.class_totals() == 0).tolist() if may_lack else []
+    return replace(data, order_declared=declared, empty=tuple(empty))
 
 
 def load_scoring(

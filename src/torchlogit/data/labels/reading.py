@@ -143,7 +143,7 @@ def read_columns(
         relabel=options.relabel,
         counts="trials" in given,
         multilabel=multilabel,
-        ranked=getattr(options, "multiclass", None) == "ordinal",
+        ranked=getattr(options, "multiclass", None) == "ordinal" and not options.soft,
         case_sensitive=options.read.case_sensitive,
         idle=set() if classes else set(options.relabel or ()),  # new rows need not have them all
     )

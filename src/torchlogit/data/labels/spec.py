@@ -137,7 +137,7 @@ class DataSpec:
             )
             raise DataError(
                 f"The model chooses among the rows of a set, so {source} needs {column}choice "
-                "with a value for each row. For scores alone, use logits."
+                "with a value for each row. Scores alone are Classifier.logits in Python."
             )
 
     def weights(self, source: "Array | Table", given: object) -> np.ndarray | None:

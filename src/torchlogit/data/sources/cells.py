@@ -18,9 +18,9 @@ MISSING_NUMBER = MISSING | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."
 #: What a spreadsheet shows in place of a result that it could not work out, as keys.
 SHEET_ERRORS = frozenset({"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!", "#spill!"})
 #: The usual ways of writing each answer of a flag, as keys.
-_COUNTED_RANGE = 2**16  # of integers: a table of counts this long costs less than any sort
 ANSWERS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
+_COUNTED_RANGE = 2**16  # of integers: a table of counts this long costs less than any sort
 # At most 18 digits, which int64 holds. ",000" is left out, because it may mark thousands.
 _WHOLE = re.compile(r"\+?(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2}|\.0+)?")
 _THREE_DECIMALS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")

@@ -158,7 +158,8 @@ class LogisticModule(LightningModule):
             return None
         logits, (_, y, weight, offset) = self._scored(batch)
         if offset is not None and not self.has_offset:
-            self.has_offset = True
+            is_padding = self.family.in_sets and not offset.nan_to_num(neginf=0).any()
+            self.has_offset = not is_padding
         loss = self.method.mean_loss(self.family.loss(logits, y), weight)
         if self.weight_decay or self.l1:
             penalised = self.method.penalised(self.model.linear.weight)

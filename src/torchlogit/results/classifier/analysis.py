@@ -82,7 +82,7 @@ class Analysis:
             places += range(width, len(names))
         elif model.intercept:
             names, places = ["Intercept", *names], [width, *places]
-        order = torch.tensor(places)
+        order = torch.tensor(places, device="cpu")
         return names, order, 1 - 2 * ((order >= width) & model.family.ordered)
 
     def summary(self) -> pl.DataFrame:
@@ -93,22 +93,20 @@ class Analysis:
         shown = contrasts(model.encoder, model.weight, model.bias, intercept=constant)
         coefficients = torch.cat([shown.weight, shown.bias.view(len(shown.weight), -1)], 1)
         se = model.standard_errors.get(self.errors)
-        outputs = None if model.family.exclusive and len(model.weight) == 1 else model.output_names
+        outputs = [model.output_names[at] for at in self._outputs]
         if model.family.relative:
             if se is not None and self._base:
                 variances = self.estimates.covariance(self._base).diagonal().view(se.shape)
                 se = variances.sqrt().masked_fill(se[1].isnan(), torch.nan)
-            coefficients = coefficients[self._outputs] - coefficients[self._base]
-            outputs = [model.classes[at] for at in self._outputs]
-            se = None if se is None else se[self._outputs]
+            coefficients = coefficients - coefficients[self._base]
         terms, places, signs = self._lines()
         references = [*shown.references, *[None] * len(model.classes)]
         return coefficient_table(
             terms,
             [references[at] for at in places.tolist()],
-            outputs,
-            coefficients[:, places] * signs,
-            None if se is None else se[:, places],
+            None if model.family.exclusive and len(model.weight) == 1 else outputs,
+            coefficients[self._outputs][:, places] * signs,
+            None if se is None else se[self._outputs][:, places],
             self.level,
             self._freedom,
         )
@@ -117,7 +115,11 @@ class Analysis:
         covariance = self.estimates.covariance(self._base)
         errors = self.model.standard_errors[self.errors]
         _, shown, signs = self._lines()
-        order = torch.arange(len(covariance)).view(errors.shape)[self._outputs][:, shown].flatten()
+        order = (
+            torch.arange(len(covariance), device="cpu")
+            .view(errors.shape)[self._outputs][:, shown]
+            .flatten()
+        )
         held, signs = (
             each.repeat(len(self._outputs)) for each in (errors[-1, shown].isnan(), signs)
         )
@@ -249,15 +251,18 @@ class Analysis:
     @property
     def _base(self) -> int:
         model = self.model
-        if model.base_class is None or not model.family.relative:
+        if not model.family.relative:
             return 0
+        if model.base_class is None:
+            return min({*range(len(model.classes))} - {*model.empty_classes})
         return find(model.base_class, model.classes, "base_class")
 
     @property
     def _outputs(self) -> list[int]:
         """Those that have lines in the summary."""
         outputs = len(self.model.weight)
-        return [at for at in range(outputs) if at != self._base or outputs == 1]
+        hidden = [*self.model.empty_classes, *[self._base] * self.model.family.relative]
+        return [at for at in range(outputs) if at not in hidden or outputs == 1]
 
     @property
     def _freedom(self) -> float | None:

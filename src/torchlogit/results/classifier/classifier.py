@@ -51,6 +51,8 @@ if TYPE_CHECKING:
     from torchlogit.data.sources.table import Table
     from torchlogit.results.classifier.analysis import Analysis
 
+#: The options that shape a fit's objective, beyond those that a model has a field for.
+SETTINGS = ("standardize", "label_smoothing", "firth", "bounds", "l1_groups", "max_features")
 _LEVEL = checks.number(0, 1, strict=True)
 
 
@@ -88,9 +90,9 @@ class Classifier:
     label_penalties: list[float] = field(default_factory=list)  # where each label chose its own
     base_class: Label | None = None  # that `summary` measures a softmax against; else the first
     unpenalized: list[str] = field(default_factory=list)
-    prior: list[float] = field(
-        default_factory=list
-    )  # the classes' shares, if `bias` was moved to them
+    prior: list[float] = field(default_factory=list)  # the shares that `bias` was moved to
+    empty_classes: list[int] = field(default_factory=list)  # the places of those with no rows
+    settings: dict[str, Any] = field(default_factory=dict)  # the `SETTINGS` of its fit, if known
     path_coefficients: PathCoefficients | None = None  # for `coefficient_path`
     labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
     source_digest: int | None = None  # of the data that they came from, for `trained_on`

@@ -14,6 +14,9 @@ _TINY = 1e-300  # stands for the size of a column of zeros
 def lr_test(smaller: Classifier, larger: Classifier) -> dict[str, float]:
     """The likelihood-ratio test of two nested, unpenalised models: `statistic`, `df` and `p`."""
     small, large = _likelihood_of(smaller, "smaller"), _likelihood_of(larger, "larger")
+    if smaller.family.name != larger.family.name:
+        kinds = f"one is {smaller.family.name}, and the other {larger.family.name}"
+        raise ConfigError(f"The models are not nested: {kinds}.")
     _require_same_rows(smaller, larger)
     if large.parameters <= small.parameters:
         raise ConfigError(
@@ -74,7 +77,7 @@ def _require_same_rows(first: Classifier, second: Classifier) -> None:
     if sizes[0] != sizes[1]:
         cause = f"one has {sizes[0]:,g}, and the other {sizes[1]:,g}"
     elif first.labels_digest != second.labels_digest:
-        cause = "their labels, weights or offsets differ, or are in another order"
+        cause = "their labels, weights, offsets or sets differ, or are in another order"
     elif not isinstance(first.encoder, ArrayEncoder):  # a matrix's columns are known only by place
         theirs = dict(zip(second.feature_names, second.feature_means.tolist(), strict=True))
         ours = zip(first.feature_names, first.feature_means, first.feature_deviations, strict=True)

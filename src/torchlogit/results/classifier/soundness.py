@@ -45,6 +45,7 @@ def require_sound(model: "Classifier") -> None:
         "the cutpoints": not family.ordered or bool((model.bias.diff() <= 0).all()),
         "the sets": model.data_spec.has_sets == family.in_sets,
         "prior": len(model.prior) in (0, family.classes),
+        "empty_classes": {*model.empty_classes} < {*range(family.classes)},
         "the path": model.path_coefficients is None or model.path_coefficients.fits(model),
         "the encoder": model.encoder.is_sound(),
     }

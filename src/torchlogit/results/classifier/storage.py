@@ -25,7 +25,16 @@ _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32", "intercept"),
-    *("base_class", "unpenalized", "labels_digest", "source_digest", "label_penalties", "prior"),
+    *(
+        "base_class",
+        "unpenalized",
+        "labels_digest",
+        "source_digest",
+        "label_penalties",
+        "prior",
+        "empty_classes",
+        "settings",
+    ),
 )
 
 

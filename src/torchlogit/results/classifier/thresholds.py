@@ -1,7 +1,7 @@
 """From probabilities to decisions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -67,16 +67,13 @@ def fixed_rule(family: Family, threshold: Threshold, weights: Tensor | None = No
 
 
 def planned_rule(
-    family: Family, data: LabelledData, options: DecisionOptions, ratios: np.ndarray | None = None
+    family: Family, data: LabelledData, options: DecisionOptions, prior: Sequence[float] = ()
 ) -> Rule:
-    """Return the rule as far as it is known before training, so a bad goal is refused early.
-
-    `ratios` say how many times as common each class will be as it is among these rows.
-    """
+    """Return the rule as far as it is known before training, so a bad goal is refused early."""
     check_threshold(options.threshold, family)
     if isinstance(options.threshold, float | list):
         return fixed_rule(
-            family, options.threshold, _class_weights(options.class_weight, data, ratios)
+            family, options.threshold, _class_weights(options.class_weight, data, prior)
         )
     require_positive(family, data.classes, named=data.order_declared)
     if options.class_weight:
@@ -94,11 +91,11 @@ def require_positive(family: Family, classes: list[Label], *, named: bool) -> No
 
 
 def _class_weights(
-    given: str | Mapping[Label, float] | None, data: LabelledData, ratios: np.ndarray | None
+    given: str | Mapping[Label, float] | None, data: LabelledData, prior: Sequence[float]
 ) -> Tensor | None:
     if given is None:
         return None
-    totals = torch.from_numpy(data.class_totals() * (1 if ratios is None else ratios))
+    totals = torch.from_numpy(np.array(prior) if prior else data.class_totals())
     if isinstance(given, str):  # "balanced"
         return (totals.mean(0) / totals).where(totals > 0, 1)
     weights = torch.ones_like(totals)

@@ -43,7 +43,9 @@ def check_separation(objective: Objective, theta: Tensor, names: list[str]) -> N
     order = sizes.argsort(descending=True)
     columns = [names[column] for column in order[sizes[order] >= _NAMED * sizes.max()].tolist()]
     complete = objective.evaluate(theta).loss < _COMPLETE
-    firth = "firth=True or " * (objective.family.has_positive and not objective.family.in_sets)
+    firth = "firth=True or " * (
+        objective.family.has_positive and objective.penalty.smooth and not objective.family.in_sets
+    )
     raise SeparationError(
         f"{'Complete' if complete else 'Quasi-complete'} separation: {listing(columns)} can "
         f"predict {'every row' if complete else 'some rows'} perfectly, so with no penalty the "

@@ -1,7 +1,7 @@
 """Scoring labelled rows, and the metrics of the result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class Scored:
     subgroups: Subgroups | None = None
     sampling: Sampling = Sampling()
     standing: Standing | None = None  # of rows that compete in sets
+    prior: Sequence[float] = ()  # the shares of the classes, if the rows were weighted to them
 
     def within(self, codes: np.ndarray) -> "Scored":
         """Return these rows, whose logits are scores, as they fare in the sets of `codes`."""
@@ -183,6 +184,7 @@ class Scored:
         results: dict[str, Any] = {"rows": len(self.logits), "classes": self.classes}
         if self.weights is not None:
             results["total_weight"] = float(self.weights.sum())
+        results |= {"prior": list(self.prior)} if self.prior else {}
         if self.standing is not None:
             results["sets"] = int(self.targets.sum())
         elif self.family.has_positive:

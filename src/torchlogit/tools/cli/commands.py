@@ -159,14 +159,14 @@ def ratings(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.tools.cli import tables
 
     roles = (args.first, args.second, args.outcome)
-    keywords = args.options | {"intercept": args.advantage}
+    keywords = args.options | {"intercept": args.advantage, "weight_decay": args.weight_decay}
     table, effects = rate_table(args.data, roles, args.covariate or [], keywords)
     if args.csv:
         tables.write_table(table, sys.stdout.buffer)
-        return
-    tables.show_frame(table, left=1)
+    else:
+        tables.show_frame(table, left=1)
     if len(effects):
-        tables.show_frame(effects, left=1)
+        tables.show_frame(effects, left=1, stderr=args.csv)
 
 
 def export(args: Namespace, notes: list[Warning]) -> None:

@@ -36,6 +36,9 @@ def table(folders: Sequence[Path]) -> pl.DataFrame:
         values = [each.get(key) for each in options]
         if len(set(values)) > 1:
             columns[key] = values
+    for each in scores:
+        if "prior" in each:  # whose metrics do not compare with the others'
+            each["scored_on"] = f"{each.get('scored_on')}, at prior"
     for key in ("scored_on", "rows", *_METRICS):
         values = [each.get(key) for each in scores]
         if any(value is not None for value in values):

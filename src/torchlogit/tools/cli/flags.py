@@ -121,12 +121,13 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     command(
         "ratings",
         "rate items from games between two of them",
-        ["weight_decay", "sample_weight", "survey", "cluster", *reading],
+        ["sample_weight", "survey", "cluster", *reading],
         DATA=data,
         first={**column, "help": "of the first item in each game"},
         second={**column, "help": "of the second"},
         outcome={**column, "help": "1 if the first won, 0 if it lost and 0.5 for a tie"},
         covariate={"metavar": "COLUMN", "action": "append", "help": "also moves the first's odds"},
+        weight_decay={"metavar": "VALUE", "help": "shrinks the ratings (default: only if needed)"},
         advantage={"action": "store_true", "help": "fit an advantage for coming first"},
         csv=as_csv,
     )

@@ -67,7 +67,7 @@ def train(
         )
         scored = folds.pooled(classifier.rule) if folds else classifier.scored(test)
         if scored_on in ("holdout", "training"):
-            scored = at_prior(scored, run.prior, data)
+            scored = at_prior(scored, classifier.prior)
         if ranks.rank != 0:
             return None
         used = {key: getattr(classifier, key) for key in ("weight_decay", "l1", "best_epoch")}

@@ -49,8 +49,9 @@ def show(
         console.print()
 
 
-def show_frame(table: pl.DataFrame, *, left: int) -> None:
-    show(table.columns, ([*map(cell_text, row)] for row in table.iter_rows()), left=left)
+def show_frame(table: pl.DataFrame, *, left: int, stderr: bool = False) -> None:
+    rows = ([*map(cell_text, row)] for row in table.iter_rows())
+    show(table.columns, rows, left=left, stderr=stderr)
 
 
 def write_table(table: pl.DataFrame, file: BinaryIO) -> None:

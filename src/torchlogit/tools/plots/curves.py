@@ -132,16 +132,7 @@ def score_distributions(
         positive = printable(scored.classes[1], NAME_WIDTH)
         ax = new_axes(ax, f"probability of {positive}", "share of the class")
         names = [f"actually {printable(label, LEGEND_WIDTH)}" for label in scored.classes]
-        threshold = scored.rule.thresholds[0]
-        ax.axvline(
-            threshold,
-            color="black",
-            linestyle="--",
-            linewidth=1,
-            label="threshold",
-            gid="marker-threshold-none",
-            clip_on=False,
-        )
+        _threshold_line(ax, scored)
     else:
         ax = new_axes(ax, "probability", "share")
         names = ["classes a row is not in", "classes it is in"]
@@ -168,8 +159,23 @@ def _curves(scored: Scored, area: str) -> Iterator[_Curve]:
         yield _Curve(place, scores[:, place], scored.outcomes.column(place), label, colour)
 
 
+def _threshold_line(ax: Axes, scored: Scored) -> None:
+    if not scored.family.in_sets:
+        ax.axvline(
+            scored.rule.thresholds[0],
+            color="black",
+            linestyle="--",
+            linewidth=1,
+            label="threshold",
+            gid="marker-threshold-none",
+            clip_on=False,
+        )
+
+
 def _mark(ax: Axes, scored: Scored, curve: _Curve, across: str, up: str) -> None:
     """The point of a curve at which the model decides."""
+    if scored.family.in_sets:  # where the highest score decides, whatever it is
+        return
     point = [float(scored.class_values(name)[curve.place]) for name in (across, up)]
     if scored.family.has_positive:
         _mark_threshold(ax, scored, point, across, up)

@@ -61,7 +61,7 @@ def coefficient_path(classifier: Classifier, ax: Axes | None = None, top: int = 
     spreads = (kept.values * classifier.feature_deviations[features]).abs()
     sizes = spreads[strengths.index(chosen)] + _TIE_BREAK * spreads.amax(0)
     order = sizes.argsort(descending=True)
-    ax = new_axes(ax, name, "change in log-odds")
+    ax = new_axes(ax, name, "log-odds (numbers: per standard deviation)")
     if len(others := order[top:_MOST_PATHS]):
         ax.plot(strengths, lines[:, others], color=GREY, linewidth=0.6, alpha=0.5)
     names = _coefficient_names(classifier, kept.places[order[:top]])

@@ -15,6 +15,7 @@ from torchlogit.data.labels.loading import load_training
 from torchlogit.data.sources.arrays import as_vector
 from torchlogit.data.sources.batches import require_order
 from torchlogit.errors import ConfigError, DataError, muted
+from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.folds import make_folds, out_of_fold
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options.groups import Options, is_searched
@@ -149,6 +150,8 @@ class Recipe:
         options = Options.of({**swept, "early_stopping": 0, **keywords})
         if options.trainer or options.patience or options.validation is not None:
             raise ConfigError("A probe takes no trainer, validation or early_stopping.")
+        if options.choice is not None:
+            raise ConfigError("A probe takes no choice. Use extract, and then fit.")
         if refit and any(getattr(options, role) is not None for role in _ROW_OPTIONS):
             raise ConfigError(
                 "refit adds rows, which an option for each row, such as groups, lacks."
@@ -188,6 +191,13 @@ class Recipe:
         if held:
             return classifier.evaluate(held.x, held.y)
         data, options = train.labelled(self.options), self.options
+        if data.empty or classifier.prior:  # which only the whole of `fit` deals with
+            chosen = replace(options, weight_decay=classifier.weight_decay, l1=classifier.l1)
+            return (
+                CrossValidation.of(data, chosen, options.fold_count)
+                .pooled(classifier.rule)
+                .results()
+            )
         device = resolve_device(options.device, train.x.device, data.work)
         strengths = Strengths(classifier.weight_decay, classifier.l1)
         searched = "l1" if is_searched(options.l1) else "weight_decay"

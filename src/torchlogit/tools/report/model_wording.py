@@ -22,19 +22,28 @@ _STATISTICS = {
 
 
 def describe(classifier: Classifier) -> str:
+    settings = classifier.settings
     features = count(classifier.encoder.width, "feature")
     text = f"{classifier.family.title} logistic regression on {features}"
     # Nothing is known of the penalties of a model that was trained elsewhere.
     if classifier.history or classifier.weight_decay or classifier.l1:
         text += f", with weight decay {classifier.weight_decay:.3g}"
     if classifier.l1:
-        text += f" and L1 penalty {classifier.l1:.3g}"
+        kind = "group lasso" if settings.get("l1_groups") else "L1"
+        text += f" and {kind} penalty {classifier.l1:.3g}"
     if own := classifier.label_penalties:
         text += (
             f" as the best for all labels. Each has its own, from {min(own):.3g} to {max(own):.3g}"
         )
     if classifier.unpenalized:
         text += f", but no penalty on {listing(classifier.unpenalized)}"
+    if most := settings.get("max_features"):
+        text += f". It was allowed {count(most, 'column')}"
+    if classifier.l1 or most:
+        text += f". It uses {count(int(classifier.weight.any(0).sum()), 'feature')}"
+    if bounds := settings.get("bounds"):
+        bounded = listing(bounds) if isinstance(bounds, dict) else "all features"
+        text += f". The coefficients of {bounded} are bounded"
     if classifier.prior:
         shares = zip(classifier.classes, classifier.prior, strict=True)
         named = [f"{quote(label)} {share:.3g}" for label, share in shares][:_MOST_SHARES]
@@ -83,7 +92,9 @@ def coefficient_notes(classifier: Classifier, errors: str | None, level: float) 
         )
     elif family.has_positive or family.relative:
         subject = quote(classifier.positive) if family.has_positive else "each class"
-        base = classifier.classes[0] if classifier.base_class is None else classifier.base_class
+        empty = classifier.empty_classes * family.relative
+        first = next(label for at, label in enumerate(classifier.classes) if at not in empty)
+        base = first if classifier.base_class is None else classifier.base_class
         notes.append(f"Log-odds of {subject} against {quote(base)}.")
     if classifier.standard_errors:
         errors = errors or classifier.default_errors

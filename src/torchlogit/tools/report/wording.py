@@ -56,6 +56,8 @@ def headline(results: dict[str, Any]) -> str:
     if "split_by" in results:
         order = "each later than its training rows" if "folds" in results else "the latest"
         text += f", {order} by {quote(results['split_by'])}"
+    if "prior" in results:
+        text += ", weighted to the prior's shares of the classes"
     if "sets" in results:
         return (
             f"{text}. They make {count(results['sets'], 'set')}. Accuracy is the share of those in "
@@ -117,16 +119,16 @@ def main_metrics(results: dict[str, Any]) -> list[str]:
 
 def subgroup_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     keys = main_metrics(results) + ["fpr", "prediction_bias"] * ("positive" in results)
-    keys = list(dict.fromkeys(keys))
+    keys, counted = list(dict.fromkeys(keys)), "sets" if "sets" in results else "rows"
     rows = [
         [
             "(missing)" if level is None else level,
-            f"{own['rows']:,}",
+            f"{own[counted]:,}",
             *(number(own[k]) for k in keys),
         ]
         for level, own in results["groups"].items()
     ]
-    return ["group", "rows", *(NAMES[key] for key in keys)], rows
+    return ["group", counted, *(NAMES[key] for key in keys)], rows
 
 
 def gains_table(scored: Scored) -> tuple[list[str], list[list[str]]]:
@@ -160,7 +162,8 @@ def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
         heading.append(f"{100 * results['interval_level']:g}% interval")
         for key, row in rows.items():
             low, high = results["intervals"][key]
-            row.append(f"{number(low)} to {number(high)}")
+            has_none = math.isnan(low) and not math.isnan(results[key])
+            row.append("" if has_none else f"{number(low)} to {number(high)}")
     return heading, list(rows.values())
 
 
