@@ -170,7 +170,11 @@ def test_a_held_coefficient_has_no_covariance_and_no_freedom():
     ("larger", "error", "message"),
     [
         ({"data": DATA[1:]}, DataError, "different rows: one has 600, and the other 599"),
-        ({"data": DATA.assign(y=DATA["y"][::-1].to_numpy())}, DataError, "labels, weights, offsets"),
+        (
+            {"data": DATA.assign(y=DATA["y"][::-1].to_numpy())},
+            DataError,
+            "labels, weights, offsets",
+        ),
         ({"offset": "k"}, DataError, "offsets or sets differ"),
         ({"data": DATA.assign(x=DATA["x"] * 2)}, DataError, 'mean of "x" differs'),
         ({"formula": "y ~ z + b"}, ConfigError, "not nested"),

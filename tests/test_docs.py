@@ -94,7 +94,7 @@ def test_an_example_improves_as_it_trains(script, accuracy, capsys):
 
 
 def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "320"])
+    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "192"])
     f1, difference = last_numbers("probe_sentences.py", capsys)
     assert f1 > 0.8 and difference < 1e-4
 

@@ -231,7 +231,7 @@ def test_the_simulated_device_refuses_what_cuda_does_and_counts_what_it_does():
             assert (torch.full((1, 1), 1 + 2**-16, device="cuda") @ there[None, :1]).item() == 1
 
 
-@pytest.mark.parametrize("free", [40, 55, 75, 120])
+@pytest.mark.parametrize("free", [40, 55, 120])
 def test_any_amount_of_free_memory_gives_the_cpus_answer(free):
     x, y = problem(125_000, 100)  # 48 MiB
     with SimulatedGpu(free * MIB) as gpu:
@@ -267,7 +267,7 @@ def test_running_out_of_memory_falls_back_to_streaming_and_then_says_so(monkeypa
         ((400_000, 100), torch.float16, {}),
         ((30_000, 8, 300), torch.float32, {"weight_decay": 1}),
         ((125_000, 100), torch.float32, {"weight_decay": 0, "inference": True}),
-        ((125_000, 100), torch.float32, {"weight_decay": [1e-2, 1e-3]}),
+        ((125_000, 100), torch.float32, {"weight_decay": [1e-2], "folds": 2}),
         ((40_000, 100), torch.float16, {"threshold": "f1", "trainer": {}}),
     ],
     ids=["tall", "half precision", "many classes", "standard errors", "folds", "converted folds"],

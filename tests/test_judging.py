@@ -70,7 +70,9 @@ def test_a_cross_validated_run_saves_the_model_of_every_row(cli):
     assert saved.goal == COSTS and saved.weight == approx(torchlogit.fit(data, target="y").weight)
     page = Path("run/report.html").read_text()
     assert (
-        page.index("least cost") < page.index("Cost by threshold") < page.index("Learning curves")
+        page.index("least cost")
+        < page.index("Cost by threshold")
+        < page.index("Largest coefficients")
     )
     assert "least cost, at 1 for a false positive and 4 for a false negative" in printed
     thresholds = found.folds["threshold"]

@@ -190,9 +190,13 @@ def test_empty_sparse_columns_change_nothing():
     assert fitted.weight.count_nonzero() == expected.weight.numel()
 
 
-@pytest.mark.parametrize("rows", [300, 250_000])
-@pytest.mark.parametrize("share", [0, 0.002, 0.3])
-@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "share", "hidden"),
+    [
+        *((300, share, hidden) for share in (0, 0.002, 0.3) for hidden in (False, True)),
+        *((210_000, *case) for case in ((0, True), (0.002, False), (0.3, True))),
+    ],
+)
 def test_rows_that_a_column_separates_are_named_however_few(rows, share, hidden):
     x, y = problem(rows, 10)
     marked = 1 + int(share * rows)

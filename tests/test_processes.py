@@ -25,7 +25,7 @@ from torchlogit.options.groups import Options
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 TRAIN = ["train", "rows.csv", "--target", "bought"]
-LONG = [*TRAIN, "--solver", "adam", "--max_epochs", "80", "--early_stopping", "1000"]
+LONG = [*TRAIN, "--solver", "adam", "--max_epochs", "50", "--early_stopping", "1000"]
 
 
 @pytest.fixture

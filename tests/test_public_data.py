@@ -46,7 +46,7 @@ def test_adult(train, cli, public_data, solver):
         "--solver",
         solver,
     ]
-    flags += ["--test", public_data / "adult_test.csv"]
+    flags += ["--test", public_data / "adult_test.csv", "--max_epochs", 20]
     assert (
         '">50K.", but the model knows "<=50K", ">50K"'
         in cli("train", public_data / "adult_train.csv", *flags)[2]

@@ -177,9 +177,12 @@ def test_a_model_trained_elsewhere_has_no_learning_curves_and_no_known_penalty()
     for classifier in (fitted, plain):
         torchlogit.write_report(classifier, x, y, path="report.html")
         page = Path("report.html").read_text(encoding="utf-8")
-        for claim in ("Learning curves", "weight decay", "per standard deviation"):
+        for claim in ("weight decay", "per standard deviation"):
             assert (claim in page) == (classifier is fitted)
         assert ("has no intercept" in page) == (classifier is plain)
+        assert "Learning curves" not in page  # as the solver simply reached the optimum
+    torchlogit.write_report(torchlogit.fit(x, y, early_stopping=1), x, y, path="report.html")
+    assert "Learning curves" in Path("report.html").read_text(encoding="utf-8")
     with pytest.raises(ConfigError, match="no training history"):
         plots.learning_curves(plain)
 

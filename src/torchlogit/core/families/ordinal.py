@@ -101,9 +101,10 @@ class Ordinal(Family):
         yes, no, inner = shares[:, 1:], shares[:, :-1], shares[:, 1:-1]
         loss_if_no, chance_of_yes, chance_of_no = mistakes(logits)
         loss_if_yes = mistakes(-logits)[0]
-        spacings = _spacings(logits)
+        # A fit's rows share their spacings, and the row nearest the cutpoints has the most digits.
+        spacings = _spacings(logits.index_select(0, logits[:, :1].abs().argmin(0)))
         losses = (yes * loss_if_yes + no * loss_if_no).sum(1)
-        losses -= (inner * _log_between(spacings)).where(inner > 0, 0).sum(1)
+        losses -= (inner * _log_between(spacings)).nan_to_num_(0, neginf=-math.inf).sum(1)
         pressure = _pressure(spacings)
         push = inner * pressure
         residual = no * chance_of_yes - yes * chance_of_no

@@ -51,8 +51,16 @@ if TYPE_CHECKING:
     from torchlogit.data.sources.table import Table
     from torchlogit.results.classifier.analysis import Analysis
 
-#: The options that shape a fit's objective, beyond those that a model has a field for.
-SETTINGS = ("standardize", "label_smoothing", "firth", "bounds", "l1_groups", "max_features")
+#: The options that shape a fit, beyond those that a model has a field for.
+SETTINGS = (
+    "solver",
+    "standardize",
+    "label_smoothing",
+    "firth",
+    "bounds",
+    "l1_groups",
+    "max_features",
+)
 _LEVEL = checks.number(0, 1, strict=True)
 
 

@@ -69,7 +69,9 @@ def coefficient_path(classifier: Classifier, ax: Axes | None = None, top: int = 
         ax.plot(strengths, lines[:, at], color=colour, label=label)
     ax.axvline(chosen, color=GREY, linestyle="--")
     ax.set_xscale("log")
-    return with_legend(ax)
+    if legend := with_legend(ax, "upper left").get_legend():
+        legend.set_bbox_to_anchor((1, 1))  # beside the lines, which fill the plot
+    return ax
 
 
 def _units(classifier: Classifier) -> Tensor:

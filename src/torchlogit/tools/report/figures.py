@@ -68,7 +68,8 @@ def model_figures(classifier: Classifier) -> list[Drawn]:
         wanted["Choice of penalty"] = partial(training.penalty_path, classifier)
     if classifier.path_coefficients and len(classifier.path_coefficients.places):
         wanted["Coefficients by penalty"] = partial(weights.coefficient_path, classifier)
-    if classifier.history:
+    reached_optimum = classifier.settings.get("solver") == "auto" and classifier.best_epoch is None
+    if classifier.history and not reached_optimum:  # where the way there says nothing of the model
         wanted["Learning curves"] = partial(training.learning_curves, classifier)
     return [_drawn(title, draw) for title, draw in wanted.items()]
 
