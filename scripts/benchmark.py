@@ -38,15 +38,18 @@ def main() -> None:
         real_data,
         resources,
         searches,
+        sureness,
         tasks,
     )
     from benchmarks.race import race
     from benchmarks.workloads import SYNTHETIC
 
     timings = interfaces.ALL | searches.ALL | many.ALL | models.ALL | judging.ALL
+    timings |= sureness.ALL
     timings["adult_formula"] = formulas.adult_formula, 3
     others = tasks.ALL | resources.ALL | cores.ALL
     others |= {"splines": formulas.splines, "growth": judging.growth}
+    others |= {"loo": sureness.loo, "forms": sureness.forms}
     groups = {
         "real": list(real_data.PROBLEMS),
         "default": [f"{DEFAULT}{name}" for name in default_call.NAMES],
@@ -55,6 +58,7 @@ def main() -> None:
         "searches": list(searches.ALL),
         "many": list(many.ALL),
         "models": list(models.ALL),
+        "sureness": [*sureness.ALL, "loo", "forms"],
         "formulas": ["adult_formula", "splines"],
         "judging": [*judging.ALL, "growth"],
         "others": list(tasks.ALL | resources.ALL | cores.ALL),

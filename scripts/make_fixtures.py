@@ -76,6 +76,8 @@ KINDS = {
         {"target": "won", "choice": "race", "features": ["size", "colour"], "l1": "auto"},
     ),
     "prior": (x, y, {"classes": [0, 1, 2, 3], "prior": {0: 0.9}, "max_features": 2}),
+    "posterior": (x, y, {"posterior": True}),
+    "profile": (x, y == 1, {"firth": True}),
     "sparse": (sparse.csr_matrix(x), y == 1, {"l1": 0.05}),
 }
 
@@ -83,6 +85,8 @@ folder = Path(__file__).parents[1] / f"tests/fixtures/format-{FORMAT_VERSION}"
 folder.mkdir(parents=True)  # fails if it exists: a released version's files never change
 for name, (data, labels, options) in KINDS.items():
     fitted = torchlogit.fit(data, labels, **options)
+    if options.get("posterior"):
+        fitted.choose_coverage(0.9, x[60:], y[60:])
     fitted.save(folder / f"{name}.safetensors")
     is_table = isinstance(data, pl.DataFrame)
     rows = data[:6] if is_table else x[:6]

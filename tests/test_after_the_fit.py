@@ -62,7 +62,7 @@ def assert_as_statsmodels(fitted, peer, data, errors=None):
             if clustered
             else stats.chi2.sf(statistic, size)
         )
-        assert numbers == approx([size, statistic, p], rel=1e-6, abs=0)
+        assert numbers[:3] == approx([size, statistic, p], rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize("errors", ["classical", "robust", "cluster"])
@@ -136,7 +136,7 @@ def test_a_softmax_is_measured_against_its_base_class(base):
     assert summary["se"].to_numpy() == approx(peer.bse.T.ravel())
     assert fitted.covariance == approx(peer.cov_params())
     test = peer.wald_test(np.eye(8)[[1, 5]], scalar=True)
-    assert fitted.anova().row(0) == ("x0", 2, approx(test.statistic), approx(test.pvalue))
+    assert fitted.anova().row(0)[:4] == ("x0", 2, approx(test.statistic), approx(test.pvalue))
     margins, expected = fitted.margins(x), peer.get_margeff()
     assert margins["effect"].to_numpy() == approx(expected.margeff[:, np.argsort(order)].ravel())
     assert margins["se"].to_numpy() == approx(expected.margeff_se[:, np.argsort(order)].ravel())

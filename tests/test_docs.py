@@ -99,6 +99,15 @@ def test_the_sentence_probe_agrees_with_scikit_learn(public_data, capsys, monkey
     assert f1 > 0.8 and difference < 1e-4
 
 
+def test_flipped_labels_are_found_and_chosen_labels_beat_random(public_data, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", str(public_data / "sms_spam.tsv"), "rows.npz", "600"])
+    last_numbers("embed_sentences.py", capsys)
+    monkeypatch.setattr(sys, "argv", ["", "rows.npz"])
+    (found,) = last_numbers("flipped_labels.py", capsys)
+    at_random, by_entropy, _ = last_numbers("active_learning.py", capsys)
+    assert found > 0.7 and by_entropy > at_random
+
+
 #: For each reader, some first seeds, and then those that have found a fault.
 SEEDS = {
     **dict.fromkeys(["table", "libsvm", "formula", "config", "model"], range(70)),

@@ -211,6 +211,18 @@ def test_a_differentiable_fit_stays_on_the_gpu(gpu):
     torch.testing.assert_close(weight.cpu(), expected)
 
 
+@pytest.mark.parametrize("store", [np.asarray, thinned])
+def test_a_gpu_gives_the_cpus_posterior_and_influence(gpu, store):
+    pytest.importorskip("polars")
+    x, y = problem(300, 6, 3)
+    x, found = store(x), []
+    for device in ("cpu", "cuda"):
+        fitted = fit(x, y, device, posterior=True, weight_decay="auto", folds="loo")
+        rows = fitted.influence(x, y, on=(x[:9], y[:9]), device=device)
+        found.append(np.column_stack([rows.to_numpy(), fitted.uncertainty(x).to_numpy()]))
+    assert found[1] == approx(found[0], rel=1e-2, abs=1e-4)
+
+
 # The rest count what only the simulated device can.
 
 

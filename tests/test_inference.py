@@ -15,7 +15,7 @@ import torchlogit
 from torchlogit import SeparationError, TorchlogitWarning
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.loading import load_training
-from torchlogit.fitting import uncertainty
+from torchlogit.options import groups
 from torchlogit.options.groups import Options
 
 X, Y = problem(400, 3)
@@ -93,7 +93,7 @@ def test_a_penalised_or_early_stopped_fit_has_no_p_values(options):
 
 
 def test_a_large_fit_computes_standard_errors_only_when_asked(monkeypatch):
-    monkeypatch.setattr(uncertainty, "_CHEAP", 100)
+    monkeypatch.setattr(groups, "_CHEAP", 100)
     with pytest.warns(TorchlogitWarning, match="inference=True"):
         assert plain_fit(X, Y).summary()["se"].count() == 0
     assert plain_fit(X, Y, inference=True).summary()["se"].count() == 4

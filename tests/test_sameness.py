@@ -43,9 +43,9 @@ def table(seed=0):
 DATA = table()
 FEATURES = {"target": "y", "features": ["dose", "flag", "site"]}
 RECIPES = {
-    "ridge": FEATURES,
+    "ridge": FEATURES | {"posterior": True},
     "lasso": FEATURES | {"l1": 0.02},
-    "tests": {"formula": "y ~ dose * flag + site", "weight_decay": 0},
+    "tests": {"formula": "y ~ dose * flag + site", "weight_decay": 0, "profile": True},
     "curves": {"formula": "y ~ spline(dose, 3) * flag + site"},
     "clusters": FEATURES | {"weight_decay": 0, "cluster": "ward"},
     "search": FEATURES | {"weight_decay": "auto", "groups": "ward"},
@@ -72,6 +72,14 @@ def answers_of(fitted, data):
     }
     if not fitted.family.in_sets:
         found["margins"] = fitted.margins(data)["effect"].to_numpy()
+    if fitted.posterior:
+        found["information"] = fitted.uncertainty(data)["information"].max()
+        found["leverage"] = fitted.influence(data)["leverage"].sum()
+        found["bar"] = fitted.choose_coverage(0.8, data)
+    if fitted.profiles:
+        found["profile"] = fitted.summary().filter(pl.col("term").str.contains("site"))["odds_low"][
+            -1
+        ]
     if fitted.standard_errors:
         found["anova"] = fitted.anova()["p"].to_numpy()
         found["margins' p"] = fitted.margins(data)["p"].to_numpy()

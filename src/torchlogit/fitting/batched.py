@@ -14,8 +14,8 @@ from torchlogit.core.objective.batch_coordinates import Frame
 from torchlogit.core.objective.coordinates import bias_part
 from torchlogit.core.solvers.batched import minimise
 from torchlogit.data.labels.many import ManyData
-from torchlogit.fitting.class_shares import with_absent_classes
 from torchlogit.options.groups import ModelOptions
+from torchlogit.results.classifier.class_shares import with_absent_classes
 from torchlogit.runtime.devices import free_bytes
 from torchlogit.runtime.lanes import across, even_slices, lane_count
 

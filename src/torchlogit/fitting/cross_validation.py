@@ -12,9 +12,9 @@ from torch import Tensor
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.errors import ConfigError, blaming, muted
-from torchlogit.fitting.class_shares import at_prior
 from torchlogit.fitting.single import fit_labelled, read_arguments, shows_progress
 from torchlogit.options.groups import Options
+from torchlogit.results.classifier.class_shares import at_prior
 from torchlogit.results.classifier.classifier import Classifier, load
 from torchlogit.results.classifier.scoring import sampling_of, subgroups_of
 from torchlogit.results.metrics.evaluation import Scored
@@ -40,6 +40,8 @@ def cross_validate(
     keywords |= {} if folds is None else {"folds": folds}
     with own_modes():
         data, options = read_arguments(x, y, keywords)
+        if options.folds == "loo":
+            raise ConfigError('cross_validate needs a number of folds. For "loo", see influence.')
         return CrossValidation.of(data, options, options.fold_count)
 
 
@@ -56,12 +58,15 @@ class CrossValidation:
         if init and (options.minibatch or options.patience) and init.trained_on(data):
             raise ConfigError("init was trained on these rows, so every fold would know its own.")
         kept = {k: v for k, v in (options.trainer or {}).items() if k not in _FOR_THE_FINAL_FIT}
-        options = replace(options, trainer=kept or None, inference=False)
+        options = replace(
+            options, trainer=kept or None, inference=False, profile=False, posterior=False
+        )
         classifiers, parts, fold_of = [], [], np.full(len(data.targets), -1)
         pairs = splits.folds(data, folds, options.seed)
         for fold, (rest, held) in enumerate(pairs):
             name, show = f"Fold {fold + 1} of {len(pairs)}", shows_progress(data, options)
-            inner = max(2, min(options.folds or folds, splits.most_folds(rest)))
+            inner = options.folds or folds
+            inner = inner if isinstance(inner, str) else max(2, min(inner, splits.most_folds(rest)))
             # Muted, as a level that one fold lacks is no news.
             with blaming(name), muted(), progress.stage(name, show=show):
                 classifiers.append(fit_labelled(rest, replace(options, folds=inner), held_out=True))

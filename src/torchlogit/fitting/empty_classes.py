@@ -10,11 +10,11 @@ from torchlogit.data.labels.digests import source_digest
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.spec import DataSpec
 from torchlogit.errors import ConfigError, DataError, DataWarning, count, listing, warn
-from torchlogit.fitting.class_shares import prior_shares, widened
 from torchlogit.fitting.folds import split_validation
 from torchlogit.fitting.preparation import chosen_family, feature_moments
 from torchlogit.options.groups import Options
 from torchlogit.results.classifier import thresholds
+from torchlogit.results.classifier.class_shares import prior_shares, widened
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.contrasts import base_class_of
 from torchlogit.results.classifier.paths import PathCoefficients
@@ -41,7 +41,9 @@ def fit_with_empty(
     if len(rest.classes) == 1:
         model = _certain(rest, options, rule, spec)
     else:
-        plain = replace(options, class_weight=None, base_class=None, init=None, inference=False)
+        plain = replace(
+            options, class_weight=None, base_class=None, init=None, inference=False, profile=False
+        )
         model = fit(rest, replace(plain, validation=_validation(data, spec, options)))
     weight, bias = widened(family, present, model.weight, model.bias)
     return replace(
@@ -59,6 +61,7 @@ def fit_with_empty(
         standard_errors={},
         covariances={},
         statistics={},
+        profiles=None,
         caveat=f"No standard errors or p-values: no row is {names}. Leave that out of classes.",
         source_digest=source_digest(data),
     )

@@ -45,6 +45,17 @@ class Fold:
         validation = Validation(rows.settled(), prepared.encoder, prepared.problem.family, units)
         return cls(prepared, rest, held, validation)
 
+    @property
+    def size(self) -> float:
+        return self.validation.rows.total
+
+    def loss(self, theta: Tensor, strengths: Strengths) -> float:
+        return self.validation.loss(*self.prepared.problem.coefficients(theta))
+
+    def error(self, theta: Tensor, strengths: Strengths, loss: float) -> float:
+        """Return the standard error of that `loss`."""
+        return self.validation.error(*self.prepared.problem.coefficients(theta), loss)
+
     def accuracy(self, theta: Tensor) -> float:
         """On the held rows, deciding for the likeliest class."""
         rule, problem = fixed_rule(self.prepared.family, EVEN), self.prepared.problem

@@ -18,13 +18,13 @@ from torchlogit.data.labels.loading import load_training
 from torchlogit.data.labels.many import ManyData
 from torchlogit.errors import ConfigError, DataError, blaming
 from torchlogit.fitting.batched import solve_together
-from torchlogit.fitting.class_shares import widened
 from torchlogit.fitting.preparation import check_coefficients
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.groups import Options
 from torchlogit.options.keywords import ManyKeywords, Strength, Vector
+from torchlogit.results.classifier.class_shares import widened
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.many import Classifiers
 from torchlogit.runtime.devices import computing, own_modes, resolve_device

@@ -1,6 +1,6 @@
 """Solving and scoring a search's folds at one strength after another, each from the nearest."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.solver import Direction
 from torchlogit.core.solvers.starts import solver_for
 from torchlogit.fitting.folds import Fold
+from torchlogit.fitting.leave_one_out import LeaveOneOut
 from torchlogit.fitting.search_batch import TINY_FOLD, FoldBatch
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.runtime import progress
@@ -35,7 +36,7 @@ class Path:
 
     def __init__(
         self,
-        folds: list[Fold],
+        folds: Sequence[Fold | LeaveOneOut],
         name: str,
         fixed: Strengths,
         batch: FoldBatch | None,
@@ -67,7 +68,7 @@ class Path:
 
     @property
     def _sizes(self) -> list[float]:
-        return [fold.validation.rows.total for fold in self.folds]
+        return [fold.size for fold in self.folds]
 
     def start_for(self, prepared: Prepared, value: float) -> Tensor | None:
         """For the final fit: a solution from the folds, if their features are its own."""
@@ -117,7 +118,7 @@ class Path:
             error = np.std(losses, ddof=1) / len(losses) ** 0.5
         else:
             (fold,) = self.folds
-            error = fold.validation.error(*fold.prepared.problem.coefficients(thetas[0]), losses[0])
+            error = fold.error(thetas[0], self.strengths(value), losses[0])
         pairs = zip(self.folds, thetas, strict=True)
         nonzero = [int(t[:, : fold.prepared.problem.features].count_nonzero()) for fold, t in pairs]
         self.scores[value] = {
@@ -133,7 +134,7 @@ class Path:
         line = self.scores[value]
         if "val_accuracy" not in line:
             pairs = zip(self.folds, self.solutions[value], strict=True)
-            each = [fold.accuracy(theta) for fold, theta in pairs]
+            each = [fold.accuracy(theta) for fold, theta in pairs if isinstance(fold, Fold)]
             line["val_accuracy"] = float(np.average(each, weights=self._sizes))
         return line["val_accuracy"]
 
@@ -144,6 +145,7 @@ class Path:
             each = [
                 fold.validation.label_losses(*fold.prepared.problem.coefficients(theta))
                 for fold, theta in pairs
+                if isinstance(fold, Fold)
             ]
             self._label_losses[value] = torch.from_numpy(np.average(each, 0, self._sizes))
         return self._label_losses[value]
@@ -152,8 +154,7 @@ class Path:
         thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value, accuracy)
 
         def loss(at: int) -> float:
-            fold = self.folds[at]
-            return fold.validation.loss(*fold.prepared.problem.coefficients(thetas[at]))
+            return self.folds[at].loss(thetas[at], self.strengths(value))
 
         return list(self._each_fold(loss))
 

@@ -1,30 +1,24 @@
-"""From labelled data to a problem that a solver can take."""
+"""Choosing the family, the encoding and the columns of a fit."""
 
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from torchlogit import limits
 from torchlogit.core.families import Family, Tree, family_of, leaves
-from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.objective.moments import Moments, measure
-from torchlogit.core.objective.occupied import Occupied
-from torchlogit.core.objective.precision import Aim, Arithmetic, is_small
 from torchlogit.core.objective.problem import Problem
-from torchlogit.data.features.constraints import bounds_of, groups_of
 from torchlogit.data.features.protocol import Encoder
 from torchlogit.data.labels import splits
 from torchlogit.data.labels.encoding import rows_of
 from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.labels.problems import problem_of, refuse_values
 from torchlogit.data.labels.spec import require_binary_offset
 from torchlogit.data.labels.units import Units
-from torchlogit.data.sources.arrays import require_finite
 from torchlogit.data.sources.cells import find
-from torchlogit.errors import ConfigError, DataError, listing, quote
+from torchlogit.errors import ConfigError, DataError, listing
 from torchlogit.fitting.selection import first_to_enter, keeping
 from torchlogit.fitting.training.job import Prepared
-from torchlogit.fitting.uncertainty import wants_errors
 from torchlogit.options.groups import ModelOptions, Options
 from torchlogit.options.keywords import Label, LabelTree
 from torchlogit.runtime.devices import CPU
@@ -34,8 +28,10 @@ def chosen_family(data: LabelledData, options: ModelOptions) -> Family:
     size, multiclass = len(data.classes), options.multiclass
     if data.multilabel or data.soft:
         splits.require_every_class(data, "in the data")
-    if data.multilabel and (multiclass == "ordinal" or options.prior):
-        raise ConfigError('prior and "ordinal" need one label for each row, not several.')
+    if data.multilabel and (multiclass == "ordinal" or options.prior or options.posterior):
+        raise ConfigError(
+            'prior, posterior and "ordinal" need one label for each row, not several.'
+        )
     if data.units.sets is not None:
         family = family_of(size, "choice")
     elif isinstance(multiclass, str):
@@ -58,43 +54,7 @@ def prepare(data: LabelledData, family: Family, options: Options, device: torch.
     """Learn the encoding from these rows, encode them, and measure the columns."""
     encoder = data.learn_encoder(options)
     check_coefficients(encoder.width, family.slopes, options)
-    rows = rows_of(data, encoder, device)
-    if not rows.count:
-        raise DataError(f"{data.name}: every set has only one row, so there is no choice to learn.")
-    # Minibatches and standard errors speak of every column, and a bound may exclude zero.
-    every_column = options.minibatch or options.unpenalised or options.unpenalized or options.bounds
-    occupied = Occupied(rows.width) if every_column else Occupied.of(rows)
-    rows = occupied.rows(rows)
-
-    precision = Arithmetic.planned(
-        rows, family.outputs, _aim(rows, family, options), options.tolerance
-    )
-    if options.asks_for_float64 or options.firth:
-        precision = precision.widened()
-    rows = precision.for_measuring(rows)
-    if is_small(rows, family.outputs):
-        rows = rows.settled()
-    moments = measure(rows)
-    if not (moments.mean + moments.deviation).isfinite().all():
-        _refuse_values(data, encoder, occupied.spread(moments.mean + moments.deviation), device)
-
-    scaled = torch.from_numpy(encoder.scaled()).to(device, non_blocking=True)
-    bounds, groups = bounds_of(encoder, options), groups_of(encoder, options)
-    problem = Problem.of(
-        rows,
-        moments,
-        replace(family, smoothing=options.label_smoothing),
-        precision,
-        occupied=occupied,
-        class_totals=torch.from_numpy(data.class_totals()).to(device, non_blocking=True),
-        standardised=occupied.select(scaled) & options.standardize,
-        intercept=options.intercept,
-        firth=options.firth,
-        bounds=None if bounds is None else bounds.to(device),
-        groups=None if groups is None else occupied.select(groups.to(device)),
-    )
-    if options.unpenalized:
-        problem = problem.exempting(torch.from_numpy(encoder.exempt(options)).to(device))
+    problem = problem_of(data, encoder, family, options, device)
     if options.max_features:
         by_term = options.l1_groups == "terms"
         columns = first_to_enter(problem, options.max_features, by_group=by_term)
@@ -109,16 +69,10 @@ def feature_moments(data: LabelledData, encoder: Encoder, problem: Problem | Non
         rows = rows_of(replace(data, units=Units(), resident=None), encoder, CPU)
         moments = measure(rows)
         if not (moments.mean + moments.deviation).isfinite().all():
-            _refuse_values(data, encoder, moments.mean + moments.deviation, CPU)
+            refuse_values(data, encoder, moments.mean + moments.deviation, CPU)
         return moments
     own = (each[: problem.features] for each in (problem.moments.mean, problem.moments.deviation))
     return Moments(*(problem.occupied.spread(each).cpu() for each in own))
-
-
-def _aim(rows: Rows, family: Family, options: Options) -> Aim:
-    if not options.unpenalised_optimum:
-        return "promise"
-    return "digits" if wants_errors(rows, family.slopes, options) else "existence"
 
 
 def _indexed(tree: LabelTree, classes: list[Label]) -> Tree:
@@ -141,13 +95,3 @@ def check_coefficients(features: int, outputs: int, options: Options) -> None:
             f"{size} is over the limit of {limits.UNPENALISED_COEFFICIENTS:,} coefficients for "
             "a fit with no penalty. Set a small weight_decay, such as 1e-8."
         )
-
-
-def _refuse_values(
-    data: LabelledData, encoder: Encoder, sums: Tensor, device: torch.device
-) -> None:
-    """Name the cell, or else the column, that made one of `sums` NaN or infinite."""
-    for chunk in rows_of(replace(data, units=Units()), encoder, device).chunks:
-        require_finite(chunk.x, chunk.ids, data.name)
-    column = quote(encoder.names[int((~sums.isfinite()).nonzero()[0])])
-    raise DataError(f"{data.name}, column {column}: values are not finite, or too large to square.")

@@ -19,6 +19,7 @@ from torchlogit.core.objective.penalty import Strengths
 from torchlogit.core.objective.problem import Problem
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.fitting.folds import Fold
+from torchlogit.fitting.leave_one_out import LeaveOneOut
 from torchlogit.fitting.path import Path
 from torchlogit.fitting.search_batch import FoldBatch
 from torchlogit.fitting.selection import strongest_l1
@@ -73,14 +74,26 @@ def choose_penalty(
     fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
     for name, candidates in given.items():
         if is_searched(candidates):
-            scored_on = [own] if own and options.validation is not None else folds()
+            is_given = own and options.validation is not None
+            singly = (
+                None
+                if is_given or options.folds != "loo"
+                else LeaveOneOut.of(data, prepared, options)
+            )
+            scored_on = [own] if own and is_given else [] if singly else folds()
             smooth = name == "weight_decay" and not fixed.l1
-            batch = FoldBatch.of(data, scored_on, options) if smooth else None
+            batch = FoldBatch.of(data, scored_on, options) if smooth and scored_on else None
             by_loss = candidates == "auto" and options.select != "accuracy"
             # A Trainer runs one fit, under one penalty.
             each_label = by_loss and data.multilabel and not options.needs_trainer
-            each_label = each_label and not options.l1_groups  # which tie the labels together
-            path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
+            each_label = each_label and not (options.l1_groups or singly)
+            path = Path(
+                [singly] if singly else scored_on,
+                name,
+                fixed,
+                batch,
+                hasty=by_loss and not each_label,
+            )
             search = Search(path)
             search.run(candidates)
             chosen = path.best

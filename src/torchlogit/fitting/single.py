@@ -26,7 +26,6 @@ from torchlogit.errors import (
     muted,
     warn,
 )
-from torchlogit.fitting.class_shares import prior_shares, prior_shift, reweighted, sampled_like
 from torchlogit.fitting.empty_classes import fit_with_empty
 from torchlogit.fitting.folds import Fold, make_folds, out_of_fold, split_validation
 from torchlogit.fitting.preparation import chosen_family, feature_moments, prepare
@@ -34,12 +33,18 @@ from torchlogit.fitting.search import choose_penalty
 from torchlogit.fitting.training import placement
 from torchlogit.fitting.training.entry import join_ranks, train, with_own_penalties
 from torchlogit.fitting.training.job import Job, Prepared, Trained
-from torchlogit.fitting.uncertainty import uncertainty_of
+from torchlogit.fitting.uncertainty import posterior_for, uncertainty_of
 from torchlogit.fitting.unpenalised import Unpenalised, with_exempt_checked
 from torchlogit.fitting.warm_start import start_from
 from torchlogit.options.groups import Options, TrainingOptions
 from torchlogit.options.keywords import FitKeywords
 from torchlogit.results.classifier import thresholds
+from torchlogit.results.classifier.class_shares import (
+    prior_shares,
+    prior_shift,
+    reweighted,
+    sampled_like,
+)
 from torchlogit.results.classifier.classifier import SETTINGS, Classifier
 from torchlogit.results.classifier.contrasts import base_class_of
 from torchlogit.results.classifier.scoring import Scores, score
@@ -154,6 +159,10 @@ def _fit_on(
     if family.in_sets and not unpenalised:  # which has named them already
         _report_constant_in_sets(prepared, moments.deviation)
     uncertainty = uncertainty_of(prepared, trained.optimum, moments.mean, data, options)
+    wants_posterior = options.posterior and not uncertainty.covariances
+    posterior = (
+        posterior_for(prepared, trained.optimum, choice.strengths) if wants_posterior else None
+    )
 
     if thresholds.is_goal(options.threshold):
         if held:
@@ -169,7 +178,7 @@ def _fit_on(
     was_split = held_out or (held is not None and held.source is data.source)
     _report_idle_options(
         options,
-        folded=folds.cache_info().currsize > 0,
+        folded=folds.cache_info().currsize > 0 or (options.searches and options.validation is None),
         was_split=was_split,
         clustered="cluster" in uncertainty.errors,
     )
@@ -199,6 +208,8 @@ def _fit_on(
         float32=problem.suits_float32,
         intercept=options.intercept,
         covariances=uncertainty.covariances,
+        profiles=uncertainty.profiles,
+        posterior=posterior,
         aliases=unpenalised.aliases if unpenalised else None,
         base_class=base_class,
         unpenalized=options.unpenalized or [],

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.objective.coordinates import bias_first
+from torchlogit.core.objective.objective import Objective
+from torchlogit.core.objective.penalty import Strengths
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.outcomes import WHICH_WEIGHTS
 from torchlogit.data.labels.units import FEW_UNITS, count_units
-from torchlogit.errors import count, listing
+from torchlogit.data.sources.cells import find
+from torchlogit.errors import ConfigError, count, listing
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options
 from torchlogit.results.inference import statistics
@@ -20,9 +22,11 @@ from torchlogit.results.inference.covariance import (
     estimated,
     without_error,
 )
+from torchlogit.results.inference.curvature import Covariance, Curvature, posterior_of
+from torchlogit.results.inference.profiles import Profiles, profiles_of
 from torchlogit.results.metrics.inputs import chosen
 
-_CHEAP = 3e9  # rows x coefficients squared: about a third of a second
+_CHEAP_PROFILES = 3e10  # rows x coefficients cubed: a few seconds
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Uncertainty:
     statistics: dict[str, float] = field(default_factory=dict)
     caveat: str | None = None  # what `summary` must say of the errors, or of their absence
     covariances: dict[str, Tensor] = field(default_factory=dict)
+    profiles: Profiles | None = None
 
 
 def uncertainty_of(
@@ -42,6 +47,8 @@ def uncertainty_of(
     weighting = None if reason else data.weighting
     if weighting == "unknown":
         reason = WHICH_WEIGHTS
+    if reason and options.profile:
+        raise ConfigError(f"profile needs standard errors, but there are none: {reason}")
     if reason or optimum is None:
         return Uncertainty(caveat=f"No standard errors or p-values: {reason}")
 
@@ -64,14 +71,47 @@ def uncertainty_of(
         found = {"observations": observations, **ratios}
     elif not options.firth:  # whose estimate does not maximise this likelihood
         found |= statistics.likelihood_ratio_test(fitted, null)
+    if options.profile and (survey or clusters is not None):
+        raise ConfigError("profile needs a likelihood, which survey weights and clusters lack.")
     if clusters is None:
-        return Uncertainty(errors, found, None, spread)
+        profiles, caveat = (None, None) if survey else _profiles(objective, optimum, data, options)
+        return Uncertainty(errors, found, caveat, spread, profiles)
     found["clusters"] = count_units(clusters[data.index])
     lost = without_error(errors, "cluster", problem.features)
     names = chosen(["Intercept", *prepared.encoder.names], bias_first(lost))
     unfree = survey and found["clusters"] <= found["parameters"]
     caveat = _cluster_caveat(int(found["clusters"]), names, unfree=unfree)
     return Uncertainty(errors, found, caveat, spread)
+
+
+def _profiles(
+    objective: Objective, optimum: Tensor, data: LabelledData, options: Options
+) -> tuple[Profiles | None, str | None]:
+    """Return the profiles if they are wanted, or any caveat about their absence."""
+    if not (options.firth if options.profile is None else options.profile):
+        return None, None
+    if not options.profile and objective.rows.count * optimum.numel() ** 3 > _CHEAP_PROFILES:
+        return (
+            None,
+            "These are Wald intervals, to save time. For Firth's fit, profile=True is better.",
+        )
+    base = 0 if options.base_class is None else find(options.base_class, data.classes, "base_class")
+    return profiles_of(objective, optimum, base, tested=options.firth), None
+
+
+def posterior_for(prepared: Prepared, optimum: Tensor | None, strengths: Strengths) -> Covariance:
+    """Return the Laplace posterior's covariance. A constant column keeps its prior."""
+    if optimum is None:
+        raise ConfigError(
+            "posterior needs the optimum, but the trainer stopped this fit before it."
+        )
+    problem = prepared.problem.standardised()
+    curvature = Curvature.of(
+        problem.objective(strengths), problem.theta_from(prepared.problem, optimum)
+    )
+    precisions = strengths.weight_decay * problem.rows.total * problem.penalty_scale.square()
+    priors = (1 / precisions).where((problem.coordinates.gain == 0) & (precisions > 0), 0)
+    return posterior_of(curvature, problem.coordinates.origin, priors)
 
 
 def _cluster_caveat(clusters: int, lost: list[object], *, unfree: bool) -> str | None:
@@ -94,6 +134,7 @@ def _cluster_caveat(clusters: int, lost: list[object], *, unfree: bool) -> str |
 
 
 def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str | None:
+    rows = prepared.problem.rows
     if not prepared.family.has_tests:
         return "they are computed for binary, softmax, ordinal and choice models only."
     if options.label_smoothing:
@@ -105,17 +146,9 @@ def _reason_against(prepared: Prepared, optimal: bool, options: Options) -> str 
             "they are not valid for a penalised or early-stopped fit. To get them, fit with "
             "weight_decay=0 (or firth=True), solver auto and no early stopping."
         )
-    if not wants_errors(prepared.problem.rows, prepared.family.slopes, options):
+    if not options.wants_errors(rows.count, prepared.family.slopes * (rows.width + 1)):
         return "this fit skipped them to save time. Fit with inference=True."
     return None
-
-
-def wants_errors(rows: Rows, outputs: int, options: Options) -> bool:
-    """Whether standard errors were asked for, or else are cheap."""
-    if options.cluster is not None:
-        return True
-    cheap = rows.count * (outputs * (rows.width + 1)) ** 2 <= _CHEAP
-    return cheap if options.inference is None else options.inference
 
 
 def _outcomes(data: LabelledData) -> statistics.Saturated:

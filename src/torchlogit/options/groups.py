@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 HOLDOUT = 0.2  # of the rows
 _FOLDS = 5
+_CHEAP = 3e9  # rows x coefficients squared: about a third of a second for standard errors
 _TIGHTEST_TOLERANCE = 1e-12  # float64 rounds the objective itself at about a thousandth of this
 _MINIBATCH_EPOCHS = 100
 _MINIBATCH_PATIENCE = 10  # epochs
@@ -34,6 +35,11 @@ _CLASHES = (
         "only a sigmoid or softmax keeps its weights under other shares",
     ),
     ("max_features", ("l1",), "the columns that the lasso picks are fitted without it"),
+    ("posterior", ("l1", "bounds", "max_features"), "a kink in the penalty has no curvature"),
+    ("posterior", ("minibatches", "early_stopping"), "it is taken at the optimum"),
+    ("posterior", ("ordinal", "multiclass", "choice"), "it is for binary and softmax models"),
+    ('folds="loo"', ("ordinal", "l1_groups", 'select="accuracy"'), "give a number of folds"),
+    ('folds="loo"', ("max_features",), "the columns would be picked with each row in"),
     ("bounds", ("l1_groups",), "a group's norm has no simple form within bounds"),
 )
 
@@ -212,6 +218,10 @@ class ModelOptions(Settings):
     inference: bool | None = option(
         None, c.boolean, "keep an unpenalised fit's standard errors (default: when cheap)"
     )
+    profile: bool | None = option(
+        None, c.boolean, "profile-likelihood intervals in summary (default: with firth)"
+    )
+    posterior: bool = option(False, c.boolean, "keep a penalised fit's Laplace posterior")
 
     @property
     def searches(self) -> bool:
@@ -242,7 +252,11 @@ class TrainingOptions(Settings):
     """How the objective is minimised, and where."""
 
     validation: object = option(None, c.fraction_or_data, "a fraction of the rows, or a file")
-    folds: int | None = option(None, c.integer(2, 100), "cross-validation folds (default: 5)")
+    folds: int | str | None = option(
+        None,
+        c.either(c.integer(2, 100), c.choice("loo")),
+        "cross-validation folds, or loo for approximate leave-one-out (default: 5)",
+    )
     select: str = option(
         "log_loss", c.choice("log_loss", "accuracy"), "what chooses a penalty: log_loss or accuracy"
     )
@@ -276,7 +290,7 @@ class TrainingOptions(Settings):
 
     @property
     def fold_count(self) -> int:
-        return self.folds or _FOLDS
+        return self.folds if isinstance(self.folds, int) else _FOLDS
 
     @property
     def patience(self) -> int:
@@ -337,6 +351,9 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
             "intercept=False": not self.intercept,
             "multiclass": self.multiclass != "softmax",
             "ordinal": self.multiclass == "ordinal",
+            "minibatches": self.minibatch,
+            'folds="loo"': self.folds == "loo",
+            'select="accuracy"': self.select == "accuracy",
             "threshold": self.threshold != type(self).threshold,
         }
         for first, others, reason in _CLASHES:
@@ -375,6 +392,12 @@ class Options(TrainingOptions, DecisionOptions, ModelOptions, FeatureOptions, Da
         """Whether the fit ends where standard errors are valid."""
         limited = self.bounds or self.max_features
         return self.unpenalised_optimum and not (self.label_smoothing or limited)
+
+    def wants_errors(self, rows: int, coefficients: int) -> bool:
+        """Say whether standard errors were asked for, or else are cheap."""
+        if self.cluster is not None or self.profile:
+            return True
+        return rows * coefficients**2 <= _CHEAP if self.inference is None else self.inference
 
     def tests_significance(self, *, multilabel: bool, classes: int) -> bool:
         """Whether the fit is one for p-values, which changes some defaults."""

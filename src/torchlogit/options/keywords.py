@@ -98,12 +98,14 @@ class FitKeywords(LabelKeywords, total=False):
     firth: bool
     multiclass: 'Literal["softmax", "ovr", "ordinal"] | Sequence[LabelTree]'
     inference: bool | None
+    profile: bool | None
+    posterior: bool
 
     threshold: Threshold
     class_weight: Literal["balanced"] | ByLabel | None
 
     validation: object
-    folds: int | None
+    folds: int | Literal["loo"] | None
     select: Literal["log_loss", "accuracy"]
     init: "Classifier | str | PathLike[str] | None"
     solver: Literal["auto", "sgd", "adam"]

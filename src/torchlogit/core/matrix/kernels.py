@@ -1,7 +1,7 @@
 """Dense products. The one place that chooses how they are computed, by what the processor has.
 
-NumPy's BLAS serves only within lanes. Elsewhere it has threads of its own, which spin against
-torch's when the two alternate.
+NumPy's BLAS serves within lanes, and for a huge Gram matrix. Outside lanes it has threads of its
+own, which spin against torch's when the two alternate.
 """
 
 import math
@@ -25,6 +25,8 @@ _BAG_ROWS = 256  # float32 sums this long are safe; longer ones continue in floa
 _NUMPY_ENTRIES = 2**15  # a smaller product would not repay handing it over
 _TRIANGLE_ROWS = 128  # for fewer, mirroring one triangle costs as much as computing the other
 _GRAM_ROWS = 2048  # more are shared among lanes
+_HUGE_GRAM = 1e10  # multiplications: beside so many, the spinning of idle threads costs nothing
+_PANEL = 96  # columns of a symmetric matrix: narrower products lose more speed than they save work
 _BFLOAT16_OUTPUTS = 32  # for fewer, rounding the rows costs as much as the faster product saves
 
 
@@ -68,10 +70,21 @@ def exact_backward(x: Tensor, residual: Tensor) -> Tensor:
 
 def gram(x: Tensor) -> Tensor:
     """x.T @ x, of which NumPy computes one triangle. (rows, features) -> (features, features)"""
-    if not _suits_numpy(x):
+    is_huge = x.is_cpu and x.dtype != torch.bfloat16 and x.numel() * x.shape[1] >= _HUGE_GRAM
+    if not (is_huge or _suits_numpy(x)) or x.requires_grad:
         return x.T @ x
     array = x.numpy()
     return torch.from_numpy(array.T @ array)
+
+
+def quadratic_forms(x: Tensor, symmetric: Tensor) -> Tensor:
+    """Return each row's x @ symmetric @ x, from little more than one triangle. (rows,)"""
+    found = x.new_zeros(len(x))
+    for panel in even_slices(len(symmetric), _PANEL if x.is_cpu else len(symmetric)):
+        own, part = x[:, panel], 2 * symmetric[panel, panel.start :]
+        part[:, : own.shape[1]] /= 2  # which is on the diagonal, and has no mirror image
+        found += torch.linalg.vecdot(_product(x[:, panel.start :], part.T), own)
+    return found
 
 
 def add_gram(total: Tensor, x: Tensor, sign: int) -> None:

@@ -12,6 +12,15 @@ from torchlogit.core.objective.coordinates import feature_part
 from torchlogit.core.objective.penalty import TINY_STRENGTH, Penalty
 from torchlogit.runtime.process import cached_property
 
+_ROUNDING = 1e-14  # of a bound, on its way to a solver's coordinates and back
+
+
+def within(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Clamp values, and put those that miss a bound only by rounding exactly there."""
+    for bound in (low, high):
+        values = bound.where(values.isclose(bound, _ROUNDING, 0), values)
+    return values.clamp(low, high)
+
 
 class Face(NamedTuple):
     """The piece around a theta on which a penalty is smooth. Each is in the shape of theta."""
@@ -112,6 +121,9 @@ class Bounded(Lasso):
 
     def allowed(self, theta: Tensor) -> Tensor:
         return theta.clamp(self.low, self.high)
+
+    def snapped(self, theta: Tensor) -> Tensor:
+        return within(theta, self.low, self.high)
 
     def blocked(self, direction: Tensor) -> Tensor:
         bounded = (self.low.isfinite(), self.high.isfinite())

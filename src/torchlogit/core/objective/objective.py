@@ -216,7 +216,7 @@ class Objective:
             weights, blocks = chunk.row_weights(), None
             if by_entries and (gram := chunk.x.gram(weights * local.curvature[:, 0])) is not None:
                 return (coordinates.standardised_gram(gram, centre)[None].contiguous(),)
-            for rows in self._blocks(chunk, spread):
+            for rows in self.blocks(chunk, spread):
                 x = coordinates.standardised(chunk.x.dense(rows), centre)
                 x = x if own is None else x.T.contiguous()[own].permute(2, 0, 1)
                 part = self.family.hessian(x, local.curvature[rows], weights[rows])
@@ -232,11 +232,11 @@ class Objective:
         return blocks
 
     def standardised_blocks(self, chunk: Chunk, size: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield a chunk's rows as theta multiplies them, in `_blocks`."""
-        for rows in self._blocks(chunk, size):
+        """Yield a chunk's rows as theta multiplies them, in `blocks`."""
+        for rows in self.blocks(chunk, size):
             yield rows, self.coordinates.standardised(chunk.x.dense(rows))
 
-    def _blocks(self, chunk: Chunk, size: int) -> list[slice]:
+    def blocks(self, chunk: Chunk, size: int) -> list[slice]:
         """Cut a chunk's rows into blocks that can be spread `size` wide."""
         entries = _BLOCK_ENTRIES if chunk.targets.is_cpu else _GPU_BLOCK_ENTRIES
         step = max(_FEWEST_BLOCK_ROWS, size, self.rows.entries_at_once(entries) // size)

@@ -37,6 +37,10 @@ class Penalty:
         """Return the nearest theta that is within any bounds."""
         return theta
 
+    def snapped(self, theta: Tensor) -> Tensor:
+        """Return a theta that came from the user's units, with what was at a bound there again."""
+        return theta
+
     def blocked(self, direction: Tensor) -> Tensor:
         """Return linear functions of a direction. If none is negative, no bound ever stops it."""
         return direction.new_zeros(0)

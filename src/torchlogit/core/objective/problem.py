@@ -12,7 +12,7 @@ from torchlogit.core.matrix.rows import Rows
 from torchlogit.core.objective.coordinates import Coordinates, with_bias
 from torchlogit.core.objective.firth import FirthObjective
 from torchlogit.core.objective.group_lasso import GroupLasso
-from torchlogit.core.objective.lasso import Bounded, Lasso
+from torchlogit.core.objective.lasso import Bounded, Lasso, within
 from torchlogit.core.objective.moments import Moments, outliers
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.occupied import Occupied
@@ -23,7 +23,6 @@ from torchlogit.runtime.process import cached_property
 #: The most that a column too small for float32 is multiplied by. MiniLM's embeddings have some.
 _LARGEST_LIFT = 1e38
 _LARGEST_L2 = 1e200  # a column of tiny spread is held at zero by less, and more would overflow
-_ROUNDING = 1e-14  # of a bound, on its way to a solver's coordinates and back
 
 
 @dataclass(frozen=True)
@@ -233,7 +232,7 @@ class Problem:
         """Weight and bias in the user's units. A softmax's biases sum to zero."""
         weight, bias = self.coordinates.coefficients(theta)
         if self.bounds is not None:
-            weight, unbounded = _within(weight, *self.bounds), weight
+            weight, unbounded = within(weight, *self.bounds), weight  # as a held one may not be
             bias = bias + (unbounded - weight) @ self.moments.mean * self.coordinates.intercept
         bias = self.family.centre(self.family.biases(weight, bias), dim=0)
         return self.occupied.spread(weight[:, : self.features]).contiguous(), bias
@@ -245,13 +244,6 @@ class Problem:
 
 def _unbounded(like: Tensor, columns: int) -> Tensor:
     return like.new_tensor([[-math.inf], [math.inf]]).expand(-1, columns)
-
-
-def _within(weight: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Put a weight that is at a bound exactly there. A held one's bounds may not include zero."""
-    for bound in (low, high):
-        weight = bound.where(weight.isclose(bound, _ROUNDING, 0), weight)
-    return weight.clamp(low, high)
 
 
 def _lift(gain: Tensor) -> Tensor:

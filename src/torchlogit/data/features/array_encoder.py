@@ -86,6 +86,9 @@ class ArrayEncoder:
             raise ConfigError(f"{option} names {quote(name)}, but the columns are {known}.")
         return np.array([place])
 
+    def bases(self) -> np.ndarray:
+        return np.zeros(self.width, bool)
+
     def term_names(self) -> list[str]:
         return self.names
 

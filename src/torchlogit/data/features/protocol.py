@@ -50,6 +50,9 @@ class Encoder(Protocol):
     def named(self, name: str, option: str) -> np.ndarray:
         """Return the features of the column, term or feature that an option names."""
 
+    def bases(self) -> np.ndarray:
+        """Say which features are of a curve's basis, and so mean nothing one at a time."""
+
     def term_names(self) -> list[str]: ...
 
     def containers(self) -> list[list[int]]:

@@ -21,6 +21,7 @@ from torchlogit.data.features.design import Design, is_exempt, term_key
 from torchlogit.data.features.graph import Graph, not_exportable
 from torchlogit.data.features.protocol import Encoded
 from torchlogit.data.features.terms.catalogue import fits, restore_term, term_state
+from torchlogit.data.features.terms.curve import Curve
 from torchlogit.data.features.terms.interaction import Interaction, factors_of
 from torchlogit.data.features.terms.learning import learn_terms
 from torchlogit.data.features.terms.oddities import Oddities
@@ -152,6 +153,13 @@ class TableEncoder:
             hint = suggest(name, dict.fromkeys([*self.term_names(), *self.names]))
             raise ConfigError(f"{option} names {quote(name)}, which the model lacks. {hint}")
         return np.array(places, np.int64)
+
+    def bases(self) -> np.ndarray:
+        marks = np.zeros(self.width, bool)
+        for term, span in zip(self.terms, self.slices, strict=True):
+            if any(isinstance(each, Curve) and each.basis.width > 1 for each in factors_of(term)):
+                marks[span.start : span.stop - getattr(term, "indicator", False)] = True
+        return marks
 
     def term_names(self) -> list[str]:
         return [term.name for term in self.terms]

@@ -19,12 +19,23 @@ from torchlogit.data.features.protocol import Encoded, Encoder, scoring_rows
 from torchlogit.data.labels.digests import source_digest
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.spec import DataSpec, require_binary_offset
-from torchlogit.data.sources.arrays import Array
-from torchlogit.errors import ConfigError, DataError, MetricWarning, count, listing, quote, warn
+from torchlogit.data.sources.arrays import Array, as_vector
+from torchlogit.errors import (
+    ConfigError,
+    DataError,
+    LeakWarning,
+    MetricWarning,
+    count,
+    listing,
+    quote,
+    warn,
+)
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.options.keywords import Label, PerRow, ReadKeywords, ScoringKeywords, Threshold
 from torchlogit.results.classifier import storage
+from torchlogit.results.classifier.conformal import least_probability
+from torchlogit.results.classifier.empty_classes import without_empty
 from torchlogit.results.classifier.layers import class_names, read_layer
 from torchlogit.results.classifier.paths import PathCoefficients, path_table
 from torchlogit.results.classifier.scoring import (
@@ -38,6 +49,8 @@ from torchlogit.results.classifier.thresholds import (
     is_goal,
     require_positive,
 )
+from torchlogit.results.inference.curvature import Covariance
+from torchlogit.results.inference.profiles import Profiles
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.results.metrics.rule import Rule
@@ -102,6 +115,10 @@ class Classifier:
     empty_classes: list[int] = field(default_factory=list)  # the places of those with no rows
     settings: dict[str, Any] = field(default_factory=dict)  # the `SETTINGS` of its fit, if known
     path_coefficients: PathCoefficients | None = None  # for `coefficient_path`
+    profiles: Profiles | None = None  # for `summary`
+    posterior: Covariance | None = None  # of a penalised fit, and only of the classes with rows
+    coverage: float | None = None  # that `predict_set` was chosen for
+    set_threshold: float | None = None  # the probability that puts a class in a row's set
     labels_digest: str | None = None  # of the training rows, by which `lr_test` knows them
     source_digest: int | None = None  # of the data that they came from, for `trained_on`
 
@@ -332,8 +349,91 @@ class Classifier:
         A softmax gives each row a line for each class.
         """
         analysis, source = self._analysis(errors, level), self.open(data, read)
-        with own_modes():
+        with own_modes(), scoring_lanes(source, len(self.weight)):
             return analysis.intervals(self.encoder.prepare(source), self._offsets(source, offset))
+
+    def uncertainty(
+        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+    ) -> "pl.DataFrame":
+        """Return each row's `entropy`, and the `information` that its label would give, in nats."""
+        source = self.open(data, read)
+        with own_modes(), scoring_lanes(source, len(self.weight)):
+            analysis = without_empty(self)._analysis(None)  # noqa: SLF001
+            return analysis.uncertainty(self.encoder.prepare(source), self._offsets(source, offset))
+
+    def contrast(
+        self, row: object, other: object, level: float = USUAL_LEVEL, *, errors: str | None = None
+    ) -> dict[str, Any]:
+        """Return the odds of one row against those of another, through all the model's terms."""
+        analysis, features = self._analysis(errors, level), []
+        for each in (row, other):
+            is_vector = not hasattr(each, "items") and getattr(each, "ndim", 1) == 1
+            is_vector = is_vector and isinstance(self.encoder, ArrayEncoder)
+            source = self.open(as_vector(each, "A row")[None] if is_vector else each)
+            features.append(
+                [self.encoder.fold(x.dense().double().cpu()) for _, x in self._encoded(source)]
+            )
+            if sum(map(len, features[-1])) != 1:
+                raise DataError("contrast takes one row on each side.")
+        with own_modes():
+            return analysis.contrast((features[0][0] - features[1][0])[0])
+
+    def influence(
+        self,
+        x: object,
+        y: object = None,
+        on: object = None,
+        *,
+        device: str = "auto",
+        **how: Unpack[ScoringKeywords],
+    ) -> "pl.DataFrame":
+        """Say what leaving out each of the training rows would do, with no refits.
+
+        `on` is other rows, as a table or as `(x, y)`. `effect` is then the change in their mean log
+        loss, so it is negative for a row that does them harm.
+        """
+        from torchlogit.results.classifier.influence import influence_of
+
+        empty, device = tuple(self.empty_classes), checked("device", checks.device, device)
+        if self.family.classes - len(empty) < 2:
+            raise ConfigError("influence needs a model that had rows of at least two classes.")
+        with own_modes():
+            data = self.labelled(x, y, **how)
+            others = (
+                None if on is None else self.labelled(*(on if isinstance(on, tuple) else (on,)))
+            )
+            if empty:
+                data, others = data.without_empty(empty), others and others.without_empty(empty)
+            return influence_of(without_empty(self), data, others, device)
+
+    def choose_coverage(
+        self, coverage: float, data: object, y: object = None, **how: Unpack[ScoringKeywords]
+    ) -> float:
+        """Make `predict_set` hold the true class that often, and return its `set_threshold`.
+
+        The rows must not have trained the model.
+        """
+        coverage, labelled = checked("coverage", _LEVEL, coverage), self.labelled(data, y, **how)
+        if self.trained_on(labelled):
+            warn(
+                LeakWarning,
+                f"{labelled.name} trained this model, so new rows will be covered less often.",
+            )
+        self.set_threshold, self.coverage = (
+            least_probability(self.scored(labelled), coverage),
+            coverage,
+        )
+        return self.set_threshold
+
+    def predict_set(
+        self, data: object, *, offset: "PerRow | None" = None, read: ReadKeywords | None = None
+    ) -> np.ndarray:
+        """Return whether each class is in each row's conformal set. (rows, classes)"""
+        if self.set_threshold is None:
+            raise ConfigError("predict_set needs a coverage: call choose_coverage first.")
+        return (
+            (self.predict_proba(data, offset=offset, read=read) >= self.set_threshold).cpu().numpy()
+        )
 
     def margins(
         self,

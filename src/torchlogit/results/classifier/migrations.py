@@ -59,4 +59,11 @@ def _from_version_4(model: dict[str, Any]) -> dict[str, Any]:
     reading["columns"] = {} if column is None else {"sample_weight": column}
     reading["has_weights"] = column is not None
     reading["survey"] = reading.get("survey") or None  # false only meant that it was not declared
-    return model | {"label_penalties": [], "prior": [], "empty_classes": [], "settings": {}}
+    return model | {
+        "label_penalties": [],
+        "prior": [],
+        "empty_classes": [],
+        "settings": {},
+        "coverage": None,
+        "set_threshold": None,
+    }

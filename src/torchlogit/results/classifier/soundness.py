@@ -10,6 +10,8 @@ from torch import Tensor
 
 from torchlogit.core.families import Family
 from torchlogit.core.model import check_shape
+from torchlogit.results.inference.curvature import Covariance
+from torchlogit.results.inference.profiles import ROOTS
 
 if TYPE_CHECKING:
     from torchlogit.results.classifier.classifier import Classifier
@@ -32,6 +34,9 @@ def require_sound(model: "Classifier") -> None:
         "the covariances": ([*model.covariances.values()], (size, size)),
         "aliases": ([] if model.aliases is None else model.aliases.unbind(), (width + 1,)),
     }
+    if model.profiles is not None:
+        shapes["the profiles"] = [model.profiles.offsets], (slopes, size // slopes, len(ROOTS))
+        shapes["the profiles' tests"] = [model.profiles.at_zero], (slopes, size // slopes)
     holds = {name: all(t.shape == shape for t in each) for name, (each, shape) in shapes.items()}
     for name in ("weight", "bias", "the moments"):
         holds[name] &= all(bool(each.isfinite().all()) for each in shapes[name][0])
@@ -46,11 +51,20 @@ def require_sound(model: "Classifier") -> None:
         "the sets": model.data_spec.has_sets == family.in_sets,
         "prior": len(model.prior) in (0, family.classes),
         "empty_classes": {*model.empty_classes} < {*range(family.classes)},
+        "the posterior": model.posterior is None or _is_posterior_of(model.posterior, model),
         "the path": model.path_coefficients is None or model.path_coefficients.fits(model),
         "the encoder": model.encoder.is_sound(),
     }
     if broken := [name for name, held in holds.items() if not held]:
         raise ValueError(f"{broken[0]} does not fit the rest of the model")
+
+
+def _is_posterior_of(posterior: Covariance, model: "Classifier") -> bool:
+    classes, side = model.family.classes - len(model.empty_classes), model.encoder.width + 1
+    slopes = 1 if classes == 2 else classes
+    shapes = [(slopes * side,) * 2, (slopes, side, side), (slopes, 1, side)]
+    is_sized = posterior.values.shape in shapes and posterior.centre.shape == (side - 1,)
+    return is_sized and posterior.slopes == slopes and posterior.values.is_floating_point()
 
 
 def _require_types(value: Any) -> None:

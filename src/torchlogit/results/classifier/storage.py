@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from torchlogit.core import families
@@ -13,6 +14,8 @@ from torchlogit.options.checks import checked
 from torchlogit.results.classifier import model_file
 from torchlogit.results.classifier.paths import PathCoefficients
 from torchlogit.results.classifier.soundness import require_sound
+from torchlogit.results.inference.curvature import Covariance
+from torchlogit.results.inference.profiles import Profiles
 from torchlogit.results.metrics.rule import Rule
 from torchlogit.runtime import files
 from torchlogit.runtime.devices import own_modes
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 
 _FAMILY = "structure"  # its key in the file
 _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
+#: The fields that are groups of tensors, by their names in the file.
+_PARTS = {"path": "path_coefficients", "profile": "profiles", "posterior": "posterior"}
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
     *("metrics", "validation_metrics", "float32", "intercept"),
@@ -33,6 +38,8 @@ _PLAIN = (
         "label_penalties",
         "prior",
         "empty_classes",
+        "coverage",
+        "set_threshold",
         "settings",
     ),
 )
@@ -43,8 +50,12 @@ def save(classifier: "Classifier", path: files.PathLike) -> None:
     tensors |= {f"errors.{kind}": errors for kind, errors in classifier.standard_errors.items()}
     tensors |= {f"covariance.{kind}": each for kind, each in classifier.covariances.items()}
     tensors |= {} if classifier.aliases is None else {"aliases": classifier.aliases}
-    if (path_coefficients := classifier.path_coefficients) is not None:
-        tensors |= {f"path.{name}": each for name, each in vars(path_coefficients).items()}
+    for group, name in _PARTS.items():
+        if (part := getattr(classifier, name)) is not None:
+            tensors |= {
+                f"{group}.{key}": torch.as_tensor(each, device="cpu")
+                for key, each in vars(part).items()
+            }
     rule = dict(vars(classifier.rule))
     rule = {_FAMILY: rule.pop("family").state(), **rule}
     model = {name: getattr(classifier, name) for name in _PLAIN} | {"rule": rule}
@@ -56,7 +67,9 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
     with own_modes():
         tensors, model = model_file.read(checked("path", checks.path, path))
     try:
-        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}, "path": {}}
+        by_kind: dict[str, dict[str, Tensor]] = {"errors": {}, "covariance": {}} | {
+            group: {} for group in _PARTS
+        }
         for name in tensors.keys() - {*_TENSORS, "aliases"}:
             group, _, kind = name.partition(".")
             by_kind[group][kind] = tensors[name]
@@ -68,6 +81,8 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
             "data_spec": DataSpec.restore(model["reading"]),
             "aliases": tensors.get("aliases"),
             "path_coefficients": PathCoefficients(**by_kind["path"]) if by_kind["path"] else None,
+            "profiles": Profiles(**by_kind["profile"]) if by_kind["profile"] else None,
+            "posterior": _posterior_of(**by_kind["posterior"]) if by_kind["posterior"] else None,
             "standard_errors": by_kind["errors"],
             "covariances": by_kind["covariance"],
             **{name: tensors[name] for name in _TENSORS},
@@ -75,9 +90,20 @@ def restored(path: files.PathLike, make: "type[Classifier]") -> "Classifier":
         }
         classifier = make(**parts)
         require_sound(classifier)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
         raise model_file.damaged(path, error) from None
     return classifier
+
+
+def _posterior_of(values: Tensor, centre: Tensor, slopes: Tensor) -> Covariance:
+    return Covariance(values, centre, int(slopes))
 
 
 def _encoder_of(state: dict[str, Any]) -> Encoder:

@@ -38,6 +38,14 @@ def estimated(objective: Objective) -> Tensor:
     return free
 
 
+def jacobian(objective: Objective) -> Tensor:
+    """Return the derivative by theta of one slope's weights and biases, in the user's units."""
+    family, size = objective.family, objective.shape[1]
+    weight, bias = objective.coordinates.coefficients(objective.rows.zeros(size).add_(1).diag())
+    biases = family.biases(weight, bias).view(size, -1)
+    return torch.cat([weight[:, : size - 1 - family.spacings], biases], 1).T
+
+
 def covariances(
     objective: Objective, theta: Tensor, sampling: SampleDesign, means: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -50,10 +58,8 @@ def covariances(
     """
     free, width = estimated(objective), len(means)
     index = free.flatten().nonzero()[:, 0]
-    identity = torch.eye(free.shape[1], dtype=means.dtype, device=means.device)
-    weight, bias = objective.coordinates.coefficients(identity)
-    biases = objective.family.biases(weight, bias).view(len(identity), -1)
-    centred = torch.cat([weight[:, :width], biases + weight[:, :width] @ means[:, None]], 1).T
+    centred = jacobian(objective)
+    centred[width:] += means @ centred[:width]
     to_centred = torch.block_diag(*[centred] * len(free))[:, index]
     information = objective.rows.total * objective.hessian(theta)[0][index][:, index]
     bread = torch.linalg.solve_ex(information, to_centred.T).result.T

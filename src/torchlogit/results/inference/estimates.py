@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlogit.core.families import Family
+from torchlogit.core.matrix.protocol import Matrix
 from torchlogit.core.objective.coordinates import feature_part, with_bias
 from torchlogit.results.inference.covariance import uncentred
+from torchlogit.results.inference.curvature import Covariance
 from torchlogit.results.inference.statistics import chi_squared_tail
 
 _SINGULAR = 1e-12  # the least eigenvalue of a correlation matrix that is more than rounding
@@ -19,20 +23,22 @@ _ENTRIES = 2**22  # of a temporary
 
 @dataclass(frozen=True)
 class Estimates:
-    """A fit with standard errors. A softmax's outputs are each measured against the first."""
+    """A fit with standard errors or a posterior."""
 
     family: Family
     weight: Tensor  # (slopes, features)
-    centred: Tensor  # the covariance, as `covariances` gives it
-    means: Tensor
+    spread: Covariance
     freedom: float | None  # of Student's t, for clusters and survey weights
 
+    @property
+    def centred(self) -> Tensor:
+        """The covariance as `covariances` gives it."""
+        return self.spread.written_out()
+
     def covariance(self, base: int = 0) -> Tensor:
-        """Of the coefficients in the shape of theta, flattened, less those of the class `base`."""
-        covariance = uncentred(self.centred, self.means, len(self.weight))
-        if not base:  # which is what they are already measured against
-            return covariance
-        for _ in range(2):  # its rows, then its columns
+        """Of each slope's weights and biases, flattened, less those of a softmax's class `base`."""
+        covariance = uncentred(self.centred, self.spread.centre, len(self.weight))
+        for _ in range(2 * self.family.relative):  # its rows, then its columns
             by_output = covariance.unflatten(1, (len(self.weight), -1))
             covariance = (by_output - by_output[:, base, None]).flatten(1).T
         return covariance
@@ -40,29 +46,25 @@ class Estimates:
     def errors(self, by_weight: Tensor, by_bias: Tensor) -> Tensor:
         """Of quantities with these gradients. (..., slopes, features), (..., outputs) -> (...)"""
         by_bias = by_bias.unflatten(-1, (len(self.weight), -1))
-        by_weight = by_weight - by_bias.sum(-1, keepdim=True) * self.means
-        gradient = torch.cat([by_weight, by_bias], -1).flatten(-2)
-        return torch.linalg.vecdot(gradient @ self.centred, gradient).relu_().sqrt_()
+        by_weight = by_weight - by_bias.sum(-1, keepdim=True) * self.spread.centre
+        gradient = torch.cat([by_weight, by_bias], -1)
+        return (self.spread.times(gradient) * gradient).sum((-2, -1)).relu_().sqrt_()
 
-    def log_odds(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def log_odds(self, x: Matrix, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Of each class against the rest, and their errors. Both are (rows, classes shown)."""
-        outputs, width = self.weight.shape
         if self.family.spacings:
-            return self._by_autograd(x, logits)
+            return self._by_autograd(x.dense(), logits)
+        spread, outputs = self.spread.of_logits(x), len(self.weight)
         if outputs == 1:
-            return logits, self.errors(x[:, None], torch.ones_like(logits))[:, None]
-        odds, errors = [], []
-        grid = self.centred.view(outputs, width + 1, outputs, width + 1)
-        own = torch.eye(outputs, dtype=torch.bool)
-        step = max(1, _ENTRIES // (outputs**2 * (width + 1)))
-        for rows, z in zip(
-            with_bias(x - self.means, 1.0).split(step), logits.split(step), strict=True
-        ):
-            of_logits = torch.einsum("ri,aibj,rj->rab", rows, grid, rows)
+            return logits, spread.sqrt()
+        odds, errors, step = [], [], max(1, _ENTRIES // outputs**2)
+        own = torch.eye(outputs, dtype=torch.bool, device=logits.device)
+        for of_logits, z in zip(spread.split(step), logits.split(step), strict=True):
             others = z[:, None].masked_fill(own, -torch.inf)  # (rows, class, other)
             gradient = own.double() - others.softmax(2)
+            moved = gradient @ of_logits if spread.ndim > 2 else gradient * of_logits[:, None]
             odds.append(z - others.logsumexp(2))
-            errors.append(torch.linalg.vecdot(gradient @ of_logits, gradient).relu_().sqrt_())
+            errors.append(torch.linalg.vecdot(moved, gradient).relu_().sqrt_())
         return torch.cat(odds), torch.cat(errors)
 
     @torch.enable_grad()
@@ -92,12 +94,41 @@ class Estimates:
 
         return freedom, statistic, float(fdtrc(freedom, self.freedom, statistic / freedom))
 
+    def inflation(self, features: Tensor) -> float:
+        """Return the generalised variance inflation of some features (Fox and Monette, 1992).
+
+        That of a softmax is a geometric mean over its classes.
+        """
+        own, every = self._estimated(features), self._estimated(slice(self.weight.shape[1]))
+        if not len(own):
+            return math.nan
+        correlations, inverse = self._correlations
+        at = torch.searchsorted(every, own)
+        logs = sum(each[at[:, None], at].logdet() for each in (correlations, inverse))
+        return math.exp(logs / max(1, len(self.weight) - 1))
+
+    @cached_property
+    def _correlations(self) -> tuple[Tensor, Tensor]:
+        """Among all the weights, and their inverse, which is NaN if they are singular."""
+        every = self._estimated(slice(self.weight.shape[1]))
+        block = self.centred[every[:, None], every]
+        scale = block.diagonal().rsqrt()
+        sizes, axes = torch.linalg.eigh(block := block * scale * scale[:, None])
+        return block, (axes / sizes.where(sizes[0] >= _SINGULAR, math.nan)) @ axes.T
+
+    def _estimated(self, features: Tensor | slice) -> Tensor:
+        """Return the places in the covariance of some features' weights that are not held."""
+        places = torch.arange(len(self.centred), device="cpu").view(len(self.weight), -1)
+        places = places[:, features].flatten()
+        return places[self.centred.diagonal()[places] > 0]
+
     def _wald(self, features: Tensor) -> tuple[int, float]:
         outputs = len(self.weight)
         weight = self.weight - self.weight[0] if outputs > 1 else self.weight
-        places = torch.arange(len(self.centred)).view(outputs, -1)[:, features].flatten()
-        estimated = self.centred.diagonal()[places] > 0
-        places, values = places[estimated], weight[:, features].flatten()[estimated]
+        places = self._estimated(features)
+        values = F.pad(weight, (0, len(self.centred) // outputs - weight.shape[1])).flatten()[
+            places
+        ]
         block = self.centred[places[:, None], places]
         scale = block.diagonal().rsqrt()
         sizes, axes = torch.linalg.eigh(block * scale * scale[:, None])

@@ -10,48 +10,48 @@ from torch import Tensor
 
 from torchlogit.runtime.process import require_polars_threads
 
+_ODDS = {"odds_ratio": "coef", "odds_low": "low", "odds_high": "high"}
+_ORDER = ("term", "coef", "se", "z", "p", "odds_ratio", "low", "high", "odds_low", "odds_high")
+
+
+def wald_columns(
+    coef: Tensor, se: Tensor, level: float, freedom: float | None
+) -> dict[str, Tensor]:
+    """Return the tests and intervals, by Student's t if it has `freedom`, or else the normal."""
+    p, critical = tails(coef / se, level, freedom)
+    return {
+        "coef": coef,
+        "se": se,
+        "z": coef / se,
+        "p": p,
+        "low": coef - critical * se,
+        "high": coef + critical * se,
+    }
+
 
 def coefficient_table(
     terms: list[str],
     references: list[str | None],
     outputs: list[Any] | None,
-    coefficients: Tensor,
-    errors: Tensor | None,
-    level: float,
-    freedom: float | None = None,
+    columns: dict[str, Tensor],
+    has_odds: Tensor,
 ) -> pl.DataFrame:
-    """Both tensors have a column for each term. With no errors, tests are null.
-
-    They use Student's t with `freedom` degrees if that is given, and else the normal distribution.
-    """
+    """Each of the `wald_columns` is (outputs, terms). Terms with no odds of their own get null."""
     require_polars_threads()
-    coef = coefficients.flatten()
-    se = torch.full_like(coef, torch.nan) if errors is None else errors.flatten()
-    p, critical = tails(coef / se, level, freedom)
-    reach = critical * se
-    columns = {
-        "coef": coef,
-        "se": se,
-        "z": coef / se,
-        "p": p,
-        "odds_ratio": coef.exp(),
-        "low": coef - reach,
-        "high": coef + reach,
-        "odds_low": (coef - reach).exp(),
-        "odds_high": (coef + reach).exp(),
-    }
+    lines = len(columns["coef"])
     table = pl.DataFrame(
-        {"term": terms * len(coefficients)} | {k: v.numpy() for k, v in columns.items()}
+        {"term": terms * lines} | {k: v.flatten().numpy() for k, v in columns.items()}
     )
+    kept = pl.Series(has_odds.repeat(lines).numpy())
+    odds = {name: pl.when(kept).then(pl.col(of).exp()) for name, of in _ODDS.items()}
+    table = table.with_columns(**odds).select(_ORDER)
     if outputs is not None:
         table = table.with_columns(
             pl.Series("class", [o for o in outputs for _ in terms], strict=False)
         )
     if any(references):
-        table = table.with_columns(
-            pl.Series("reference", references * len(coefficients), pl.String)
-        )
-    return table.fill_nan(None) if errors is None else table
+        table = table.with_columns(pl.Series("reference", references * lines, pl.String))
+    return table
 
 
 def tails(z: Tensor, level: float, freedom: float | None) -> tuple[Tensor, float]:

@@ -114,6 +114,16 @@ def threshold(args: Namespace, notes: list[Warning]) -> None:
     )
 
 
+def coverage(args: Namespace, notes: list[Warning]) -> None:
+    from torchlogit.results.classifier.classifier import load
+
+    out = _output(args.out, args, _MODEL)
+    classifier = load(args.model)
+    chosen = classifier.choose_coverage(args.coverage, args.data, **args.options)
+    classifier.save(out)
+    print(json.dumps({"coverage": classifier.coverage, "set_threshold": chosen}))
+
+
 def summary(args: Namespace, notes: list[Warning]) -> None:
     from torchlogit.results.classifier.classifier import load
     from torchlogit.results.classifier.contrasts import base_class_of

@@ -91,6 +91,15 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         out={"metavar": "FILE", "required": True, "help": "where to save the changed model"},
     )
     command(
+        "coverage",
+        "choose a model's conformal sets, on new labelled data",
+        [*labelling, *sampling, *reading],
+        MODEL=model,
+        DATA=data,
+        coverage={"default": 0.9, "help": "how often a set holds the true class (default: 0.9)"},
+        out={"metavar": "FILE", "required": True, "help": "where to save the changed model"},
+    )
+    command(
         "summary",
         "print coefficients, odds ratios and standard errors",
         MODEL=model,

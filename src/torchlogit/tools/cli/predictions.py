@@ -31,7 +31,7 @@ def write_predictions(
     kept_names, kept = _kept_columns(source, keep)
     why = _InStep(classifier.reason_chunks(source, reasons, offset) if reasons else ())
     labels = [str(label) for label in classifier.classes]
-    header = _header(kept_names, labels, reasons, multilabel=not classifier.family.exclusive)
+    header = _header(kept_names, labels, reasons, classifier)
     started = False
     for logits, decisions in _decided(classifier, source, offset, choice):
         columns = [
@@ -83,12 +83,15 @@ def _kept_columns(source: Source, names: Sequence[str]) -> tuple[list[str], _InS
     return found, _InStep(frames)
 
 
-def _header(kept: list[str], labels: list[str], reasons: int, *, multilabel: bool) -> pl.DataFrame:
+def _header(
+    kept: list[str], labels: list[str], reasons: int, classifier: Classifier
+) -> pl.DataFrame:
     """As a row, because labels need not make distinct column names."""
     names = [*kept, "prediction"]
-    if multilabel:
+    if not classifier.family.exclusive:
         names += labels
     names += [f"p_{label}" for label in labels]
+    names += [] if classifier.set_threshold is None else ["set"]
     names += [f"reason_{number + 1}" for number in range(reasons)]
     if clashes := sorted({name for name in kept if names.count(name) > 1}):
         raise ConfigError(f"--keep {listing(clashes)} would appear twice in the output.")
@@ -98,15 +101,21 @@ def _header(kept: list[str], labels: list[str], reasons: int, *, multilabel: boo
 def _scores(
     classifier: Classifier, logits: Tensor, decisions: np.ndarray, labels: list[str]
 ) -> list[pl.Series]:
-    """The prediction, then each label's decision if there are several, then the probabilities."""
+    """The prediction, each label's decision if there are several, the probabilities and any set."""
     if decisions.ndim == 1:
         columns = [inert(pl.Series(labels)).gather(decisions)]
     else:
-        chosen = ["|".join(itertools.compress(labels, row)) for row in decisions]
-        columns = [inert(pl.Series(chosen, dtype=pl.String))]
-        columns += [pl.Series(column) for column in decisions.T]
+        columns = [_joined(labels, decisions), *map(pl.Series, decisions.T)]
     probabilities = classifier.family.probabilities(logits).cpu().numpy()
-    return columns + [pl.Series(column) for column in probabilities.T]
+    columns += map(pl.Series, probabilities.T)
+    if classifier.set_threshold is not None:
+        columns.append(_joined(labels, probabilities >= classifier.set_threshold))
+    return columns
+
+
+def _joined(labels: list[str], marks: np.ndarray) -> pl.Series:
+    texts = ["|".join(itertools.compress(labels, row)) for row in marks.tolist()]
+    return inert(pl.Series(texts, dtype=pl.String))
 
 
 def _frame_of(columns: Sequence[pl.Series]) -> pl.DataFrame:

@@ -10,12 +10,12 @@ from typing import Any
 
 from torchlogit.data.sources.overlap import refuse_overlap
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning
-from torchlogit.fitting.class_shares import at_prior
 from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.single import fit_labelled
 from torchlogit.fitting.training.entry import join_ranks
 from torchlogit.options import config_file
 from torchlogit.options.groups import Run
+from torchlogit.results.classifier.class_shares import at_prior
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.model_file import FILE_NAME
 from torchlogit.results.metrics.evaluation import Scored, without_nan

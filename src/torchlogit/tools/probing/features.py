@@ -192,7 +192,9 @@ class Recipe:
             return classifier.evaluate(held.x, held.y)
         data, options = train.labelled(self.options), self.options
         if data.empty or classifier.prior:  # which only the whole of `fit` deals with
-            chosen = replace(options, weight_decay=classifier.weight_decay, l1=classifier.l1)
+            chosen = replace(
+                options, folds=None, weight_decay=classifier.weight_decay, l1=classifier.l1
+            )
             return (
                 CrossValidation.of(data, chosen, options.fold_count)
                 .pooled(classifier.rule)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from torchlogit.errors import count, listing, quote
+from torchlogit.results.classifier.analysis import Analysis
 from torchlogit.results.classifier.classifier import Classifier
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def coefficient_table(
 ) -> tuple[list[str], list[list[str]], int]:
     """The heading and rows for a `summary`, and how many of the columns are text."""
     texts = [name for name in ("class", "term", "reference") if name in table.columns]
+    texts = texts[classifier.family.has_positive :]  # whose one class the notes have named
     numbers = ["coef", "se", "z", "p", "odds_ratio", "odds_low", "odds_high"]
     if not classifier.standard_errors:
         numbers = ["coef", "odds_ratio"]
@@ -97,6 +99,7 @@ def coefficient_notes(classifier: Classifier, errors: str | None, level: float) 
         base = first if classifier.base_class is None else classifier.base_class
         notes.append(f"Log-odds of {subject} against {quote(base)}.")
     if classifier.standard_errors:
+        kind = "profile interval" if Analysis.of(classifier, errors).is_profiled else "interval"
         errors = errors or classifier.default_errors
         if "classical" not in classifier.standard_errors:
             errors += ", design-based for survey weights"
@@ -106,7 +109,7 @@ def coefficient_notes(classifier: Classifier, errors: str | None, level: float) 
             )
         notes.append(
             f"Standard errors: {errors}. odds_low and odds_high bound the {100 * level:g}% "
-            "interval of the odds ratio."
+            f"{kind} of the odds ratio."
         )
     return notes
 
