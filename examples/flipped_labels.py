@@ -19,6 +19,5 @@ y[flipped] = (y[flipped] + random.integers(1, classes, len(flipped))) % classes
 
 model = torchlogit.fit(x, y, weight_decay="auto", folds="loo")
 suspects = model.influence(x, y).top_k(len(flipped), by="loo_loss")["row"]
-print(
-    f"share of the {len(flipped)} suspects that were flipped: {np.isin(suspects, flipped).mean():.3f}"
-)
+found = np.isin(suspects, flipped).mean()
+print(f"share of the {len(flipped)} suspects that were flipped: {found:.3f}")
