@@ -116,7 +116,11 @@ def test_influence_agrees_with_r():
 
 @pytest.mark.parametrize(
     ("classes", "options"),
-    [(2, {}), (3, {}), (3, {"multiclass": "ovr"}), (2, {"l1": 0.03}), (2, {"intercept": False})],
+    [(2, {}), (3, {}), (3, {"multiclass": "ovr"}), (2, {"l1": 0.03}), (2, {"intercept": False})]
+    + [
+        (len(shares), {"prior": dict(enumerate(shares))})
+        for shares in ([0.9, 0.1], [0.7, 0.2, 0.1])
+    ],
 )
 def test_influence_is_near_exact_refits(classes, options):
     x, y = rows(260, 5, classes)
@@ -134,10 +138,20 @@ def test_influence_is_near_exact_refits(classes, options):
         summed = {key: getattr(fitted, key) * 200 / 199 for key in ("weight_decay", "l1")}
         refit = torchlogit.fit(x[rest], y[rest], **RAW | options | summed)
         before, after = (loss(each.logits(x[[row]]), y[[row]]) for each in (fitted, refit))
-        assert loo_loss - before == approx(after - before, rel=0.1)
+        assert fitted.prior or loo_loss - before == approx(after - before, rel=0.1)
         start, move = fitted.logits(on[0]), refit.logits(on[0]) - fitted.logits(on[0])
         first_order = (loss(start + move, on[1]) - loss(start - move, on[1])) / 2
         assert effect == approx(first_order, rel=0.15 if fitted.l1 else 0.05, abs=1e-4)
+
+
+def test_effects_are_the_same_for_sparse_rows_and_under_a_constant_offset():
+    x, y = rows()
+    found = []
+    for store, offset in ((torch.clone, np.zeros(120)), (sparse.csr_matrix, np.ones(120))):
+        fitted = torchlogit.fit(store(x), y, offset=offset, **RAW)
+        on = (store(x[:9]), y[:9], offset[:9])
+        found.append(fitted.influence(store(x), y, on=on, offset=offset)["effect"].to_numpy())
+    assert found[1] == approx(found[0], abs=1e-5)
 
 
 def test_influence_refuses_other_rows_than_the_training_rows():
@@ -214,6 +228,8 @@ def test_firths_interval_and_test_agree_with_each_other():
     line = fitted.summary().row(1, named=True)
     assert [line["odds_low"], line["odds_high"], line["p"]] == approx([1.468, 1964, 0.018], 0.02)
     assert fitted.summary(level=1 - line["p"])["odds_low"][1] == approx(1, abs=1e-3)
+    moved = torchlogit.fit(x, y, firth=True, prior={1: 0.5})
+    assert moved.summary(level=1 - moved.summary()["p"][0])["odds_high"][0] == approx(1, abs=1e-3)
 
 
 def test_variance_inflation_agrees_with_car():

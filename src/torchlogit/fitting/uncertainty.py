@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from torchlogit.core.objective.coordinates import bias_first
+from torchlogit.core.objective.coordinates import bias_first, with_bias
 from torchlogit.core.objective.objective import Objective
 from torchlogit.core.objective.penalty import Strengths
 from torchlogit.data.labels.labelled import LabelledData
@@ -15,6 +15,7 @@ from torchlogit.data.sources.cells import find
 from torchlogit.errors import ConfigError, count, listing
 from torchlogit.fitting.training.job import Prepared
 from torchlogit.options.groups import Options
+from torchlogit.results.classifier.class_shares import prior_shares, prior_shift
 from torchlogit.results.inference import statistics
 from torchlogit.results.inference.covariance import (
     SampleDesign,
@@ -96,7 +97,11 @@ def _profiles(
             "These are Wald intervals, to save time. For Firth's fit, profile=True is better.",
         )
     base = 0 if options.base_class is None else find(options.base_class, data.classes, "base_class")
-    return profiles_of(objective, optimum, base, tested=options.firth), None
+    nulls = None
+    if options.firth:  # whose bias is shown with the shift of any prior
+        shift = prior_shift(objective.family, prior_shares(options.prior, data), data)
+        nulls = with_bias(shift.new_zeros(objective.rows.width), -float(shift))
+    return profiles_of(objective, optimum, base, nulls), None
 
 
 def posterior_for(prepared: Prepared, optimum: Tensor | None, strengths: Strengths) -> Covariance:

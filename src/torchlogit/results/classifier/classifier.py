@@ -389,8 +389,8 @@ class Classifier:
     ) -> "pl.DataFrame":
         """Say what leaving out each of the training rows would do, with no refits.
 
-        `on` is other rows, as a table or as `(x, y)`. `effect` is then the change in their mean log
-        loss, so it is negative for a row that does them harm.
+        `on` is other rows, as a table, `(x, y)` or `(x, y, offset)`. `effect` is then the change in
+        their mean log loss, so it is negative for a row that does them harm.
         """
         from torchlogit.results.classifier.influence import influence_of
 
@@ -399,12 +399,20 @@ class Classifier:
             raise ConfigError("influence needs a model that had rows of at least two classes.")
         with own_modes():
             data = self.labelled(x, y, **how)
-            others = (
-                None if on is None else self.labelled(*(on if isinstance(on, tuple) else (on,)))
-            )
+            others = None if on is None else self._other_rows(on)
             if empty:
                 data, others = data.without_empty(empty), others and others.without_empty(empty)
             return influence_of(without_empty(self), data, others, device)
+
+    def _other_rows(self, on: object) -> LabelledData:
+        match on:
+            case tuple([x, y]):
+                return self.labelled(x, y)
+            case tuple([x, y, offset]):
+                return self.labelled(x, y, offset=offset)
+            case tuple():
+                raise ConfigError("on must be a table, (x, y) or (x, y, offset).")
+        return self.labelled(on)
 
     def choose_coverage(
         self, coverage: float, data: object, y: object = None, **how: Unpack[ScoringKeywords]

@@ -53,7 +53,7 @@ def influence_of(
     )
     with computing(place, data.work):
         problem, curvature = _at_optimum(model, data, place)
-        other = None if on is None else _gradient(model, on, problem)
+        other, by_bias = (None, None) if on is None else _gradient(model, on, problem)
         if other is not None:
             other = other[:, problem.coordinates.places(curvature.columns)]
         rows = LeftOut(*(each.cpu() for each in left_out(curvature, other)))
@@ -65,7 +65,8 @@ def influence_of(
         "cook": rows.distance / rows.leverage.sum(),
         "loo_loss": rows.left_out_loss,
     }
-    columns |= {} if on is None else {"effect": rows.effect}
+    if by_bias is not None:
+        columns["effect"] = rows.effect + _through_prior(model, data, rows, by_bias.cpu())
     return pl.DataFrame({name: values.numpy() for name, values in columns.items()})
 
 
@@ -102,13 +103,13 @@ def _at_optimum(
             return problem, curvature
     raise DataError(
         f"This model is not the optimum of {data.name}. influence needs just the rows that "
-        "trained it, with their weights and offsets, and a fit that ran to its end without "
-        "minibatches."
+        "trained it, with their weights and offsets, and none that validation held out. The fit "
+        "must have run to its end, without minibatches."
     )
 
 
-def _gradient(model: "Classifier", on: LabelledData, problem: Problem) -> Tensor:
-    """Return that of the mean log loss of some rows, by the problem's theta."""
+def _gradient(model: "Classifier", on: LabelledData, problem: Problem) -> tuple[Tensor, Tensor]:
+    """Return that of the mean log loss of some rows, by the problem's theta and by the bias."""
     device = problem.rows.device
     rows = rows_of(on, model.encoder, device, scoring=True)
     weight, bias = model.encoder.extend(model.weight).to(device), model.bias.to(device)
@@ -119,7 +120,19 @@ def _gradient(model: "Classifier", on: LabelledData, problem: Problem) -> Tensor
         total += with_bias(chunk.x.transposed_times(residual), residual.sum(0))
     by_weight, by_bias = problem.occupied.select(model.encoder.fold(total[:, :-1])), total[:, -1]
     by_weight = by_weight - by_bias[:, None] * problem.coordinates.shift
-    return problem.coordinates.gradient(by_weight, by_bias)
+    return problem.coordinates.gradient(by_weight, by_bias), by_bias
+
+
+def _through_prior(
+    model: "Classifier", data: LabelledData, rows: LeftOut, by_bias: Tensor
+) -> Tensor | float:
+    """Without a row its class is rarer, so a prior raises that class's logit further."""
+    if not model.prior:
+        return 0.0
+    targets = torch.from_numpy(data.targets[np.asarray(rows.ids)])
+    amounts = Outcomes.of(model.family, targets, rows.weights).class_amounts()
+    rises = -(-amounts / amounts.sum(0)).log1p()
+    return (rises.diff() if model.family.has_positive else rises) @ by_bias
 
 
 def _deviance_residuals(model: "Classifier", data: LabelledData, rows: LeftOut) -> Tensor:

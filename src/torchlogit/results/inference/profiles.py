@@ -53,8 +53,11 @@ class _Node(NamedTuple):
     path: Tensor  # how the best theta moves with the offset
 
 
-def profiles_of(objective: Objective, optimum: Tensor, base: int, *, tested: bool) -> Profiles:
-    """A softmax's classes are measured against `base`. If `tested`, find the roots at zero too."""
+def profiles_of(objective: Objective, optimum: Tensor, base: int, nulls: Tensor | None) -> Profiles:
+    """A softmax's classes are measured against `base`.
+
+    `nulls` has the value at which each coefficient is shown as zero, if tests are wanted.
+    """
     from scipy.interpolate import CubicHermiteSpline
 
     free, to_user = estimated(objective), jacobian(objective)
@@ -71,8 +74,8 @@ def profiles_of(objective: Objective, optimum: Tensor, base: int, *, tested: boo
             {node.root: node[:3] for side in (-1, 1) for node in profile.side(side)}.values()
         )
         offsets[at] = CubicHermiteSpline(*zip(*nodes, strict=True))(ROOTS)
-        if tested:
-            at_zero[at] = profile.root_at(-float(row @ optimum.flatten()))
+        if nulls is not None:
+            at_zero[at] = profile.root_at(float(nulls[at]) - float(row @ optimum.flatten()))
     return Profiles(
         torch.from_numpy(offsets).unflatten(0, free.shape),
         torch.from_numpy(at_zero).view(free.shape),
