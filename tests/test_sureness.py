@@ -141,7 +141,8 @@ def test_influence_is_near_exact_refits(classes, options):
         assert fitted.prior or loo_loss - before == approx(after - before, rel=0.1)
         start, move = fitted.logits(on[0]), refit.logits(on[0]) - fitted.logits(on[0])
         first_order = (loss(start + move, on[1]) - loss(start - move, on[1])) / 2
-        assert effect == approx(first_order, rel=0.15 if fitted.l1 else 0.05, abs=1e-4)
+        slack = 3e-4 if fitted.prior else 1e-4  # whose term may nearly cancel the fit's
+        assert effect == approx(first_order, rel=0.15 if fitted.l1 else 0.05, abs=slack)
 
 
 def test_effects_are_the_same_for_sparse_rows_and_under_a_constant_offset():
