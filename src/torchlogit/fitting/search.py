@@ -74,26 +74,18 @@ def choose_penalty(
     fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
     for name, candidates in given.items():
         if is_searched(candidates):
-            is_given = own and options.validation is not None
-            singly = (
-                None
-                if is_given or options.folds != "loo"
-                else LeaveOneOut.of(data, prepared, options)
-            )
-            scored_on = [own] if own and is_given else [] if singly else folds()
+            given_rows = [own] if own and options.validation is not None else []
+            wants_loo = options.folds == "loo" and not given_rows
+            singly = LeaveOneOut.of(data, prepared, options) if wants_loo else None
+            held_out = [] if singly else given_rows or folds()
             smooth = name == "weight_decay" and not fixed.l1
-            batch = FoldBatch.of(data, scored_on, options) if smooth and scored_on else None
+            batch = FoldBatch.of(data, held_out, options) if smooth and held_out else None
             by_loss = candidates == "auto" and options.select != "accuracy"
             # A Trainer runs one fit, under one penalty.
             each_label = by_loss and data.multilabel and not options.needs_trainer
             each_label = each_label and not (options.l1_groups or singly)
-            path = Path(
-                [singly] if singly else scored_on,
-                name,
-                fixed,
-                batch,
-                hasty=by_loss and not each_label,
-            )
+            scored_on = [singly] if singly else held_out
+            path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
             search = Search(path)
             search.run(candidates)
             chosen = path.best

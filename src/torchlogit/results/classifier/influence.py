@@ -58,15 +58,16 @@ def influence_of(
             other = other[:, problem.coordinates.places(curvature.columns)]
         rows = LeftOut(*(each.cpu() for each in left_out(curvature, other)))
     rows = LeftOut(*(each[rows.weights > 0] for each in rows))
+    targets = torch.from_numpy(data.targets[np.asarray(rows.ids)])
     columns = {
         "row": rows.ids,
-        "residual": _deviance_residuals(model, data, rows),
+        "residual": _deviance_residuals(model, targets, rows),
         "leverage": rows.leverage,
         "cook": rows.distance / rows.leverage.sum(),
         "loo_loss": rows.left_out_loss,
     }
     if by_bias is not None:
-        columns["effect"] = rows.effect + _through_prior(model, data, rows, by_bias.cpu())
+        columns["effect"] = rows.effect + _through_prior(model, targets, rows, by_bias.cpu())
     return pl.DataFrame({name: values.numpy() for name, values in columns.items()})
 
 
@@ -124,20 +125,18 @@ def _gradient(model: "Classifier", on: LabelledData, problem: Problem) -> tuple[
 
 
 def _through_prior(
-    model: "Classifier", data: LabelledData, rows: LeftOut, by_bias: Tensor
+    model: "Classifier", targets: Tensor, rows: LeftOut, by_bias: Tensor
 ) -> Tensor | float:
     """Without a row its class is rarer, so a prior raises that class's logit further."""
     if not model.prior:
         return 0.0
-    targets = torch.from_numpy(data.targets[np.asarray(rows.ids)])
     amounts = Outcomes.of(model.family, targets, rows.weights).class_amounts()
     rises = -(-amounts / amounts.sum(0)).log1p()
     return (rises.diff() if model.family.has_positive else rises) @ by_bias
 
 
-def _deviance_residuals(model: "Classifier", data: LabelledData, rows: LeftOut) -> Tensor:
+def _deviance_residuals(model: "Classifier", targets: Tensor, rows: LeftOut) -> Tensor:
     """Only a model of one output gives them a sign."""
-    targets = torch.from_numpy(data.targets[np.asarray(rows.ids)])
     no, yes = Outcomes.of(model.family, targets, None).amounts()
     shares = torch.column_stack([no, yes] if model.family.thresholded else [yes])
     sizes = (2 * rows.weights * (rows.loss + shares.xlogy(shares).sum(1))).relu().sqrt()
