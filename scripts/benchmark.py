@@ -35,6 +35,7 @@ def main() -> None:
         judging,
         many,
         models,
+        probes,
         real_data,
         resources,
         searches,
@@ -47,7 +48,8 @@ def main() -> None:
     timings = interfaces.ALL | searches.ALL | many.ALL | models.ALL | judging.ALL
     timings |= sureness.ALL
     timings["adult_formula"] = formulas.adult_formula, 3
-    others = tasks.ALL | resources.ALL | cores.ALL
+    timings["first_block"] = probes.first_block, 1
+    others = tasks.ALL | resources.ALL | cores.ALL | probes.ALL
     others |= {"splines": formulas.splines, "growth": judging.growth}
     others |= {"loo": sureness.loo, "forms": sureness.forms}
     groups = {
@@ -59,6 +61,7 @@ def main() -> None:
         "many": list(many.ALL),
         "models": list(models.ALL),
         "sureness": [*sureness.ALL, "loo", "forms"],
+        "probes": [*probes.ALL, "first_block"],
         "formulas": ["adult_formula", "splines"],
         "judging": [*judging.ALL, "growth"],
         "others": list(tasks.ALL | resources.ALL | cores.ALL),

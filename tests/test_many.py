@@ -262,3 +262,53 @@ def test_gradients_reach_soft_labels(shape):
         return torchlogit.differentiable_fit(x, y, soft=True)
 
     assert torch.autograd.gradcheck(fit, [scores.requires_grad_()], fast_mode=True)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_many_models_predict_and_are_evaluated_as_each_is_alone(classes):
+    x, y = problems(5, 30, 4, classes)
+    models = torchlogit.fit_many(x, y, weight_decay=0.1)
+    weights = np.random.default_rng(0).random((5, 30))
+    x[1, :3], y[1, :3] = np.nan, -100
+    table = models.evaluate(x, y, sample_weight=weights)
+    for at, model in enumerate(models):
+        real = y[at] >= 0
+        alone = model.evaluate(x[at, real], y[at, real], sample_weight=weights[at, real])
+        line = table.drop("fit").row(at, named=True)
+        assert line == approx({name: alone[name] for name in line}, nan_ok=True)
+        assert models.predict(x)[at, real].tolist() == model.predict(x[at, real]).tolist()
+    assert models.evaluate(x[0], y[0], metrics=["f1"]).columns == ["fit", "rows", "f1"]
+    y[1, 2] = 0
+    with pytest.raises(torchlogit.DataError, match="Fit 1: x"):
+        models.evaluate(x, y)
+
+
+@pytest.mark.parametrize(
+    "index", [slice(1, None, 2), slice(None, None, -1), [3, -4], torch.tensor([1, 0, 0, 1]) > 0]
+)
+def test_some_of_many_models_are_many_models(index):
+    x, y = problems(4, 30, 2, 2)
+    models = torchlogit.fit_many(x, y, weight_decay=[0.1, 0.2, 0.3, 0.0])
+    some, places = (
+        models[index],
+        np.arange(4)[np.asarray(index) if torch.is_tensor(index) else index],
+    )
+    assert some.logits(x[0]) == approx(models.logits(x[0])[places.copy()])
+    assert [bool(model.standard_errors) for model in some] == (places == 3).tolist()
+    assert models[torch.tensor(-1)].weight_decay == 0
+    with pytest.raises(IndexError):
+        models[4]
+
+
+def test_low_shot_curves_score_every_row_of_a_test_set():
+    x, y = datasets.load_digits(return_X_y=True)
+    names, test = np.char.mod("d%d", y), slice(300, None)
+    how = {"test": (x[test], names[test]), "weight_decay": 1.0}
+    table = torchlogit.few_shot(x[:300], names[:300], shots=[2, 1000], **how)
+    peer = LogisticRegression(C=1 / 300, solver="newton-cg", tol=1e-8).fit(x[:300], y[:300])
+    assert table["accuracy"][1] == approx(peer.score(x[test], y[test]))
+    assert 0.5 < table["low"][0] < table["high"][0] < table["low"][1]
+    pairs = torchlogit.few_shot(x[:300], names[:300], shots=10, ways=2, **how)
+    assert table["accuracy"][1] < pairs["accuracy"][0] <= 1
+    with pytest.raises(torchlogit.DataError, match='test: .*"d9"'):
+        torchlogit.few_shot(x[y < 9], names[y < 9], **how)

@@ -2,6 +2,8 @@
 
 import pickle
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import lightning
 import numpy as np
@@ -20,6 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchlogit
 from torchlogit.data.sources import row_store
+from torchlogit.tools.probing import controls
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -438,3 +441,208 @@ def test_a_compiled_network_that_has_run_can_be_tapped():
     for name in ("1", "_orig_mod.1"):
         features, _ = torchlogit.extract(compiled, [x], layers=name)
         assert features[name, None].allclose(network[:2](x))
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.ends = SimpleNamespace(seen=[])  # where it does not show as a change of the network
+        self.last.register_forward_hook(lambda *_: self.ends.seen.append(1))
+
+    def forward(self, x):
+        try:
+            return self.last(self.second(self.first(x)))
+        except Exception:
+            return self.last(x)
+
+
+def test_only_the_first_pass_goes_beyond_the_last_probed_layer():
+    network = Chain()
+    torchlogit.probe_layers(network, loader(), loader(), ["second", "first"], weight_decay=0.1)
+    assert len(network.ends.seen) == 1
+    found, _ = torchlogit.extract(network, loader(), ["second", "first"])
+    torch.testing.assert_close(found["second", None], network.second(network.first(X)))
+
+
+class Repeating(Chain):
+    def forward(self, x):
+        return self.last(self.first(self.second(self.first(x))))
+
+
+class Looping(Chain):
+    """It takes a step for each row, so that a batch of one row shows no loop."""
+
+    def forward(self, x):
+        for _ in x:
+            x = self.first(x).tanh()
+        return self.last(x)
+
+
+class Remembering(Chain):
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place, self.memory = in_place, nn.Buffer(torch.zeros(6))
+
+    def forward(self, x):
+        output = self.last(self.first(x + self.memory))
+        self.memory = self.memory.copy_(output[0]) if self.in_place else output[0]
+        return output
+
+
+def with_closing_hook():
+    network = Chain()
+    network.register_forward_hook(lambda own, _, output: output + own.first.bias.data.add_(1))
+    return network
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        Repeating,
+        Looping,
+        partial(Remembering, True),
+        partial(Remembering, False),
+        with_closing_hook,
+    ],
+)
+def test_a_pass_runs_to_its_end_where_that_could_change_the_features(build):
+    batches, expected = list(X[:9].split([1, 2, 3, 3])), []
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = build()
+        torch.manual_seed(0)
+        twin = build()
+    outputs = []
+    twin.first.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output))
+    with torch.no_grad():
+        for batch in batches:
+            twin(batch)
+            expected.append(outputs[-1])
+    found, _ = torchlogit.extract(network, batches, "first")
+    torch.testing.assert_close(found["first", None], torch.cat(expected))
+
+
+def test_a_function_of_the_users_always_runs_to_its_end():
+    network, ended = Chain(), []
+    torchlogit.extract(lambda x: ended.append(network(x)), loader(), "first", owner=network)
+    assert len(ended) == len(loader())
+
+
+def test_a_layer_before_the_one_that_is_given_the_mask_leaves_out_padding():
+    class Attending(nn.Module):
+        def forward(self, x, attention_mask=None):
+            return x
+
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.body = nn.Embedding(9, 4), Attending()
+
+        def forward(self, ids):
+            return self.body(self.embed(ids), None if ids.all() else ids > 0)
+
+    model = Wrapper()
+    batches = [torch.ones(20, 4).long(), padded(TEXTS[:20], "right"), padded(TEXTS[20:], "left")]
+    found, _ = torchlogit.extract(model, batches, "embed", "mean")
+    expected = torch.stack([model.embed(text).mean(0) for text in TEXTS])
+    torch.testing.assert_close(found["embed", "mean"][20:], expected)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_lists_of_layers_and_pools_join_their_features_in_one_probe(normalize):
+    model, how = Transformer(), {"normalize": normalize, "weight_decay": 0.1}
+    parts, y = torchlogit.extract(model, text_batches(), "blocks.*", ["first", "max"])
+    parts = [F.normalize(each) / 2 if normalize else each for each in parts.values()]
+    direct = torchlogit.fit(torch.cat(parts, 1), y, weight_decay=0.1)
+    fitted = torchlogit.probe(
+        model, text_batches(), layer=["blocks.*"], pool=["first", "max"], **how
+    )
+    assert fitted.weight == approx(direct.weight, abs=1e-4)
+    assert fitted.predict_proba(text_batches()) == approx(
+        direct.predict_proba(torch.cat(parts, 1)), abs=1e-5
+    )
+
+
+def test_an_inner_list_is_one_line_of_the_table():
+    layers, pools = ["embed", ["embed", None]], ["mean", ["mean", "last"]]
+    found = torchlogit.probe_layers(Transformer(), text_batches(), None, layers, pools)
+    assert found.table["layer", "pool", "features"].rows() == [
+        ("embed", "mean", 4),
+        ("embed", "mean + last", 8),
+        ("embed + output", "mean", 8),
+        ("embed + output", "mean + last", 16),
+    ]
+    assert found[layers[1], pools[1]] is found["embed + output", "mean + last"]
+    assert found[found.best] in found.probes.values()
+
+
+def test_named_test_sets_each_have_their_columns_and_choose_nothing():
+    model, train, val = nn.Sequential(nn.Identity(), nn.Linear(6, 2)), [(X, Y)], loader(slice(99))
+    tests = {"near": loader(slice(200, None)), "far/away": [(-X, Y)]}
+    found = torchlogit.probe_layers(model, train, val, "*", test_loader=tests, control=True)
+    untested = torchlogit.probe_layers(model, train, val, "*").table
+    assert found.table.select(untested.columns).equals(untested)
+    for name, test in tests.items():
+        alone = torchlogit.probe_layers(
+            model, train, val, "*", test_loader=test, control=True
+        ).table
+        for metric in ("accuracy", "auroc", "control_accuracy"):
+            assert found.table[f"{name}/{metric}"].to_list() == alone[metric].to_list()
+    assert "far/away/accuracy" in repr(found)
+    assert len(found.plot("near/accuracy", Figure().subplots()).lines) == 2
+    with pytest.raises(torchlogit.DataError, match='test set "odd"'):
+        torchlogit.probe(model, train, val, test_loader={"odd": [(X, Y + 5)]})
+    with pytest.raises(torchlogit.ConfigError, match="single batch in a list"):
+        torchlogit.probe(model, train, val, test_loader={"x": X, "y": Y})
+
+
+def test_the_callback_sends_named_test_scores_to_the_loggers_alone():
+    probe, logger = watching(test_loader={"flipped": [(-X, Y)]}), CSVLogger("logs")
+    running = trainer(max_epochs=1, callbacks=[probe], logger=logger)
+    running.fit(Host(), loader())
+    logged = pl.read_csv(f"{logger.log_dir}/metrics.csv")["probe/flipped/accuracy"].drop_nulls()
+    assert logged.to_list() == approx([probe.classifier.evaluate([(-X, Y)])["accuracy"]])
+    assert "probe/flipped/accuracy" not in running.callback_metrics
+
+
+def test_a_layer_that_only_knows_the_types_has_no_selectivity():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.types = nn.Embedding.from_pretrained(torch.eye(60))
+            self.tags = nn.Embedding.from_pretrained(torch.eye(3).repeat(20, 1))
+
+        def forward(self, input_ids):
+            return self.types(input_ids), self.tags(input_ids)
+
+    ids = torch.randint(60, (3, 100, 8), generator=torch.Generator().manual_seed(0))
+    train, val, test = ([{"input_ids": each, "labels": each % 3}] for each in ids)
+    probes = partial(torchlogit.probe_layers, Tagger(), train, control="types", weight_decay=1e-3)
+    table = probes(val, "*", "tokens", test_loader=test).table
+    assert table["accuracy"].to_list() == [1, 1] and table["control_accuracy"][0] == 1
+    assert table["selectivity"].to_list() == approx((1 - table["control_accuracy"]).to_list())
+    assert table["selectivity"][1] > 0.4
+    assert probes(None, "types", "tokens", test_loader=test).table["selectivity"][0] == 0
+    with pytest.raises(torchlogit.ConfigError, match='needs pool="tokens"'):
+        probes(val, "*", "mean")
+
+
+def test_control_labels_follow_the_real_shares_and_ignore_later_sets():
+    labels = np.repeat(["common", "rare"], [9000, 1000])
+    ids = [np.arange(10_000) % 5000, np.arange(4000, 7000), np.arange(9000)[::-1]]
+    train, val, test = controls.by_type(labels, ids, 0)
+    assert (train[:5000] == train[5000:]).all() and (val[:1000] == train[4000:5000]).all()
+    assert (test[::-1][4000:7000] == val).all()
+    assert [(each == "rare").mean() for each in (train, val, test)] == approx([0.1] * 3, abs=0.025)
+    assert (controls.by_type(labels, ids[:2], 0)[1] == val).all()
+
+
+@pytest.mark.parametrize("val", [None, [(X, Y)]])
+def test_a_sparse_probe_keeps_the_neurons_that_matter(val):
+    noise = torch.randn(300, 40, generator=torch.Generator().manual_seed(0))
+    noise[:, [7, 30]] += 2 * F.one_hot(Y)[:, :2]
+    val = val and [(noise, Y)]
+    found = torchlogit.probe_layers(nn.Identity(), [(noise, Y)], val, max_features=2)
+    assert found[None].weight.any(0).nonzero()[:, 0].tolist() == [7, 30]
+    assert found.table["features"][0] == 2 and found.table["accuracy"][0] > 0.7

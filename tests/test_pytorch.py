@@ -51,7 +51,14 @@ def test_the_modules_weighted_loss_does_not_depend_on_the_batch_size(size):
 
 @pytest.mark.parametrize(
     "batch",
-    [(X, F.one_hot(Y, 4)), (X[:, :2], Y), (X, Y + 1), (X, Y, -torch.ones(300)), {"x": X, "y": Y}],
+    [
+        (X, F.one_hot(Y, 4)),
+        (X[:, :2], Y),
+        (X, Y + 1),
+        (X, Y, -torch.ones(300)),
+        {"x": X, "target": Y},
+        {"x": X, "index": Y, "y": Y},
+    ],
 )
 def test_the_module_refuses_a_malformed_batch(batch):
     with pytest.raises(torchlogit.DataError, match="must"):
@@ -125,3 +132,39 @@ def test_the_differentiable_fit_passes_gradcheck(labels):
     assert torch.autograd.gradcheck(
         lambda x, d, w: torchlogit.differentiable_fit(x, labels, d, w), (x, decay, weights)
     )
+
+
+@pytest.mark.parametrize("key", ["labels", "label", "y"])
+def test_fit_takes_batches_that_are_mappings(key):
+    rows = DataLoader([{"pixels": x.view(2, 3), key: y} for x, y in zip(X, Y, strict=True)], 64)
+    fitted = torchlogit.fit(rows)
+    assert fitted.weight == approx(torchlogit.fit(X, Y).weight)
+    assert fitted.evaluate(rows)["log_loss"] == approx(fitted.evaluate(X, Y)["log_loss"])
+    with pytest.raises(torchlogit.DataError, match='has "x", "index"'):
+        torchlogit.fit(DataLoader([{"x": X[0], "index": 0, key: 1}]))
+
+
+class Summing(torch.nn.Module):
+    def forward(self, left, right):
+        return left + 2 * right
+
+
+@pytest.mark.parametrize(
+    ("backbone", "inputs"),
+    [
+        (None, {"features": X}),
+        (torch.nn.Identity(), {"image": X}),
+        (Summing(), {"right": X, "left": -X}),
+    ],
+)
+def test_the_module_trains_on_mappings_as_it_does_on_pairs(backbone, inputs):
+    module, twin = (
+        torchlogit.LogisticModule(6, 3, backbone=backbone),
+        torchlogit.LogisticModule(6, 3),
+    )
+    twin.model.load_state_dict(module.model.state_dict())
+    batches = DataLoader([inputs | {"label": Y}], None)
+    trainer(max_epochs=2).fit(module, batches, batches)
+    trainer(max_epochs=2).fit(twin, DataLoader([(X, Y)], None), DataLoader([(X, Y)], None))
+    assert module.history[-1] == approx(twin.history[-1])
+    torch.testing.assert_close(module.predict_step(inputs), twin.predict_step(X))

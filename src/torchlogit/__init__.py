@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from torchlogit.results.classifier.export import export_onnx
     from torchlogit.tools.probing.callback import LinearProbe
     from torchlogit.tools.probing.extraction import extract
-    from torchlogit.tools.probing.features import probe, probe_layers
+    from torchlogit.tools.probing.probes import probe, probe_layers
     from torchlogit.tools.report.page import write_report
 
 __version__ = "0.2.0"
@@ -58,8 +58,8 @@ _HOMES = {
     "load": "results.classifier.classifier",
     "cross_validate": "fitting.cross_validation",
     "ratings": "fitting.rating",
-    "probe": "tools.probing.features",
-    "probe_layers": "tools.probing.features",
+    "probe": "tools.probing.probes",
+    "probe_layers": "tools.probing.probes",
     "extract": "tools.probing.extraction",
     "calibrate": "fitting.calibration",
     "write_report": "tools.report.page",

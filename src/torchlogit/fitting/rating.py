@@ -36,6 +36,7 @@ _ROUNDING, _REDUNDANT = 1e-12, 1e-8  # shares of a column's variance that others
 _NOT_FOR_GAMES = (
     *("target", "positive", "classes", "soft", "trials", "choice", "multiclass", "base_class"),
     *("prior", "threshold", "class_weight", "unpenalized", "bounds", "l1_groups", "max_features"),
+    *("profile", "posterior"),
     *("init", "config", "inference"),
 )
 

@@ -28,9 +28,18 @@ class ManyData:
 
     @classmethod
     def read(
-        cls, x: object, y: object, sample_weight: object, classes: int | None, fits: int = 1
+        cls,
+        x: object,
+        y: object,
+        sample_weight: object,
+        classes: int | None,
+        fits: int = 1,
+        counted: str = "weight_decay",
     ) -> "ManyData":
-        """Whatever has no dimension for the fit is shared. There are at least `fits`."""
+        """Whatever has no dimension for the fit is shared. There are at least `fits`.
+
+        `counted` names what there are that many of.
+        """
         if classes is not None:
             classes = checked("num_classes", checks.integer(2, limits.CLASSES), classes)
         features = read_features(x)
@@ -40,7 +49,7 @@ class ManyData:
             weights = per_row(sample_weight, "sample_weight", features).double()
             check_weights(weights.flatten(), _fit_and_row("sample_weight", rows))
         counts = {"x": 1 if is_shared(features) else len(features), "y": len(labels)}
-        counts |= {"sample_weight": len(weights), "weight_decay": fits}
+        counts |= {"sample_weight": len(weights), counted: fits}
         several = {name: n for name, n in counts.items() if n != 1}
         fits = next(iter(several.values()), 1)
         if set(several.values()) - {fits} or not fits:

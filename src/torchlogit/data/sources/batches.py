@@ -1,7 +1,8 @@
 """Reading a torch `Dataset` or `DataLoader` once, leaving the caller's random state as it was."""
 
+import inspect
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,9 +20,10 @@ from torch.utils.data import (
 from torchlogit.core.matrix.dense import share_memory
 from torchlogit.data.sources.arrays import as_vector
 from torchlogit.data.sources.row_store import RowStore
-from torchlogit.errors import DataError, DataWarning, warn
+from torchlogit.errors import DataError, DataWarning, listing, warn
 
 _DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
+LABEL_KEYS = ("labels", "label", "y")  # the first two are Hugging Face's
 
 
 @contextmanager
@@ -55,7 +57,15 @@ def require_order(data: object, what: str) -> None:
 
 
 def pair(batch: object) -> tuple[Any, Any]:
-    """A batch as (x, y); y is None for a batch of features alone."""
+    """Return a batch as (x, y), where y is None if it has no labels.
+
+    Of a mapping, x is the mapping of all but the labels.
+    """
+    if isinstance(batch, Mapping):
+        name = next((key for key in LABEL_KEYS if key in batch), None)
+        # Beside labels of another name, y is an input.
+        left_out = {name, *LABEL_KEYS[:2]}
+        return {key: x for key, x in batch.items() if key not in left_out}, batch.get(name)
     if isinstance(batch, Tensor):
         return batch, None
     found = type(batch).__name__
@@ -66,9 +76,34 @@ def pair(batch: object) -> tuple[Any, Any]:
             return batch[0], batch[1]
         found += f" of {len(batch)}"
     raise DataError(
-        f"Each batch must be an (x, y) pair, not a {found}. "
+        f"Each batch must be an (x, y) pair or a mapping, not a {found}. "
         "For probes, pass unpack=lambda batch: (x, y)."
     )
+
+
+def sole_input(x: Any) -> Any:
+    """Return the features of a batch's x, which in a mapping must be the only entry."""
+    if not isinstance(x, Mapping):
+        return x
+    if len(x) != 1:
+        raise DataError(
+            f"A batch that is a mapping must hold one tensor of features, and its labels under one "
+            f"of {listing(LABEL_KEYS)}. Apart from those, this has {listing(x) or 'nothing'}."
+        )
+    return next(iter(x.values()))
+
+
+def called_with(backbone: Callable[..., Any], x: object) -> Any:
+    """Run a network. A mapping goes in as keywords, or as its one value if they do not fit."""
+    if not isinstance(x, Mapping):
+        return backbone(x)
+    plain = getattr(backbone, "_orig_mod", backbone)  # where `torch.compile` keeps it
+    try:
+        inspect.signature(getattr(plain, "forward", plain)).bind(**x)
+    except (TypeError, ValueError):  # the second if it has no signature, as a traced one may not
+        if len(x) == 1:
+            return backbone(sole_input(x))
+    return backbone(**x)
 
 
 def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.ndarray | None]:
@@ -76,7 +111,7 @@ def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.nda
     batches, xs, ys = as_batches(loader), RowStore(), []
     with random_state_kept(batches):
         for x, y in map(pair, batches):
-            x = as_tensor(x)
+            x = as_tensor(sole_input(x))
             xs.add(x.reshape(len(x), -1))
             if y is not None:
                 ys.append(as_vector(y, "y").copy())

@@ -1,6 +1,7 @@
 """What `LogisticModule` trains on, and the checks on a user's own batches."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from torchlogit.data.labels.outcomes import (
     read_targets,
     row_of,
 )
-from torchlogit.errors import DataError
+from torchlogit.data.sources.batches import LABEL_KEYS, pair
+from torchlogit.errors import DataError, listing
 
 _SIZES = (2, 3, 4)  # x and y, then perhaps a weight, then perhaps an offset
 _WATCHED_ROWS = 64
@@ -43,9 +45,13 @@ class Minibatch(NamedTuple):
 
 def unpack(batch: object) -> Minibatch:
     """A user's batch as it came, for `checked_batch`."""
+    batch = pair(batch) if isinstance(batch, Mapping) else batch
     sized = isinstance(batch, list | tuple) and len(batch) in _SIZES
     if not (isinstance(batch, list | tuple) and sized and isinstance(batch[1], Tensor)):
-        raise DataError("Each batch must be (x, y), (x, y, weight) or (x, y, weight, offset).")
+        raise DataError(
+            "Each batch must be (x, y), (x, y, weight) or (x, y, weight, offset), or a mapping "
+            f"with a tensor under one of {listing(LABEL_KEYS)}."
+        )
     if not all(isinstance(part, Tensor | None) for part in batch[2:]):
         raise DataError("A batch's third and fourth parts must be tensors of weights and offsets.")
     return Minibatch(*batch)

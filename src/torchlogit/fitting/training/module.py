@@ -1,7 +1,7 @@
 """The Lightning module, for `fit` and for a user's own Trainer alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch.optim import SGD, Adam, Optimizer
 
 from torchlogit.core.model import LogisticRegression, shifted
 from torchlogit.core.objective.group_lasso import norms
+from torchlogit.data.sources.batches import pair, sole_input
 from torchlogit.errors import ConfigError, DataError
 from torchlogit.fitting.training import settings
 from torchlogit.fitting.training.batch import IndexWatch, Minibatch, checked_batch, unpack
@@ -32,6 +33,8 @@ Method = OwnBatches | Minibatches | FullBatch
 
 class LogisticModule(LightningModule):
     """Logistic regression on batches of (x, y), (x, y, weight) or (x, y, weight, offset).
+
+    A batch may also be a mapping, with its labels under "labels", "label" or "y".
 
     It logs `train_loss`, `val_loss` and `test_loss`: weighted means over the epoch, without the
     penalty. Unlike `fit`, it takes features as they come, so scale them first.
@@ -118,14 +121,13 @@ class LogisticModule(LightningModule):
         self._epoch_is_open = False
         self._evaluations: dict[int, Evaluation] = {}  # those under way, by loader
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | Mapping[str, Any]) -> Tensor:
         """Logits, without any offset."""
-        if self.backbone is not None:
-            x = settings.features(self.backbone, x)
-        if x.shape[-1] != (width := self.model.linear.in_features):
-            raise DataError(f"x must have {width} features, but its shape is {tuple(x.shape)}.")
+        rows = sole_input(x) if self.backbone is None else settings.features(self.backbone, x)
+        if rows.shape[-1] != (width := self.model.linear.in_features):
+            raise DataError(f"x must have {width} features, but its shape is {tuple(rows.shape)}.")
         (model,) = self._compiled or (self.model,)
-        return model(x)
+        return model(rows)
 
     def to_classifier(self, classes: Sequence[Label] | None = None) -> Classifier:
         """A copy of the trained head. With a backbone, it takes that backbone's features."""
@@ -176,7 +178,7 @@ class LogisticModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Probabilities, (rows, classes). A batch is x, or as for training."""
-        parts = batch if isinstance(batch, list | tuple) else [batch]
+        parts = batch if isinstance(batch, list | tuple) else pair(batch)
         named = dict(zip(Minibatch._fields, parts, strict=False))
         return self.model.family.probabilities(shifted(self(named["x"]), named.get("offset")))
 

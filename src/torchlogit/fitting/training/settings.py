@@ -1,7 +1,7 @@
 """Checking `LogisticModule`'s arguments, and making them plain enough for a checkpoint."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torchlogit.core.families import Family
 from torchlogit.core.model import LogisticRegression
 from torchlogit.data.features.array_encoder import ArrayEncoder
 from torchlogit.data.features.constraints import bounds_of, groups_of
+from torchlogit.data.sources.batches import called_with
 from torchlogit.errors import ConfigError, DataError, quote, suggest
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
@@ -41,9 +42,9 @@ def frozen(backbone: nn.Module | None) -> nn.Module | None:
 
 
 def features(backbone: nn.Module, x: object) -> Tensor:
-    """The backbone's output, flattened to (rows, features). A mapping goes in as keywords."""
+    """The backbone's output, flattened to (rows, features)."""
     with torch.no_grad():
-        output = backbone(**x) if isinstance(x, Mapping) else backbone(x)
+        output = called_with(backbone, x)
     if not isinstance(output, Tensor):
         raise DataError(
             f"The backbone must give one tensor of features, not a {type(output).__name__}. "

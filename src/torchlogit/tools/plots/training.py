@@ -71,11 +71,14 @@ def layers(table: "pl.DataFrame", metric: str = "accuracy", ax: Axes | None = No
     if metric not in scores:
         raise ConfigError(f"There is no metric {quote(metric)}. {suggest(metric, scores)}")
     ax = new_axes(ax, "layer", metric.replace("_", " "))
+    test, slash, name = metric.rpartition("/")
+    control = f"{test}{slash}control_{name}"
+    task = "control task" if f"{test}{slash}selectivity" in table else "shuffled labels"
     pools = table.partition_by("pool", maintain_order=True)
     for lines, colour in zip(pools, palette(len(pools)), strict=True):
         pool = printable(lines["pool"][0] or "features", LEGEND_WIDTH)
         ax.plot(lines[metric], "o-", color=colour, label=pool)
-        if f"control_{metric}" in lines:
-            ax.plot(lines[f"control_{metric}"], ":", color=colour, label=f"{pool}, shuffled labels")
+        if control in lines:
+            ax.plot(lines[control], ":", color=colour, label=f"{pool}, {task}")
     name_ticks(ax, [printable(name or "output", NAME_WIDTH) for name in pools[0]["layer"]])
     return with_legend(ax)

@@ -8,15 +8,18 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
+from torchlogit.data.sources.batches import pair
 from torchlogit.errors import ConfigError, DataError, MetricWarning, printable, quote, suggest, warn
 from torchlogit.options import checks
 from torchlogit.options.checks import checked
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.metrics.evaluation import METRICS
-from torchlogit.tools.probing.extraction import Extractor, Pools, Unpack, split
-from torchlogit.tools.probing.features import Recipe, labelled_features, probe
-from torchlogit.tools.probing.network import find_layers
+from torchlogit.tools.probing.extraction import Extractor, Pools, Unpack
+from torchlogit.tools.probing.network import Layers, find_layers
 from torchlogit.tools.probing.pooling import read_pools
+from torchlogit.tools.probing.probes import as_one, named_tests, probe
+from torchlogit.tools.probing.recipe import Control, Recipe, labelled_features
+from torchlogit.tools.probing.result import layer_name
 
 _WORST = torch.finfo(torch.float32).max  # finite, as EarlyStopping ends a run at infinity
 
@@ -27,7 +30,7 @@ class LinearProbe(Callback):
     The features are the model's output, that of its submodule `layer`, or `features(model, x)`.
     Several probes with one prefix each add their layer to it, as in `probe/encoder/accuracy`.
     The scores are those of `val_loader`, or of cross-validation. Only the loggers get a
-    `test_loader`'s, as `probe/test_accuracy` and so on.
+    `test_loader`'s, as `probe/test_accuracy` and so on, or for a named one `probe/NAME/accuracy`.
     Other keywords are `probe`'s. The latest result is kept as `classifier`.
     """
 
@@ -42,11 +45,11 @@ class LinearProbe(Callback):
         features: Callable[[Any, Any], Any] | None = None,
         prefix: str = "probe",
         test_loader: Any = None,
-        layer: str | None = None,
+        layer: Layers = None,
         pool: Pools = None,
         unpack: Unpack | None = None,
         normalize: bool = False,
-        control: bool = False,
+        control: Control = False,
         refit: bool = False,
         **keywords: Any,
     ) -> None:
@@ -57,19 +60,16 @@ class LinearProbe(Callback):
         name, every = ("steps", every_n_steps) if self.by_steps else ("epochs", every_n_epochs)
         self.every = checked(f"every_n_{name}", checks.integer(1), 1 if every is None else every)
         self.metrics = checked("metrics", checks.names, metrics)
-        known = [*METRICS, "control_accuracy"] if control else list(METRICS)
+        self._recipe = Recipe.of(keywords, control=control, refit=refit)
+        known = [*METRICS, *self._recipe.control_metrics]
         if unknown := [name for name in self.metrics if name not in known]:
             raise ConfigError(f"Unknown metric {quote(unknown[0])}. {suggest(unknown[0], known)}")
         self.loaders = (train_loader, val_loader, test_loader)
-        if any(isinstance(loader, Iterator) for loader in self.loaders):
+        self._tests = named_tests(test_loader)
+        if any(isinstance(loader, Iterator) for loader in self._each_loader()):
             raise DataError("LinearProbe reads its loaders many times, so none may be an iterator.")
-        Recipe.of(keywords, control=control, refit=refit)
-        self.features, self.prefix, self.layer, self.pools = (
-            features,
-            prefix,
-            layer,
-            read_pools(pool),
-        )
+        read_pools(as_one(pool))
+        self.features, self.prefix, self.layer, self.pool = features, prefix, layer, pool
         self.unpack, self.normalize = unpack, normalize
         self.keywords: dict[str, Any] = keywords | {"control": control, "refit": refit}
         self.classifier: Classifier | None = None
@@ -77,7 +77,7 @@ class LinearProbe(Callback):
         self._logged_as = prefix
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        find_layers(pl_module, self.layer)
+        find_layers(pl_module, as_one(self.layer))
         callbacks = getattr(trainer, "callbacks", ())
         namesakes = [c for c in callbacks if isinstance(c, LinearProbe) and c.prefix == self.prefix]
         if sum(each.layer == self.layer for each in namesakes) > 1:
@@ -85,17 +85,17 @@ class LinearProbe(Callback):
                 f"Two probes would both log {self.prefix}/accuracy. Give each its own prefix."
             )
         shared = len(namesakes) > 1 and self.layer is not None
-        self._logged_as = f"{self.prefix}/{self.layer}" if shared else self.prefix
+        self._logged_as = f"{self.prefix}/{layer_name(self.layer)}" if shared else self.prefix
         self._probed_at = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """One batch of each loader shows most mistakes."""
-        how = (self.layer, self.pools, self.normalize, self._unpacking(trainer), pl_module)
-        extractor = Extractor.of(self._backbone(pl_module), *how)
+        how = (as_one(self.layer), as_one(self.pool), self.normalize, self._unpacking(trainer))
+        extractor = Extractor.of(self._backbone(pl_module), *how, pl_module)
+        self._recipe.check(extractor, has_held_rows=len(self._each_loader()) > 1)
         with trainer.precision_plugin.forward_context():
-            for loader in self.loaders:
-                if loader is not None:
-                    labelled_features(extractor, loader, most_batches=1)
+            for loader in self._each_loader():
+                labelled_features(extractor, loader, most_batches=1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Whatever monitors a score would end the run if the first probe failed and left none."""
@@ -119,6 +119,9 @@ class LinearProbe(Callback):
         if self._is_due(trainer) or self._is_watched(trainer):
             self._probe(trainer, pl_module)
 
+    def _each_loader(self) -> list[Any]:
+        return [each for each in (*self.loaders[:2], *self._tests.values()) if each is not None]
+
     def _is_due(self, trainer: Trainer) -> bool:
         return not self.by_steps and (trainer.current_epoch + 1) % self.every == 0
 
@@ -138,7 +141,7 @@ class LinearProbe(Callback):
         """With the inputs in the trainer's precision."""
 
         def unpack(batch: object) -> tuple[Any, Any]:
-            x, y = (self.unpack or split)(batch)
+            x, y = (self.unpack or pair)(batch)
             return trainer.precision_plugin.convert_input(x), y
 
         return unpack
@@ -152,7 +155,7 @@ class LinearProbe(Callback):
             return
         self._probed_at = moment
         train, val, test = self.loaders
-        how: dict[str, Any] = {"layer": self.layer, "pool": self.pools, "normalize": self.normalize}
+        how: dict[str, Any] = {"layer": self.layer, "pool": self.pool, "normalize": self.normalize}
         how |= {"test_loader": test, "unpack": self._unpacking(trainer), "owner": module}
         try:
             with trainer.precision_plugin.forward_context():
@@ -166,9 +169,12 @@ class LinearProbe(Callback):
             return
         self._log(trainer, module, self.classifier.validation_metrics, directly=in_batch)
         # These go to the loggers alone, where no checkpoint or scheduler can monitor them.
-        if test is not None:
-            found = self.classifier.metrics
-            values = {f"{self._logged_as}/test_{n}": found[n] for n in self.metrics if n in found}
+        for name in self._tests:
+            key, logged = ("", "test_") if name is None else (f"{name}/", f"{name}/")
+            found = {n: self.classifier.metrics.get(key + n) for n in self.metrics}
+            values = {
+                f"{self._logged_as}/{logged}{n}": v for n, v in found.items() if v is not None
+            }
             for logger in trainer.loggers:
                 logger.log_metrics(values, trainer.global_step)
 

@@ -3,10 +3,10 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,21 +14,33 @@ from torch import Tensor, nn
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options.checks import is_list
 from torchlogit.runtime.process import shared
+from torchlogit.tools.probing.pooling import joined
 
-Layers = str | Sequence[str | None] | None  # None is the network's own output
+Name: TypeAlias = str | None  # None is the network's own output
+Layer: TypeAlias = Name | tuple[Name, ...]  # a tuple has their features side by side
+Layers: TypeAlias = Name | Sequence[Name | Sequence[Name]]
 
+_WRONG_LAYERS = "layers must be a layer's name, or a list of names and of lists to join."
 _COMPILED = "_orig_mod"  # what torch.compile's wrapper calls the network
 #: The arguments that mark padding, each with whether it is the real tokens that are not zero.
 _MASKS = {"attention_mask": True, "src_key_padding_mask": False}
 
 
-def find_layers(module: nn.Module, layers: Layers) -> list[str | None]:
-    """Their names, in order. `*` matches one level of a name."""
-    patterns = [layers] if layers is None or isinstance(layers, str) else list(layers)
-    if not patterns or not all(isinstance(each, str | None) for each in patterns):
-        raise ConfigError("layers must be a layer's name, or a list of them.")
-    found = (_matches(module, each) if each is not None else [None] for each in patterns)
-    return list(dict.fromkeys(chain.from_iterable(found)))
+def find_layers(module: nn.Module, layers: Layers) -> list[Layer]:
+    """Return their names, in order. `*` matches one level of a name, and an inner list joins."""
+    found: list[Layer] = []
+    for each in _listed(layers):
+        names = [name for pattern in _listed(each) for name in _matches(module, pattern)]
+        found += [joined(names)] if is_list(each) else names
+    return list(dict.fromkeys(found))
+
+
+def _listed(layers: object) -> list[Any]:
+    if isinstance(layers, str) or not isinstance(layers, Iterable):
+        return [layers]
+    if not (listed := list(layers)):
+        raise ConfigError(_WRONG_LAYERS)
+    return listed
 
 
 def unwrapped(module: nn.Module, layers: Layers) -> nn.Module:
@@ -37,14 +49,17 @@ def unwrapped(module: nn.Module, layers: Layers) -> nn.Module:
     return module if through else getattr(module, _COMPILED, module)
 
 
-def named_exactly(layers: Layers) -> set[str | None]:
+def named_exactly(layers: Layers) -> set[Name]:
     """Return those that were asked for by name. One that `*` found need not ever run."""
-    return {
-        each for each in (layers if is_list(layers) else [layers]) if isinstance(each, str | None)
-    }
+    patterns = (pattern for each in _listed(layers) for pattern in _listed(each))
+    return {each for each in patterns if isinstance(each, str | None)}
 
 
-def _matches(module: nn.Module, pattern: str) -> list[str]:
+def _matches(module: nn.Module, pattern: object) -> list[Name]:
+    if pattern is None:
+        return [None]
+    if not isinstance(pattern, str):
+        raise ConfigError(_WRONG_LAYERS)
     layers = dict(module.named_modules())
     names = list(layers)
     if len(names) == 1 or isinstance(module, torch.jit.ScriptModule):
@@ -57,7 +72,7 @@ def _matches(module: nn.Module, pattern: str) -> list[str]:
         )
     if all(isinstance(layers[name], nn.ModuleList | nn.ModuleDict) for name in found):
         raise ConfigError(f'{quote(found[0])} only holds layers. For those, name "{found[0]}.*".')
-    return found
+    return list(found)
 
 
 def device_of(module: nn.Module) -> torch.device | None:
@@ -124,6 +139,19 @@ def real_tokens(inputs: object) -> Tensor | None:
         if isinstance(mask, Tensor) and mask.ndim == 2:
             return (mask != 0) == real
     return None
+
+
+def token_ids(inputs: object) -> Tensor | None:
+    """Return the `input_ids` among some named inputs, or the input itself if it is integers."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    return ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
+
+
+def entries(x: object) -> int:
+    """Count the numbers in all the tensors of an input."""
+    if isinstance(x, Mapping | list | tuple):
+        return sum(map(entries, x.values() if isinstance(x, Mapping) else x))
+    return x.numel() if isinstance(x, Tensor) else 0
 
 
 def moved(x: Any, device: torch.device | None) -> Any:

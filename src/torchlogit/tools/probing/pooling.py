@@ -1,9 +1,9 @@
 """From a layer's output to rows of features."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,18 +14,33 @@ from torchlogit.errors import ConfigError, DataError, listing, quote
 from torchlogit.options.checks import is_list
 
 Pool: TypeAlias = str | Callable[..., Tensor] | None
+Pooling: TypeAlias = Pool | tuple[Pool, ...]  # a tuple has their features side by side
+PartT = TypeVar("PartT")
 _NAMES = ("mean", "max", "first", "last", "tokens", "flatten")
 SEQUENCE = 3  # dimensions: (batch, tokens, features). With more it is (batch, channels, ...)
 
 
-def read_pools(pool: object) -> list[Pool]:
-    pools: list[Any] = list(pool) if is_list(pool) else [pool]
-    for each in pools or [pool]:
+def read_pools(pool: object) -> list[Pooling]:
+    """Return the ways to pool, of which an inner list is one that joins several."""
+    given: list[Any] = list(pool) if is_list(pool) and pool else [pool]
+    groups = [list(each) if is_list(each) and each else [each] for each in given]
+    singles = [each for group in groups for each in group]
+    for each in singles:
         if not (each is None or callable(each) or (isinstance(each, str) and each in _NAMES)):
             raise ConfigError(f"pool must be {listing(_NAMES)} or a function, not {quote(each)}.")
-    if "tokens" in pools and len(pools) > 1:
+    if "tokens" in singles and len(singles) > 1:
         raise ConfigError('pool "tokens" has a label for each token, so it cannot join others.')
-    return list(dict.fromkeys(pools))
+    return list(dict.fromkeys(joined(group) for group in groups))
+
+
+def joined(parts: Iterable[PartT]) -> PartT | tuple[PartT, ...]:
+    """Return layers or pools as one key: a tuple, unless there is only one of them."""
+    distinct = tuple(dict.fromkeys(parts))
+    return distinct[0] if len(distinct) == 1 else distinct
+
+
+def parts_of(key: PartT | tuple[PartT, ...]) -> tuple[PartT, ...]:
+    return key if isinstance(key, tuple) else (key,)
 
 
 def main_tensor(output: object, what: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from torch import Tensor
@@ -11,11 +12,14 @@ from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.sources.arrays import Array
 from torchlogit.data.sources.batches import require_order
 from torchlogit.errors import ConfigError, listing
+from torchlogit.options.checks import is_list
 from torchlogit.options.keywords import ReadKeywords, ScoringKeywords
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.metrics.evaluation import metric_names
+from torchlogit.tools.probing.controls import CONTROL_METRICS
 from torchlogit.tools.probing.extraction import Extractor, Key
-from torchlogit.tools.probing.pooling import Pool
+from torchlogit.tools.probing.network import Layers
+from torchlogit.tools.probing.pooling import Pooling, parts_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,6 +27,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from torchlogit.data.sources.table import Table
+
+_JOINER = " + "
+_SHOWN_NAME = 80  # characters, which is enough for four joined layers
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +46,7 @@ class Probe(Classifier):
     def open(self, data: object, read: ReadKeywords | None = None) -> "Array | Table":
         if _is_loader(data):
             require_order(data, "their predictions")
-            data, _, _ = self._features(data)
+            data, *_ = self._features(data)
         return super().open(data, read)
 
     def labelled(
@@ -64,7 +71,7 @@ class Probe(Classifier):
     def _features(self, loader: object) -> "tuple[Tensor, object, np.ndarray | None]":
         if self.extractor is None:
             raise ConfigError("A copied probe has no network. Give it features from extract.")
-        features, labels, texts = self.extractor.run(loader)
+        features, labels, texts, _ = self.extractor.run(loader)
         return features[self.extractor.keys[0]], labels, texts
 
 
@@ -81,20 +88,24 @@ def _is_loader(data: object) -> bool:
 
 @dataclass(eq=False, repr=False)
 class LayerProbes:
-    """`[layer, pool]` is a classifier. With one pool, `[layer]` will do."""
+    """`[layer, pool]` is a classifier. With one pool, `[layer]` will do.
+
+    Joined layers or pools are a list, or their name in the table.
+    """
 
     probes: dict[Key, Probe]
     select: str  # the validation metric by which `best` is chosen
 
-    def __getitem__(self, key: Key | str | None) -> Probe:
-        layer, pool = key if isinstance(key, tuple) else (key, None)
+    def __getitem__(self, key: object) -> Probe:
         pools = self._pool_names()
-        wanted = [each for each, name in pools.items() if pool in (each, name)]
-        if not isinstance(key, tuple) and len(pools) == 1:
-            wanted = list(pools)
-        if not wanted or (layer, wanted[0]) not in self.probes:
-            raise KeyError(f"There is no probe {key!r}. There are: {listing(self.probes, 40)}.")
-        return self.probes[layer, wanted[0]]
+        asked: list[Any] = [(key, only) for only in pools if len(pools) == 1]
+        asked += [key] if isinstance(key, tuple) and len(key) == 2 else []
+        for layer, pool in asked:
+            pool = tuple(pool) if is_list(pool) else pool
+            for (own, its), probe in self.probes.items():
+                if layer_name(layer) == layer_name(own) and pool in (its, pools[its]):
+                    return probe
+        raise KeyError(f"There is no probe {key!r}. There are: {listing(self.probes, 40)}.")
 
     @property
     def best(self) -> Key:
@@ -113,11 +124,17 @@ class LayerProbes:
 
         pools, lines = self._pool_names(), []
         for (layer, pool), probe in self.probes.items():
-            names = ["accuracy", *metric_names(probe.family), "control_accuracy", "scored_on"]
-            line = {"layer": layer, "pool": pools[pool]}
+            own = ["accuracy", *metric_names(probe.family), *CONTROL_METRICS]
+            names = [
+                *own,
+                "scored_on",
+                *(f"{test}/{name}" for test in self._tests() for name in own),
+            ]
+            line = {"layer": layer_name(layer), "pool": pools[pool]}
             line |= {name: probe.metrics[name] for name in names if name in probe.metrics}
             line |= {f"val_{n}": probe.validation_metrics[n] for n in ("accuracy", "log_loss")}
-            lines.append(line | {"weight_decay": probe.weight_decay})
+            used = int(probe.weight.any(0).sum())
+            lines.append(line | {"weight_decay": probe.weight_decay, "features": used})
         return pl.DataFrame(lines, schema_overrides={"layer": pl.String, "pool": pl.String})
 
     def plot(self, metric: str = "accuracy", ax: "Axes | None" = None) -> "Axes":
@@ -128,13 +145,32 @@ class LayerProbes:
     def __repr__(self) -> str:
         import polars as pl
 
-        with pl.Config(tbl_rows=len(self.probes)):
-            return repr(self.table.select("layer", "pool", "accuracy", "log_loss", "scored_on"))
+        table, tests = self.table, [f"{name}/accuracy" for name in self._tests()]
+        shown = ["layer", "pool", "accuracy", "log_loss", "selectivity", "scored_on", *tests]
+        shown = [name for name in shown if name in table]
+        with pl.Config(tbl_rows=len(table), tbl_cols=len(shown), fmt_str_lengths=_SHOWN_NAME):
+            return repr(table.select(shown))
 
-    def _pool_names(self) -> dict[Pool, str | None]:
+    def _tests(self) -> list[str]:
+        """Return the names of the test sets that have one."""
+        metrics = next(iter(self.probes.values())).metrics
+        return [key.removesuffix("/accuracy") for key in metrics if key.endswith("/accuracy")]
+
+    def _pool_names(self) -> dict[Pooling, str | None]:
         """A function goes by its name, and by its place too if another has that name."""
-        names: dict[Pool, str | None] = {}
-        for place, pool in enumerate(dict.fromkeys(pool for _, pool in self.probes)):
+        poolings = dict.fromkeys(pool for _, pool in self.probes)
+        names: dict[Pooling, str | None] = {}
+        for place, pool in enumerate(dict.fromkeys(chain(*map(parts_of, poolings)))):
             name = getattr(pool, "__name__", type(pool).__name__) if callable(pool) else pool
             names[pool] = f"{name} {place + 1}" if name in names.values() else name
-        return names
+        return {
+            key: _JOINER.join(str(names[each]) for each in key) if is_list(key) else names[key]
+            for key in poolings
+        }
+
+
+def layer_name(layer: Layers) -> str | None:
+    """Return a layer's name, or one name for several that are joined."""
+    if layer is None or isinstance(layer, str):
+        return layer
+    return _JOINER.join("output" if each is None else str(each) for each in layer)

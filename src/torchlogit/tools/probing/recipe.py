@@ -1,20 +1,19 @@
-"""`probe` and `probe_layers`: extract once, sweep the weight decay, score."""
+"""From a layer's features to a scored classifier: sweep the weight decay, fit and score."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchlogit.core.objective.penalty import Strengths
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.loading import load_training
 from torchlogit.data.sources.arrays import as_vector
-from torchlogit.data.sources.batches import require_order
-from torchlogit.errors import ConfigError, DataError, muted
+from torchlogit.errors import ConfigError, DataError, blaming, muted, quote
 from torchlogit.fitting.cross_validation import CrossValidation
 from torchlogit.fitting.folds import make_folds, out_of_fold
 from torchlogit.fitting.single import fit_labelled
@@ -22,84 +21,22 @@ from torchlogit.options.groups import Options, is_searched
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.thresholds import is_goal
 from torchlogit.results.metrics.evaluation import Scored
-from torchlogit.runtime import progress
-from torchlogit.runtime.devices import computing, own_modes, resolve_device
-from torchlogit.tools.probing.extraction import Extractor, Key, Pools, Unpack
-from torchlogit.tools.probing.network import Layers
-from torchlogit.tools.probing.result import LayerProbes, Probe
+from torchlogit.runtime.devices import computing, resolve_device
+from torchlogit.tools.probing import controls
+from torchlogit.tools.probing.controls import CONTROL_METRICS
+from torchlogit.tools.probing.early_exit import EarlyExit
+from torchlogit.tools.probing.extraction import Extractor, Key
 
-_OPTIMISTIC = "These rows also tuned the classifier. Pass a test_loader for a clean score."
-_ROW_OPTIONS = ("sample_weight", "groups", "cluster", "split_by")
-
-
-def probe(
-    backbone: Callable[..., Any],
-    train_loader: Any,
-    val_loader: Any = None,
-    *,
-    test_loader: Any = None,
-    layer: str | None = None,
-    pool: Pools = None,
-    **keywords: Any,
-) -> Probe:
-    """Fit a classifier to what `backbone`, or its submodule `layer`, makes of each batch.
-
-    The keywords are those of `probe_layers`. Of several layers or pools, the best is returned.
-    """
-    found = probe_layers(
-        backbone, train_loader, val_loader, layer, pool, test_loader=test_loader, **keywords
-    )
-    best = found[found.best]
-    if len(found.probes) > 1:  # so the validation rows chose among them
-        best.validation_metrics |= {"optimistic": True, "note": _OPTIMISTIC}
-    return best
-
-
-def probe_layers(
-    model: Callable[..., Any],
-    train: Any,
-    val: Any = None,
-    layers: Layers = None,
-    pool: Pools = None,
-    *,
-    test_loader: Any = None,
-    control: bool = False,
-    refit: bool = False,
-    normalize: bool = False,
-    unpack: Unpack | None = None,
-    owner: nn.Module | None = None,
-    **keywords: Any,
-) -> LayerProbes:
-    """A probe for each layer and pool, from one pass over each loader.
-
-    Other keywords are `fit`'s. A probe's `metrics` are on `test_loader` if given, else on `val`,
-    else from cross-validation. docs/probes.md has the rest.
-    """
-    recipe = Recipe.of(keywords, control=control, refit=refit)
-    for role in _ROW_OPTIONS:
-        if getattr(recipe.options, role) is not None:
-            require_order(train, role)
-    extractor = Extractor.of(model, layers, pool, normalize, unpack, owner)
-    stage = partial(progress.stage, show=recipe.options.progress)
-    with stage("Features"):
-        training = labelled_features(extractor, train)
-        held = [
-            {} if each is None else labelled_features(extractor, each)
-            for each in (val, test_loader)
-        ]
-    probes = {}
-    for at, key in enumerate(keys := list(training)):
-        validation, test = (each.pop(key, None) for each in held)
-        with own_modes(), stage(f"Probe {at + 1} of {len(keys)}"):
-            classifier = recipe.run(training.pop(key), validation, test)
-        probes[key] = Probe.of(classifier, extractor.only(key))
-    return LayerProbes(probes, recipe.options.select)
+Control: TypeAlias = bool | Literal["types"]
+OPTIMISTIC = "These rows also tuned the classifier. Only a test_loader gives a clean score."
+ROW_OPTIONS = ("sample_weight", "groups", "cluster", "split_by")
 
 
 class Features(NamedTuple):
     x: Tensor
     y: np.ndarray
     texts: np.ndarray | None = None  # where the rows are tokens, the example that each came from
+    ids: np.ndarray | None = None  # and their ids, if the input shows them
 
     def joined(self, other: "Features") -> "Features":
         texts = None
@@ -111,7 +48,7 @@ class Features(NamedTuple):
     def labelled(self, options: Options) -> LabelledData:
         """The tokens of a text belong together. The user's groups may be of texts or of tokens."""
         if self.texts is not None:
-            given = {role: getattr(options, role) for role in _ROW_OPTIONS}
+            given = {role: getattr(options, role) for role in ROW_OPTIONS}
             given = {
                 role: self._by_token(value) for role, value in given.items() if value is not None
             }
@@ -126,14 +63,17 @@ class Features(NamedTuple):
 
 
 def labelled_features(
-    extractor: Extractor, loader: Any, most_batches: int | None = None
+    extractor: Extractor,
+    loader: Any,
+    most_batches: int | None = None,
+    early: EarlyExit | None = None,
 ) -> dict[Key, Features]:
-    features, labels, texts = extractor.run(loader, most_batches)
+    features, labels, texts, ids = extractor.run(loader, most_batches, early)
     if labels is None:
         raise DataError(
             'A probe needs batches of (x, y), or mappings with "labels". For others, pass unpack.'
         )
-    return {key: Features(x, labels, texts) for key, x in features.items()}
+    return {key: Features(x, labels, texts, ids) for key, x in features.items()}
 
 
 @dataclass(frozen=True)
@@ -141,24 +81,38 @@ class Recipe:
     """From features to a scored classifier."""
 
     options: Options
-    control: bool
+    control: Control
     refit: bool
 
     @classmethod
-    def of(cls, keywords: dict[str, Any], *, control: bool, refit: bool) -> "Recipe":
+    def of(cls, keywords: dict[str, Any], *, control: Control, refit: bool) -> "Recipe":
         swept = {} if keywords.get("l1") or keywords.get("firth") else {"weight_decay": "auto"}
         options = Options.of({**swept, "early_stopping": 0, **keywords})
         if options.trainer or options.patience or options.validation is not None:
             raise ConfigError("A probe takes no trainer, validation or early_stopping.")
+        if control not in (False, True, "types"):
+            raise ConfigError(f'control must be True, False or "types", not {quote(control)}.')
         if options.choice is not None:
             raise ConfigError("A probe takes no choice. Use extract, and then fit.")
-        if refit and any(getattr(options, role) is not None for role in _ROW_OPTIONS):
+        if refit and any(getattr(options, role) is not None for role in ROW_OPTIONS):
             raise ConfigError(
                 "refit adds rows, which an option for each row, such as groups, lacks."
             )
         return cls(options, control, refit)
 
-    def run(self, train: Features, val: Features | None, test: Features | None) -> Classifier:
+    @property
+    def control_metrics(self) -> tuple[str, ...]:
+        return {False: (), True: CONTROL_METRICS[:1], "types": CONTROL_METRICS}[self.control]
+
+    def check(self, extractor: Extractor, *, has_held_rows: bool) -> None:
+        """Refuse a control task that cannot work, before the network has run."""
+        if self.control == "types" and not (extractor.pools == ["tokens"] and has_held_rows):
+            raise ConfigError('control "types" needs pool="tokens", and validation or test rows.')
+
+    def run(
+        self, train: Features, val: Features | None, tests: Mapping[str | None, Features]
+    ) -> Classifier:
+        """Return the probe with its metrics. A lone test set has the name None."""
         options = self.options
         if val:
             options = replace(options, validation={"x": val.x, "y": val.y, "groups": val.texts})
@@ -169,20 +123,28 @@ class Recipe:
         source = "validation" if val else "cross-validation"
         found = {"scored_on": source, "optimistic": tuned, **self._score(classifier, train, val)}
         if tuned:
-            found["note"] = _OPTIMISTIC
-        tested: dict[str, Any] = {"scored_on": "test", "optimistic": False}
-        if self.control:
-            control, shuffled = self._control(classifier, train)
-            with muted():
-                found["control_accuracy"] = self._score(control, shuffled, val)["accuracy"]
-                if test:
-                    tested["control_accuracy"] = self._score(control, shuffled, test)["accuracy"]
+            found["note"] = OPTIMISTIC
+        with muted(), blaming("The control task"):
+            on_val, *on_tests = self._control_accuracies(classifier, train, [val, *tests.values()])
         if self.refit and val:
             final = self._again(classifier, train.joined(val))
             classifier = replace(final, rule=classifier.rule, path=classifier.path)
-        classifier.validation_metrics = found
-        classifier.metrics = tested | self._score(classifier, train, test) if test else found
+        classifier.metrics = classifier.validation_metrics = self._beside(found, on_val)
+        for (name, test), control in zip(tests.items(), on_tests, strict=True):
+            with nullcontext() if name is None else blaming(f"The test set {quote(name)}"):
+                own = self._beside(self._score(classifier, train, test), control)
+            if name is None:
+                classifier.metrics = {"scored_on": "test", "optimistic": False} | own
+            else:
+                classifier.metrics = classifier.metrics | {f"{name}/{k}": v for k, v in own.items()}
         return classifier
+
+    def _beside(self, found: dict[str, Any], control: float | None) -> dict[str, Any]:
+        """Return metrics with the control's accuracy on the same rows, if there is one."""
+        if control is None:
+            return found
+        values = (control, found["accuracy"] - control)
+        return found | dict(zip(self.control_metrics, values, strict=False))
 
     def _score(
         self, classifier: Classifier, train: Features, held: Features | None
@@ -217,10 +179,41 @@ class Recipe:
         with muted():
             return _fit(rows, Options.of(self.options.values() | chosen | {"threshold": None}))
 
-    def _control(self, classifier: Classifier, train: Features) -> tuple[Classifier, Features]:
-        """Return the same probe as trained on shuffled labels, and the rows that have those."""
-        shuffled = train._replace(y=np.random.default_rng(self.options.seed).permutation(train.y))
-        return replace(self._again(classifier, shuffled), rule=classifier.rule), shuffled
+    def _control_accuracies(
+        self, classifier: Classifier, train: Features, held: list[Features | None]
+    ) -> list[float | None]:
+        """Train the same probe on the control's labels, and score it on each set of rows.
+
+        A set that is None stands for cross-validation.
+        """
+        if not self.control:
+            return [None] * len(held)
+        if self.control == "types":
+            train, *relabelled = _by_type([train, *filter(None, held)], self.options.seed)
+            held = [rows and relabelled.pop(0) for rows in held]
+        else:
+            train = train._replace(y=controls.shuffled(train.y, self.options.seed))
+        control = self._again(classifier, train)
+        if control.classes == classifier.classes:  # a rare one may have been drawn for no type
+            control = replace(control, rule=classifier.rule)
+        return [
+            self._score(control, train, rows)["accuracy"]
+            if rows or self.control != "types"
+            else None
+            for rows in held
+        ]
+
+
+def _by_type(sets: list[Features], seed: int) -> list[Features]:
+    """Return the sets, of which the first is for training, with a random label for each id."""
+    ids = [rows.ids for rows in sets if rows.ids is not None]
+    if len(ids) < len(sets):
+        raise DataError(
+            'It needs the id of each token: an x of integers, or one with "input_ids", in the '
+            "shape of the labels."
+        )
+    labels = controls.by_type(sets[0].y, ids, seed)
+    return [rows._replace(y=y) for rows, y in zip(sets, labels, strict=True)]
 
 
 def _fit(rows: Features, options: Options) -> Classifier:
