@@ -95,7 +95,7 @@ class Task:
             x = torch.cat([torch.cat(found[key]) for key in product(names, pools)], 1).numpy()
             search = LogisticRegressionCV(cv=folds, scoring=scoring, max_iter=1000)
             peer = make_pipeline(StandardScaler(), search).fit(x[: train + val], y[: train + val])
-            accuracies.append(peer.score(x[train + val :], y[train + val :]))
+            accuracies.append(np.mean(peer.predict(x[train + val :]) == y[train + val :]))
         return float(np.mean(accuracies))
 
 

@@ -79,15 +79,19 @@ def make_folds(
 
 
 def out_of_fold(
-    folds: list[Fold], strengths: Strengths, options: Options, by_label: Sequence[Strengths] = ()
+    folds: list[Fold],
+    strengths: Strengths,
+    options: Options,
+    by_label: Sequence[Strengths],
+    starts: Sequence[Tensor],
 ) -> Scores:
-    """Each row scored by a model that did not train on it."""
+    """Each row scored by a model that did not train on it. There may be `starts` for the folds."""
     # The user's loggers and callbacks are for the fit that they get back.
     plain = replace(options, max_epochs=options.epochs, early_stopping=0, trainer=None)
     parts = []
     for at, fold in enumerate(folds):
         with progress.stage(f"scoring fold {at + 1} of {len(folds)}"):
-            job = Job(fold.prepared, strengths)
+            job = Job(fold.prepared, strengths, guess=starts[at] if starts else None)
             trained = with_own_penalties(train(job, plain), job, by_label, plain.epochs)
         with muted():  # a level that one fold lacks is no news
             parts.append(score(fold.prepared.encoder, trained.weight, trained.bias, fold.held))

@@ -51,6 +51,7 @@ class Choice(NamedTuple):
     path: list[dict[str, float]]
     by_label: Sequence[Strengths] = ()  # where each label of a multi-label model has its own
     coefficients: PathCoefficients | None = None
+    fold_starts: Sequence[Tensor] = ()  # each fold's rough solution, where the folds chose
 
     @property
     def label_penalties(self) -> list[float]:
@@ -72,33 +73,38 @@ def choose_penalty(
         decay = 0.0 if options.l1 or options.firth else 1 / max(rows.total_weight, rows.size)
     given = {"weight_decay": decay, "l1": options.l1}
     fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
-    for name, candidates in given.items():
-        if is_searched(candidates):
-            given_rows = [own] if own and options.validation is not None else []
-            wants_loo = options.folds == "loo" and not given_rows
-            singly = LeaveOneOut.of(data, prepared, options) if wants_loo else None
-            held_out = [] if singly else given_rows or folds()
-            smooth = name == "weight_decay" and not fixed.l1
-            batch = FoldBatch.of(data, held_out, options) if smooth and held_out else None
-            by_loss = candidates == "auto" and options.select != "accuracy"
-            # A Trainer runs one fit, under one penalty.
-            each_label = by_loss and data.multilabel and not options.needs_trainer
-            each_label = each_label and not (options.l1_groups or singly)
-            scored_on = [singly] if singly else held_out
-            path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
-            search = Search(path)
-            search.run(candidates)
-            chosen = path.best
-            if options.select == "accuracy":
-                chosen = search.most_accurate(extend=not isinstance(candidates, list))
-            elif candidates == "1se":
-                chosen = search.within_one_error()
-            own_best = [*map(path.strengths, search.best_for_each_label())] if each_label else []
-            along = path.fits_of(prepared)
-            start = along[chosen] if path.strengths(chosen).l1 else path.start_for(prepared, chosen)
-            kept = _kept_coefficients(prepared.problem, list(along.values()))
-            return Choice(path.strengths(chosen), start, path.lines, own_best, kept)
-    return Choice(fixed, None, [])
+    name = next((name for name, value in given.items() if is_searched(value)), None)
+    if name is None:
+        return Choice(fixed, None, [])
+    candidates = getattr(options, name)
+
+    given_rows = [own] if own and options.validation is not None else []
+    wants_loo = options.folds == "loo" and not given_rows
+    singly = LeaveOneOut.of(data, prepared, options) if wants_loo else None
+    held_out = [] if singly else given_rows or folds()
+    smooth = name == "weight_decay" and not fixed.l1
+    batch = FoldBatch.of(data, held_out, options) if smooth and held_out else None
+    by_loss = candidates == "auto" and options.select != "accuracy"
+    # A Trainer runs one fit, under one penalty.
+    each_label = by_loss and data.multilabel and not options.needs_trainer
+    each_label = each_label and not (options.l1_groups or singly)
+    scored_on = [singly] if singly else held_out
+    path = Path(scored_on, name, fixed, batch, hasty=by_loss and not each_label)
+
+    search = Search(path)
+    search.run(candidates)
+    chosen = path.best
+    if options.select == "accuracy":
+        chosen = search.most_accurate(extend=not isinstance(candidates, list))
+    elif candidates == "1se":
+        chosen = search.within_one_error()
+    own_best = [*map(path.strengths, search.best_for_each_label())] if each_label else []
+
+    along = path.fits_of(prepared)
+    start = along[chosen] if path.strengths(chosen).l1 else path.start_for(prepared, chosen)
+    kept = _kept_coefficients(prepared.problem, list(along.values()))
+    fold_starts = [] if singly or given_rows else path.solutions[chosen]
+    return Choice(path.strengths(chosen), start, path.lines, own_best, kept, fold_starts)
 
 
 def _kept_coefficients(problem: Problem, thetas: list[Tensor]) -> PathCoefficients:

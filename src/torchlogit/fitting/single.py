@@ -84,15 +84,19 @@ def fit_labelled(
     train: Callable[[Job, TrainingOptions], Trained] = train,
     *,
     held_out: bool = False,
+    take_folds: Callable[[Scores], None] | None = None,
 ) -> Classifier:
-    """`held_out` says that the caller has already split some rows off."""
+    """`held_out` says that the caller has already split some rows off.
+
+    `take_folds` is given each row's out-of-fold scores, if every class has rows.
+    """
     if data.empty and (options.intercept or len(data.classes) > 2):
         return fit_with_empty(data, options, partial(fit_labelled, train=train, held_out=held_out))
     device = placement.device_for(options, data)
 
     def attempt(device: torch.device, data: LabelledData) -> Classifier:
         with computing(device, data.work):
-            return _fit_on(device, data, options=options, train=train, held_out=held_out)
+            return _fit_on(device, data, options, train, take_folds, held_out=held_out)
 
     with progress.stage("Fit", show=shows_progress(data, options)):
         # What is free was only a forecast: other programs take memory, and what is left has gaps.
@@ -118,9 +122,10 @@ def shows_progress(data: LabelledData, options: Options) -> bool:
 def _fit_on(
     device: torch.device,
     data: LabelledData,
-    *,
     options: Options,
     train: Callable[[Job, TrainingOptions], Trained],
+    take_folds: Callable[[Scores], None] | None,
+    *,
     held_out: bool,
 ) -> Classifier:
     data = data.rescaled(firth=options.firth)
@@ -129,7 +134,7 @@ def _fit_on(
     base_class = base_class_of(options.base_class, data.classes, family)
 
     may_fold = options.validation is None and (
-        options.searches or thresholds.is_goal(options.threshold)
+        options.searches or thresholds.is_goal(options.threshold) or take_folds
     )
     if may_fold or not options.needs_trainer:  # whose validation batches are better unmasked
         data = resident_on(data, device)
@@ -164,11 +169,12 @@ def _fit_on(
         posterior_for(prepared, trained.optimum, choice.strengths) if wants_posterior else None
     )
 
+    chosen_by = (choice.strengths, options, choice.by_label, choice.fold_starts)
+    folded = cache(lambda: out_of_fold(folds(), *chosen_by))
+    if take_folds:
+        take_folds(folded())
     if thresholds.is_goal(options.threshold):
-        if held:
-            scores = score(prepared.encoder, trained.weight, trained.bias, held)
-        else:
-            scores = out_of_fold(folds(), choice.strengths, options, choice.by_label)
+        scores = score(prepared.encoder, trained.weight, trained.bias, held) if held else folded()
         if prior:
             scores = Scores(
                 scores.logits + shift, *reweighted(prior, scores.targets, scores.weights)

@@ -1,16 +1,15 @@
 """Ending a forward pass after the last probed layer, where the rest cannot change the features."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import ismethod
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from torchlogit.tools.probing.network import entries
-
-_GROWTH = 2  # an input this many times as large may make a loop go round again
+Outline: TypeAlias = frozenset[tuple[bool, ...]]
 
 
 class Finished(BaseException):
@@ -23,10 +22,10 @@ class EarlyExit:
     def __init__(self, backbone: object, module: nn.Module, layers: Sequence[str | None]) -> None:
         self._module = module
         self._possible = None not in layers and _may_be_left(backbone, module, layers)
-        self._trusted_below = 0  # entries of an input
+        self._trusted: set[Outline] = set()  # of the inputs for which the end was idle
 
     def allows(self, x: object) -> bool:
-        return entries(x) < self._trusted_below
+        return _outline(x) in self._trusted
 
     @contextmanager
     def learning(self, x: object, calls: Counter[str | None]) -> Iterator[None]:
@@ -38,9 +37,9 @@ class EarlyExit:
         before = _state(self._module) if self._possible else {}
         yield
         if self._possible and set(calls.values()) == {1} and _state(self._module) == before:
-            self._trusted_below = max(1, _GROWTH * entries(x))
+            self._trusted.add(_outline(x))
         else:
-            self._trusted_below = 0
+            self._trusted.clear()
 
 
 def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[str | None]) -> bool:
@@ -58,6 +57,13 @@ def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[str | Non
         if not name or any(str(layer).startswith(f"{name}.") for layer in layers)
     )
     return all(ismethod(each.forward) and not each._forward_hooks for each in around)  # noqa: SLF001
+
+
+def _outline(x: object) -> Outline:
+    """Say which of an input's dimensions are over 1. A loop over any other would not show."""
+    if isinstance(x, Mapping | list | tuple):
+        return frozenset().union(*map(_outline, x.values() if isinstance(x, Mapping) else x))
+    return frozenset([tuple(size > 1 for size in x.shape)] if isinstance(x, Tensor) else [])
 
 
 def _state(module: nn.Module) -> dict[tuple[int, str], object]:

@@ -147,13 +147,6 @@ def token_ids(inputs: object) -> Tensor | None:
     return ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
 
 
-def entries(x: object) -> int:
-    """Count the numbers in all the tensors of an input."""
-    if isinstance(x, Mapping | list | tuple):
-        return sum(map(entries, x.values() if isinstance(x, Mapping) else x))
-    return x.numel() if isinstance(x, Tensor) else 0
-
-
 def moved(x: Any, device: torch.device | None) -> Any:
     if isinstance(x, Mapping):
         return {key: moved(value, device) for key, value in x.items()}

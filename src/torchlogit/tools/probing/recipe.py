@@ -9,25 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.core.objective.penalty import Strengths
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.loading import load_training
 from torchlogit.data.sources.arrays import as_vector
 from torchlogit.errors import ConfigError, DataError, blaming, muted, quote
 from torchlogit.fitting.cross_validation import CrossValidation
-from torchlogit.fitting.folds import make_folds, out_of_fold
 from torchlogit.fitting.single import fit_labelled
-from torchlogit.options.groups import Options, is_searched
+from torchlogit.options.groups import Options
 from torchlogit.results.classifier.classifier import Classifier
+from torchlogit.results.classifier.scoring import Scores
 from torchlogit.results.classifier.thresholds import is_goal
 from torchlogit.results.metrics.evaluation import Scored
-from torchlogit.runtime.devices import computing, resolve_device
 from torchlogit.tools.probing import controls
 from torchlogit.tools.probing.controls import CONTROL_METRICS
 from torchlogit.tools.probing.early_exit import EarlyExit
 from torchlogit.tools.probing.extraction import Extractor, Key
 
 Control: TypeAlias = bool | Literal["types"]
+Folded: TypeAlias = Scores | CrossValidation
 OPTIMISTIC = "These rows also tuned the classifier. Only a test_loader gives a clean score."
 ROW_OPTIONS = ("sample_weight", "groups", "cluster", "split_by")
 
@@ -117,22 +116,21 @@ class Recipe:
         if val:
             options = replace(options, validation={"x": val.x, "y": val.y, "groups": val.texts})
         tuned = options.searches or is_goal(options.threshold)
-        if not (tuned or val):  # the folds still score this probe, so they are not idle
-            options = replace(options, folds=None)
-        classifier = _fit(train, options)
-        source = "validation" if val else "cross-validation"
-        found = {"scored_on": source, "optimistic": tuned, **self._score(classifier, train, val)}
+        classifier, folded = _fit(train, options, cross_validated=not val)
+        found = {"scored_on": "validation" if val else "cross-validation", "optimistic": tuned}
+        found |= _score(classifier, val or folded)
         if tuned:
             found["note"] = OPTIMISTIC
         with muted(), blaming("The control task"):
             on_val, *on_tests = self._control_accuracies(classifier, train, [val, *tests.values()])
         if self.refit and val:
-            final = self._again(classifier, train.joined(val))
+            with muted():
+                final, _ = _fit(train.joined(val), self._chosen(classifier))
             classifier = replace(final, rule=classifier.rule, path=classifier.path)
         classifier.metrics = classifier.validation_metrics = self._beside(found, on_val)
         for (name, test), control in zip(tests.items(), on_tests, strict=True):
             with nullcontext() if name is None else blaming(f"The test set {quote(name)}"):
-                own = self._beside(self._score(classifier, train, test), control)
+                own = self._beside(_score(classifier, test), control)
             if name is None:
                 classifier.metrics = {"scored_on": "test", "optimistic": False} | own
             else:
@@ -146,38 +144,12 @@ class Recipe:
         values = (control, found["accuracy"] - control)
         return found | dict(zip(self.control_metrics, values, strict=False))
 
-    def _score(
-        self, classifier: Classifier, train: Features, held: Features | None
-    ) -> dict[str, Any]:
-        """On the held rows, or else on each training row by a model that did not see it."""
-        if held:
-            return classifier.evaluate(held.x, held.y)
-        data, options = train.labelled(self.options), self.options
-        if data.empty or classifier.prior:  # which only the whole of `fit` deals with
-            chosen = replace(
-                options, folds=None, weight_decay=classifier.weight_decay, l1=classifier.l1
-            )
-            return (
-                CrossValidation.of(data, chosen, options.fold_count)
-                .pooled(classifier.rule)
-                .results()
-            )
-        device = resolve_device(options.device, train.x.device, data.work)
-        strengths = Strengths(classifier.weight_decay, classifier.l1)
-        searched = "l1" if is_searched(options.l1) else "weight_decay"
-        by_label = [strengths._replace(**{searched: own}) for own in classifier.label_penalties]
-        with computing(device, data.work):
-            folds = make_folds(data, classifier.family, options, device)
-            scores = out_of_fold(folds, strengths, options, by_label)
-        return Scored(classifier.rule, classifier.classes, *scores).results()
-
-    def _again(self, classifier: Classifier, rows: Features) -> Classifier:
-        """Fitted to other rows, with the penalty that was chosen."""
+    def _chosen(self, classifier: Classifier) -> Options:
+        """Return the options with the penalty that was chosen, for a fit to other rows."""
         chosen = {"weight_decay": classifier.weight_decay, "l1": classifier.l1}
         if classifier.label_penalties:  # which no option can give, so they are chosen again
             chosen = {}
-        with muted():
-            return _fit(rows, Options.of(self.options.values() | chosen | {"threshold": None}))
+        return Options.of(self.options.values() | chosen | {"threshold": None})
 
     def _control_accuracies(
         self, classifier: Classifier, train: Features, held: list[Features | None]
@@ -193,15 +165,12 @@ class Recipe:
             held = [rows and relabelled.pop(0) for rows in held]
         else:
             train = train._replace(y=controls.shuffled(train.y, self.options.seed))
-        control = self._again(classifier, train)
+        wants_folds = held[0] is None and self.control != "types"
+        control, folded = _fit(train, self._chosen(classifier), cross_validated=wants_folds)
         if control.classes == classifier.classes:  # a rare one may have been drawn for no type
-            control = replace(control, rule=classifier.rule)
-        return [
-            self._score(control, train, rows)["accuracy"]
-            if rows or self.control != "types"
-            else None
-            for rows in held
-        ]
+            control.rule = classifier.rule
+        sets = [held[0] or folded, *held[1:]]
+        return [None if rows is None else _score(control, rows)["accuracy"] for rows in sets]
 
 
 def _by_type(sets: list[Features], seed: int) -> list[Features]:
@@ -216,7 +185,31 @@ def _by_type(sets: list[Features], seed: int) -> list[Features]:
     return [rows._replace(y=y) for rows, y in zip(sets, labels, strict=True)]
 
 
-def _fit(rows: Features, options: Options) -> Classifier:
+def _fit(
+    rows: Features, options: Options, *, cross_validated: bool = False
+) -> tuple[Classifier, Folded | None]:
+    """Return the classifier and, if asked, each row as scored by a model that did not see it."""
     if not options.searches:  # then `select` only chooses among the layers
         options = replace(options, select="log_loss")
-    return fit_labelled(rows.labelled(options), options, held_out=True)
+    data = rows.labelled(options)
+    if not cross_validated:
+        return fit_labelled(data, options, held_out=True), None
+    if not (data.empty or options.prior is not None):
+        found: list[Scores] = []
+        return fit_labelled(data, options, held_out=True, take_folds=found.append), found[-1]
+    # Only the whole of `fit` deals with those, so it is run for each fold.
+    tuned = options.searches or is_goal(options.threshold)
+    classifier = fit_labelled(
+        data, options if tuned else replace(options, folds=None), held_out=True
+    )
+    chosen = replace(options, folds=None, weight_decay=classifier.weight_decay, l1=classifier.l1)
+    return classifier, CrossValidation.of(data, chosen, options.fold_count)
+
+
+def _score(classifier: Classifier, rows: Features | Folded | None) -> dict[str, Any]:
+    if isinstance(rows, Features):
+        return classifier.evaluate(rows.x, rows.y)
+    if isinstance(rows, CrossValidation):
+        return rows.pooled(classifier.rule).results()
+    assert rows is not None
+    return Scored(classifier.rule, classifier.classes, *rows).results()
