@@ -1,5 +1,6 @@
 """Cross-validation, splits by time, subgroups, costs, reasons and drift."""
 
+import html
 import json
 from pathlib import Path
 
@@ -71,8 +72,8 @@ def test_a_cross_validated_run_saves_the_model_of_every_row(cli):
     page = Path("run/report.html").read_text()
     assert (
         page.index("least cost")
-        < page.index("Cost by threshold")
         < page.index("Largest coefficients")
+        < page.index("Cost by threshold")
     )
     assert "least cost, at 1 for a false positive and 4 for a false negative" in printed
     thresholds = found.folds["threshold"]
@@ -94,10 +95,11 @@ def test_split_by_holds_out_the_latest_rows(cli, groups):
     data = curved_table().with_columns(day=dates, person=(days + 5) // 10)
     data.write_csv("rows.csv")
     options = ["--groups", groups] if groups else ["--ignore", "person"]
-    assert (
-        cli("train", "rows.csv", "--target", "y", "--split_by", "day", *options, "--out", "run")[0]
-        == 0
-    )
+    out = cli("train", "rows.csv", "--target", "y", "--split_by", "day", *options, "--out", "run")[
+        1
+    ]
+    period = 'the latest by "day", from 2024-03-21 to 2024-04-09'
+    assert period in out and period in html.unescape(Path("run/report.html").read_text("utf-8"))
     earlier = data.filter(days < (75 if groups else 80)).drop("day", "person")
     assert torchlogit.load("run").weight == approx(torchlogit.fit(earlier, target="y").weight)
 
@@ -108,7 +110,8 @@ def test_each_subgroup_has_the_metrics_of_its_own_rows():
     found = fitted.evaluate(data, by="city")["groups"]
     assert list(found) == ["Lima", "Oslo", "Pune"]
     for city, metrics_there in found.items():
-        alone = fitted.evaluate(data.filter(city=city))
+        own = data.filter(city=city)
+        alone = fitted.evaluate(own) | {"event_rate": (own["bought"] == "yes").mean()}
         rounded = {key: approx(v, rel=1e-12) for key, v in alone.items() if isinstance(v, float)}
         assert metrics_there == alone | rounded
     assert list(fitted.evaluate(data, by="region")["groups"]) == ["North", "south", None]

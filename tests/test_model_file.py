@@ -84,6 +84,7 @@ def test_the_current_format_has_fixtures():
         (lambda content: content[:-2] + bytes([content[-2] ^ 1]) + content[-1:], "checksum"),
         (lambda content: content.replace(b"Oslo", b"Osla"), "checksum"),
         (lambda content: content.replace(b'version\\": 5', b'version\\": 9'), "version 9.*Upgrade"),
+        (lambda content: content.replace(b'version\\": 5', b'version\\": 3'), "no release"),
         (lambda content: safetensors.torch.save({"a": torch.ones(1)}), "not a torchlogit model"),
     ],
 )

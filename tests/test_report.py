@@ -11,7 +11,8 @@ import pytest
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 from pytest import approx
-from support import mixed_table, problem
+from scipy import stats
+from support import curved_table, mixed_table, problem
 
 import torchlogit
 from torchlogit import ConfigError, plots
@@ -209,3 +210,37 @@ def test_a_softmax_that_is_too_sure_of_itself_is_named():
         scored = fitted.scored(x[200:], y[200:])
         found = alarms(scored, scored.results(), {}, intercept=True)
         assert any("too sure" in alarm for alarm in found) == (decay < 1)
+
+
+@pytest.mark.parametrize("decay", [0, 0.01])
+def test_a_spline_is_one_curve_near_the_top_and_odds_ratios_lead_where_they_exist(decay):
+    table = curved_table()
+    fitted = torchlogit.fit(table, formula="y ~ spline(x, 4) + z + a", weight_decay=decay)
+    torchlogit.write_report(fitted, table, path="report.html")
+    page = Path("report.html").read_text(encoding="utf-8")
+    titles = re.findall("<h2>([^<]+)", page)
+    leading = ["Odds ratios"] * (not decay) + ["Largest coefficients", "Effect of spline(x, 4)"]
+    assert titles[: len(leading)] == leading and "4)[1]" not in page
+    if not decay:
+        assert page.index("Odds ratios") < page.index('class="cards"')
+        assert f"{fitted.anova().filter(term='spline(x, 4)')['p'][0]:.5g}" in page
+
+
+def test_a_rug_has_a_tick_for_each_row_that_has_a_value():
+    table = curved_table(200, gaps=True)
+    fitted = torchlogit.fit(table, formula="y ~ spline(x, 4)")
+    rug = plots.effect(fitted, "x", Figure().subplots(), data=table.drop("y")).lines[-1]
+    assert sorted(rug.get_xdata()) == approx(sorted(table["x"].drop_nans()))
+
+
+def test_each_subgroup_has_its_event_rate_with_an_interval(blank_plots):
+    x, y = problem(900, signal=2)
+    y[:100], groups = 0, np.repeat(["none", "some"], [100, 800])
+    fitted = torchlogit.fit(x, y)
+    found = fitted.evaluate(x, y, by=groups, intervals=True)["groups"]
+    assert [own["event_rate"] for own in found.values()] == approx([0, y[100:].mean()])
+    for own, rows in zip(found.values(), (y[:100], y[100:]), strict=True):
+        exact = stats.binomtest(rows.sum(), len(rows)).proportion_ci()
+        assert own["intervals"]["event_rate"] == approx(list(exact), abs=0.01)
+    torchlogit.write_report(fitted, x, y, by=groups, path="report.html")
+    assert "0.000 to 0.036" in Path("report.html").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ import polars as pl
 from scipy import sparse
 
 from torchlogit.core.matrix.sparse import Sparse
-from torchlogit.data.columns.parsing.dates import SECONDS_PER_DAY
+from torchlogit.data.columns.parsing.dates import as_moments
 from torchlogit.data.features.assembly import sparse_matrix
 from torchlogit.data.features.protocol import Encoder, scoring_rows
 from torchlogit.data.features.table_encoder import TableEncoder
@@ -126,7 +126,7 @@ def _random_cells(reader: Term, rows: int, random: np.random.Generator) -> np.nd
     assert isinstance(number, Number)
     values = random.uniform(number.low or 0, number.high or 0, rows)
     if number.is_date:
-        return (values * SECONDS_PER_DAY).astype("M8[s]").astype("M8[ms]")
+        return as_moments(values)
     return values.round() if number.zero_or_one else values
 
 

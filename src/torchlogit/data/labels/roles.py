@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from torchlogit.data.columns.field import Field
+from torchlogit.data.columns.parsing.dates import as_moments
 from torchlogit.data.columns.parsing.numbers import number_readings
 from torchlogit.data.columns.parsing.parser import Parser
 from torchlogit.data.columns.parsing.stacking import as_text, present
@@ -122,7 +123,7 @@ def _block_role(
     parser: Parser, block: Block, role: str, column: str, times: Field | None
 ) -> Coded | np.ndarray:
     if role == "split_by" and times and times.kind == "date":
-        return parser.days(block, column, times)
+        return as_moments(parser.days(block, column, times))
     if role not in NUMERIC_ROLES:
         return _coded(block, column)
     return _numbers(parser, block, column)
@@ -132,7 +133,7 @@ def _joined_role(
     table: Table, role: str, parts: Sequence[Coded | np.ndarray]
 ) -> Coded | np.ndarray:
     if role in NUMERIC_ROLES:
-        return np.concatenate([np.zeros(0), *(p for p in parts if isinstance(p, np.ndarray))])
+        return np.concatenate([p for p in parts if isinstance(p, np.ndarray)] or [np.zeros(0)])
     coded = Coded.joined(part for part in parts if isinstance(part, Coded))
     if set(map(type, coded.values)) == {int}:  # which have one spelling
         return coded

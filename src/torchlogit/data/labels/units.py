@@ -24,6 +24,7 @@ class Units:
     times: np.ndarray | None = None
     names: frozenset[str] = frozenset()  # of the clusters, by which other data may share them
     sets: Coded | None = None  # from `choice`, each of which is within one group
+    dated: bool = False  # whether the times are days since 1970, and not the user's own numbers
 
     @classmethod
     def of(
@@ -35,6 +36,9 @@ class Units:
         case_sensitive: bool,
     ) -> "Units":
         """`columns` has those of `groups` and `cluster` that were given, in that order."""
+        dated = times is not None and times.dtype.kind == "M"
+        if times is not None and dated:
+            times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "D")
         numbered = [_numbered(each, case_sensitive) for each in columns]
         codes = [each.codes for each in numbered]
         sets = None if choice is None else _numbered(choice, case_sensitive)
@@ -46,10 +50,9 @@ class Units:
             times = latest[sets.codes]
         groups = reduce(_linked, codes) if codes else None
         if not numbered:
-            return cls(groups, times=times, sets=sets)
-        return cls(
-            groups, numbered[-1].codes, times, frozenset(map(str, numbered[-1].values)), sets
-        )
+            return cls(groups, times=times, sets=sets, dated=dated)
+        names = frozenset(map(str, numbered[-1].values))
+        return cls(groups, numbered[-1].codes, times, names, sets, dated)
 
 
 def count_units(codes: np.ndarray) -> int:

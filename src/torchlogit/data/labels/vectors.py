@@ -44,7 +44,7 @@ def read_labels(y: object, source: Source, rules: LabelRules) -> dict[Label, Lab
 
 
 def read_role(values: object, role: str, source: Source) -> np.ndarray | Coded:
-    """Floats for the numeric roles, where one number stands for every row."""
+    """Floats for the numeric roles, where one number stands for every row. Times stay times."""
     vector = np.full(source.rows, values) if isinstance(values, float) else as_vector(values, role)
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
@@ -53,8 +53,8 @@ def read_role(values: object, role: str, source: Source) -> np.ndarray | Coded:
     _check_length(vector, role, source)
     if role not in NUMERIC_ROLES:
         return Coded.of(vector)
-    if vector.dtype.kind == "M":  # times
-        return (vector - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+    if role == "split_by" and vector.dtype.kind == "M":
+        return vector
     try:
         return vector.astype(np.float64)
     except (TypeError, ValueError) as error:

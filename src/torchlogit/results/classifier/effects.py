@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 import torch
+from polars import selectors
 from torch import Tensor
 
 from torchlogit.data.features.design import term_key
@@ -13,7 +14,8 @@ from torchlogit.data.features.table_encoder import TableEncoder
 from torchlogit.data.features.terms.curve import underlying
 from torchlogit.data.features.terms.number import Number
 from torchlogit.data.features.variations import cells_of, features_of, is_varied, levels_of
-from torchlogit.data.sources.table import Block
+from torchlogit.data.labels.labelled import LabelledData
+from torchlogit.data.sources.table import Block, Table
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.results.classifier.analysis import Analysis
 from torchlogit.results.classifier.classifier import Classifier
@@ -21,6 +23,7 @@ from torchlogit.results.classifier.classifier import Classifier
 _POINTS = 80  # along a number
 _MOST_LEVELS = 20  # along an axis
 _MOST_LINES = 10
+_RUG_ROWS = 250  # more ticks would run together, and each adds to the size of a page
 
 
 class Line(NamedTuple):
@@ -81,6 +84,22 @@ def effect_of(model: Classifier, name: str) -> Effect:
             model, torch.from_numpy(x) - model.feature_means * own, [n for n, _ in chosen]
         )
     return Effect(first, along, lines[:_MOST_LINES])
+
+
+def rug_rows(model: Classifier, data: object) -> pl.DataFrame:
+    """Return the numeric columns of some rows of a table, which are the same on every call."""
+    source = data.source if isinstance(data, LabelledData) else model.open(data)
+    table = model.encoder.prepare(source)
+    if not isinstance(table, Table):
+        return pl.DataFrame()
+    if isinstance(data, LabelledData):
+        active = data.mask
+    else:
+        active = np.ones(sum(table.collect(lambda block: block.frame.height)), bool)
+    rows, drawn = np.flatnonzero(active), np.zeros_like(active)
+    drawn[np.random.default_rng(0).choice(rows, min(_RUG_ROWS, len(rows)), replace=False)] = True
+    parts = [block.frame.select(selectors.float()) for _, block in table.located(drawn)]
+    return pl.concat(parts, how="diagonal_relaxed") if parts else pl.DataFrame()
 
 
 def _with_partners(encoder: TableEncoder, columns: list[str]) -> list[str]:

@@ -6,44 +6,34 @@ _STRPTIME_LATEST_YEAR = 2068
 
 
 def migrated(model: dict[str, Any], version: int) -> dict[str, Any]:
-    steps = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
-    for migrate in steps[version - 1 :]:
-        model = migrate(model)
+    for older, migrate in STEPS.items():
+        if older >= version:
+            model = migrate(model)
     return model
 
 
 def _from_version_1(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had an intercept in every model, and no offsets, trials or soft labels."""
-    added = {
-        "soft": False,
-        "trials": None,
-        "offset": None,
-        "has_trials": False,
-        "has_offset": False,
-    }
-    return model | {"intercept": True, "reading": model["reading"] | added}
+    """Version 1 had an intercept in every model, and no offsets, trials or soft labels.
 
-
-def _from_version_2(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 took any run of letters for a word, and two-digit years as strptime does."""
-    tokeniser = {"words": [1, 1], "chars": None, "unspaced": False}
-    for term in model["encoder"].get("columns", ()):
-        if "idf" in term:
-            term.update(tokeniser=tokeniser, blank_share=None)
-    model["reading"]["read"]["latest_year"] = _STRPTIME_LATEST_YEAR
-    return model
-
-
-def _from_version_3(model: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 had one term for each column in use, which took its name and kind from there."""
-    encoder = model["encoder"]
+    It took any run of letters for a word, and two-digit years as strptime does. Each column in use
+    was one term, which took its name and kind from there.
+    """
+    reading, encoder = model["reading"], model["encoder"]
+    reading |= {"trials": None, "offset": None}
+    reading |= {"soft": False, "has_trials": False, "has_offset": False}
+    reading["read"]["latest_year"] = _STRPTIME_LATEST_YEAR
     if encoder["kind"] == "table":
         used = [field for field in encoder["fields"] if field["kind"] != "unused"]
         encoder["terms"] = [
             {"term": field["kind"].replace("date", "number"), "name": field["name"], **state}
             for field, state in zip(used, encoder.pop("columns"), strict=True)
         ]
+    tokeniser = {"words": [1, 1], "chars": None, "unspaced": False}
+    for term in encoder.get("terms", ()):
+        if "idf" in term:
+            term.update(tokeniser=tokeniser, blank_share=None)
     return model | {
+        "intercept": True,
         "base_class": None,
         "unpenalized": [],
         "labels_digest": None,
@@ -67,3 +57,7 @@ def _from_version_4(model: dict[str, Any]) -> dict[str, Any]:
         "coverage": None,
         "set_threshold": None,
     }
+
+
+#: Each released version, from the oldest, with the step that brings it to the next.
+STEPS = {1: _from_version_1, 4: _from_version_4}

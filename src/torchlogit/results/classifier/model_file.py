@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlogit.errors import ModelFileError
-from torchlogit.results.classifier.migrations import migrated
+from torchlogit.results.classifier.migrations import STEPS, migrated
 from torchlogit.runtime import files
 
 FORMAT_VERSION = 5
@@ -49,8 +49,8 @@ def read(path: files.PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 f"{file} has format version {header['format_version']}, and this torchlogit reads "
                 f"up to {FORMAT_VERSION}. Upgrade torchlogit."
             )
-        if header["format_version"] < 1:
-            raise damaged(file, "it has no such format version")
+        if header["format_version"] not in (*STEPS, FORMAT_VERSION):
+            raise damaged(file, f"no release wrote format version {header['format_version']}")
         if header["sha256"] != _digest(tensors, header["model"]):
             raise damaged(file, "its checksum does not match")
         model = migrated(header["model"], header["format_version"])

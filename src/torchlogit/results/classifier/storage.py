@@ -29,19 +29,9 @@ _TENSORS = ("weight", "bias", "feature_means", "feature_deviations")
 _PARTS = {"path": "path_coefficients", "profile": "profiles", "posterior": "posterior"}
 _PLAIN = (
     *("classes", "weight_decay", "l1", "history", "best_epoch", "path", "statistics", "caveat"),
-    *("metrics", "validation_metrics", "float32", "intercept"),
-    *(
-        "base_class",
-        "unpenalized",
-        "labels_digest",
-        "source_digest",
-        "label_penalties",
-        "prior",
-        "empty_classes",
-        "coverage",
-        "set_threshold",
-        "settings",
-    ),
+    *("metrics", "validation_metrics", "float32", "intercept", "base_class", "unpenalized"),
+    *("labels_digest", "source_digest", "label_penalties", "prior", "empty_classes", "coverage"),
+    *("set_threshold", "settings"),
 )
 
 

@@ -55,6 +55,7 @@ class Scored:
     sampling: Sampling = Sampling()
     standing: Standing | None = None  # of rows that compete in sets
     prior: Sequence[float] = ()  # the shares of the classes, if the rows were weighted to them
+    is_subgroup: bool = False  # which also has its share of positives as a metric
 
     def within(self, codes: np.ndarray) -> "Scored":
         """Return these rows, whose logits are scores, as they fare in the sets of `codes`."""
@@ -145,12 +146,17 @@ class Scored:
             values = _OF_CHOSEN[name](self.logits[:, 0], self.standing)
             chosen_weights = self.outcomes.amounts()[1]
             return float(values @ chosen_weights / chosen_weights.sum())
+        if name == "event_rate":
+            support = self.confusion.cells.support()
+            return float(support[1] / support.sum())
         return float(METRICS[name](self))
 
     @property
     def names(self) -> list[str]:
         """Of the metrics that apply."""
-        return [*metric_names(self.family), *(_COSTS if self.rule.costs else ())]
+        has_rate = self.is_subgroup and self.family.has_positive and not self.family.in_sets
+        names = ["event_rate"] * has_rate + metric_names(self.family)
+        return [*names, *(_COSTS if self.rule.costs else ())]
 
     def numbers(self) -> dict[str, float]:
         return {name: self.metric(name) for name in self.names}
@@ -175,7 +181,9 @@ class Scored:
         levels, codes = self.subgroups
         members = codes.argsort(stable=True).split(codes.bincount(minlength=len(levels)).tolist())
         found = {
-            level: self.take(rows) for level, rows in zip(levels, members, strict=True) if len(rows)
+            level: replace(self.take(rows), is_subgroup=True)
+            for level, rows in zip(levels, members, strict=True)
+            if len(rows)
         }
         return dict(sorted(found.items(), key=lambda pair: _level_order(pair[0])))
 

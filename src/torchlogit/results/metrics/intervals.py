@@ -28,7 +28,7 @@ def intervals_of(
     samples = []
     for rows, drawn in bootstrap.resamples():
         again = replace(scored.take(rows), targets=drawn.actual, weights=drawn.weights)
-        samples.append([again.metric(name) for name in names])
+        samples.append([again.value_of(name) for name in names])
     table = torch.tensor(samples, dtype=torch.float64, device="cpu")
     bounds = table.nanquantile(table.new_tensor([1 - level, 1 + level]) / 2, dim=0)
     if bootstrap.drawn < bootstrap.units:  # a smaller sample spreads further
@@ -74,6 +74,7 @@ def _trials_of_rates(counted: "Scored") -> dict[str, float]:
     trials = {"accuracy": float(counted.confusion.counts.sum())}
     if counted.family.has_positive:
         tp, fp, fn, tn = (float(cell[1]) for cell in counted.confusion.cells)
+        trials["event_rate"] = trials["accuracy"]
         trials |= {"precision": tp + fp, "recall": tp + fn, "fpr": fp + tn, "f1": tp + fp + fn}
     return trials
 

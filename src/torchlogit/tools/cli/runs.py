@@ -8,6 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from torchlogit.data.columns.parsing.dates import as_moments
+from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.sources.overlap import refuse_overlap
 from torchlogit.errors import ConfigError, DataWarning, LeakWarning
 from torchlogit.fitting.cross_validation import CrossValidation
@@ -75,7 +79,7 @@ def train(
         results["epochs"] = len(classifier.history)
         results |= {"folds": folds.lines} if folds else {}
         if run.split_by is not None and scored_on in ("holdout", "cross-validation"):
-            results["split_by"] = data.role_columns["split_by"]
+            results |= _period(test.subset(folds.fold_of >= 0) if folds else test)
         if scored_on != "training":
             console.loggers.log_scores("cv" if folds else "test", scored.numbers())
         files.write(folder.work / "metrics.json", json.dumps(without_nan(results), indent=2) + "\n")
@@ -91,6 +95,19 @@ def train(
             )
         folder.publish(report=run.report)
     return Outcome(folder.path, classifier, scored, results)
+
+
+def _period(scored: LabelledData) -> dict[str, str]:
+    """Return the column that ordered the rows in time, and its first and last values in these."""
+    assert scored.units.times is not None
+    times = scored.units.times[scored.index]
+    ends = np.array([times.min(), times.max()])
+    shown = [f"{end:.15g}" for end in ends]
+    if scored.units.dated:
+        moments = np.datetime_as_string(as_moments(ends), "s")
+        shown = [each.removesuffix("T00:00:00").replace("T", " ") for each in moments.tolist()]
+    column = scored.role_columns["split_by"]
+    return {"split_by": column, "scored_from": shown[0], "scored_to": shown[1]}
 
 
 def train_all(

@@ -29,6 +29,7 @@ from torchlogit.tools.plots.style import (
     with_legend,
 )
 
+_ROOM_ABOVE = 1.1  # times the highest dot of a calibration plot
 _BINS = 40  # of a histogram
 
 
@@ -118,7 +119,8 @@ def calibration(
     counted = scored.weights is None or not scored.weights.frac().any()
     rows = weight if counted else weight / weight.sum() * len(scored.logits)
     reach = 2 * np.sqrt(observed * (1 - observed) / rows)
-    ax.plot([0, 1], [0, 1], ":", color=GREY, label="perfect")
+    top = min(1, _ROOM_ABOVE * max(predicted.max(), (observed + reach).max()))  # for a rare class
+    ax.plot([0, top], [0, top], ":", color=GREY, label="perfect")
     ax.plot(predicted, observed, "o-", color=BLUE, linewidth=1, markersize=4)
     ax.vlines(predicted, (observed - reach).clip(0), (observed + reach).clip(max=1), color=GREY)
     return with_legend(ax, "upper left")

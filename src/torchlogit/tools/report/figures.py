@@ -13,7 +13,7 @@ from matplotlib.layout_engine import TightLayoutEngine
 
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.results.classifier.classifier import Classifier
-from torchlogit.results.classifier.effects import drawable_terms
+from torchlogit.results.classifier.effects import drawable_terms, rug_rows
 from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.runtime.process import ignoring
 from torchlogit.tools.plots import boundary, cells, curves, training, weights
@@ -58,20 +58,44 @@ def decision_figures(classifier: Classifier, data: LabelledData, scored: Scored)
     return figures
 
 
-def model_figures(classifier: Classifier) -> list[Drawn]:
-    wanted = {"Largest coefficients": partial(weights.coefficients, classifier)}
+class ModelFigures(NamedTuple):
+    drivers: list[Drawn]  # the largest coefficients, and each curve or interaction
+    details: list[Drawn]  # the effects of plain columns, and how the model was trained
+    undrawn: list[str]  # the curves and interactions that there was no room for
+
+
+def model_figures(classifier: Classifier, data: LabelledData) -> ModelFigures:
+    terms, columns = drawable_terms(classifier), {*classifier.encoder.wanted()}
+    shaped = [name for name in terms if name not in columns]
     # A straight line with no interval says no more than its coefficient.
-    plain = set() if classifier.covariances else {*classifier.encoder.wanted()}
-    for name in [name for name in drawable_terms(classifier) if name not in plain][:_MOST_EFFECTS]:
-        wanted[f"Effect of {name}"] = partial(weights.effect, classifier, name)
+    plain = [name for name in terms if name in columns and classifier.covariances]
+    drivers: dict[str, partial[Axes]] = {}
+    details: dict[str, partial[Axes]] = {}
+    if not classifier.encoder.bases().all():
+        drivers["Largest coefficients"] = partial(weights.coefficients, classifier)
+    rows = rug_rows(classifier, data) if shaped or plain else None
+    for name in [*shaped, *plain][:_MOST_EFFECTS]:
+        place = drivers if name in shaped else details
+        place[f"Effect of {name}"] = partial(weights.effect_over, rows, classifier, name)
+    details |= _training_plots(classifier)
+    drawn = ([_drawn(*each) for each in plots.items()] for plots in (drivers, details))
+    return ModelFigures(next(drawn), next(drawn), shaped[_MOST_EFFECTS:])
+
+
+def _training_plots(classifier: Classifier) -> dict[str, partial[Axes]]:
+    wanted = {}
     if classifier.path:
         wanted["Choice of penalty"] = partial(training.penalty_path, classifier)
-    if classifier.path_coefficients and len(classifier.path_coefficients.places):
+    if (
+        classifier.path_coefficients
+        and len(classifier.path_coefficients.places)
+        and not classifier.encoder.bases().all()
+    ):
         wanted["Coefficients by penalty"] = partial(weights.coefficient_path, classifier)
     reached_optimum = classifier.settings.get("solver") == "auto" and classifier.best_epoch is None
     if classifier.history and not reached_optimum:  # where the way there says nothing of the model
         wanted["Learning curves"] = partial(training.learning_curves, classifier)
-    return [_drawn(title, draw) for title, draw in wanted.items()]
+    return wanted
 
 
 def _drawn(title: str, draw: Callable[..., Axes]) -> Drawn:

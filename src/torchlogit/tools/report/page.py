@@ -5,15 +5,18 @@ from functools import cache
 from typing import Any
 
 import jinja2
+import polars as pl
+import torch
 
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.sources.overlap import refuse_overlap
-from torchlogit.errors import LeakWarning, printable
+from torchlogit.errors import LeakWarning, muted, printable
 from torchlogit.results.classifier.classifier import Classifier
 from torchlogit.results.classifier.thresholds import Threshold
 from torchlogit.results.metrics.bootstrap import USUAL_LEVEL
 from torchlogit.results.metrics.confusion import amount
 from torchlogit.results.metrics.evaluation import Scored
+from torchlogit.results.metrics.inputs import chosen
 from torchlogit.runtime import files
 from torchlogit.tools.plots.boundary import at_threshold
 from torchlogit.tools.plots.cells import MOST_NUMBERED
@@ -24,6 +27,7 @@ from torchlogit.tools.report.slider import slider_counts
 
 _MOST_ROWS = 200  # of any table, so that the page stays small
 _MOST_UNSORTED = 20  # with more classes than can be read through, the weakest come first
+_MOST_RESAMPLED_GROUPS = 20  # the largest get intervals, which take a fifth of a second for each
 
 # A resample of fewer rows is quicker, but it must hold enough of a rare class.
 _RESAMPLED_ROWS, _RESAMPLED_OF_RAREST, _MOST_RESAMPLED = 4000, 50, 50_000
@@ -83,9 +87,9 @@ def render(
         grouped=scored.sampling.units is not None,
         level=results.get("interval_level", USUAL_LEVEL),
         figures=decision_figures(classifier, data, scored),
-        model_figures=model_figures(classifier),
+        model_figures=model_figures(classifier, data),
         gains=wording.gains_table(scored) if binary and results["tp"] + results["fn"] else None,
-        subgroups=wording.subgroup_table(results) if "groups" in results else None,
+        subgroups=_subgroup_table(scored, results) if "groups" in results else None,
         slider=slider_counts(scored) if binary else None,
         per_class=[] if one_class else _class_rows(scored),
         weakest_first=len(scored.classes) > _MOST_UNSORTED,
@@ -95,6 +99,8 @@ def render(
         odds_notes=model_wording.coefficient_notes(classifier, None, USUAL_LEVEL),
         columns=classifier.encoder.describe(),
         most=_MOST_ROWS,
+        resampled_groups=_MOST_RESAMPLED_GROUPS,
+        has_curves=classifier.encoder.bases().any(),
     )
 
 
@@ -102,14 +108,45 @@ def render(
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader("torchlogit.tools.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True)
-    environment.filters |= {"printable": printable, "number": wording.number, "amount": amount}
+    environment.filters |= {
+        "printable": printable,
+        "number": wording.number,
+        "interval": wording.interval,
+        "amount": amount,
+    }
     return environment.get_template("report.html")
 
 
 def _odds_ratios(classifier: Classifier) -> tuple[list[str], list[list[str]], int] | None:
     if not classifier.standard_errors:
         return None
-    return model_wording.coefficient_table(classifier, classifier.summary().head(_MOST_ROWS))
+    return model_wording.coefficient_table(
+        classifier, _with_whole_curves(classifier).head(_MOST_ROWS)
+    )
+
+
+def _with_whole_curves(classifier: Classifier) -> pl.DataFrame:
+    """Return the summary with a line for each curve and its test, in place of its basis."""
+    summary, encoder = classifier.summary(), classifier.encoder
+    bases = torch.from_numpy(encoder.bases())
+    if not (bases.any() and classifier.covariances):
+        return summary
+    curves = encoder.owners()[: encoder.width][bases].unique().tolist()
+    tests = classifier.anova()[curves].select("term", "p").fill_nan(None)
+    plain = summary.filter(~pl.col("term").is_in(chosen(encoder.names, bases)))
+    return pl.concat([tests, plain], how="diagonal")
+
+
+def _subgroup_table(scored: Scored, results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the table with intervals for the largest groups, if not all have them already."""
+    groups, parts = dict(results["groups"]), scored.by_subgroup()
+    largest = sorted(groups, key=lambda level: -groups[level]["rows"])[:_MOST_RESAMPLED_GROUPS]
+    for level in () if "intervals" in results else largest:
+        part, names = parts[level], wording.subgroup_metrics(results)
+        with muted():  # a small group lacks some class as a matter of course
+            bounds = part.intervals(USUAL_LEVEL, names, _resampled_rows(part))
+        groups[level] = groups[level] | {"intervals": bounds}
+    return wording.subgroup_table(results | {"groups": groups})
 
 
 def _resampled_rows(scored: Scored) -> int:

@@ -9,6 +9,7 @@ from torchlogit.results.metrics.evaluation import Scored
 from torchlogit.results.metrics.ranking import gains_of
 
 NAMES = {
+    "event_rate": "Event rate",
     "expected_cost": "Cost for each row",
     "baseline_cost": "  with no model",
     "accuracy": "Accuracy",
@@ -43,7 +44,7 @@ _WORST_CONFUSIONS = 10  # a list that can be read at a glance
 
 
 def number(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:.4f}"
+    return "undefined" if math.isnan(value) else f"{value:z.4f}"
 
 
 def headline(results: dict[str, Any]) -> str:
@@ -56,6 +57,7 @@ def headline(results: dict[str, Any]) -> str:
     if "split_by" in results:
         order = "each later than its training rows" if "folds" in results else "the latest"
         text += f", {order} by {quote(results['split_by'])}"
+        text += f", from {results['scored_from']} to {results['scored_to']}"
     if "prior" in results:
         text += ", weighted to the prior's shares of the classes"
     if "sets" in results:
@@ -117,18 +119,28 @@ def main_metrics(results: dict[str, Any]) -> list[str]:
     return [name for name in names if name in results]
 
 
+def subgroup_metrics(results: dict[str, Any]) -> list[str]:
+    main = main_metrics(results)
+    if "positive" not in results:
+        return main
+    return list(dict.fromkeys(["event_rate", *main, "fpr", "prediction_bias"]))
+
+
 def subgroup_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    keys = main_metrics(results) + ["fpr", "prediction_bias"] * ("positive" in results)
-    keys, counted = list(dict.fromkeys(keys)), "sets" if "sets" in results else "rows"
-    rows = [
-        [
-            "(missing)" if level is None else level,
-            f"{own[counted]:,}",
-            *(number(own[k]) for k in keys),
-        ]
-        for level, own in results["groups"].items()
-    ]
+    """A group that has intervals gets a second line, with each under its value."""
+    keys, counted = subgroup_metrics(results), "sets" if "sets" in results else "rows"
+    rows = []
+    for level, own in results["groups"].items():
+        name = "(missing)" if level is None else level
+        rows.append([name, f"{own[counted]:,}", *(number(own[key]) for key in keys)])
+        if "intervals" in own:
+            rows.append(["", "", *(interval(own["intervals"][key], 3) for key in keys)])
     return ["group", counted, *(NAMES[key] for key in keys)], rows
+
+
+def interval(bounds: list[float], digits: int = 4) -> str:
+    low, high = bounds
+    return "" if math.isnan(low) else f"{low:z.{digits}f} to {high:z.{digits}f}"
 
 
 def gains_table(scored: Scored) -> tuple[list[str], list[list[str]]]:
@@ -161,9 +173,7 @@ def metric_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     if "intervals" in results:
         heading.append(f"{100 * results['interval_level']:g}% interval")
         for key, row in rows.items():
-            low, high = results["intervals"][key]
-            has_none = math.isnan(low) and not math.isnan(results[key])
-            row.append("" if has_none else f"{number(low)} to {number(high)}")
+            row.append(interval(results["intervals"][key]))
     return heading, list(rows.values())
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 
+import numpy as np
 import polars as pl
 
 SECONDS_PER_DAY = 86_400
@@ -118,3 +119,8 @@ def _fraction_of_day() -> pl.Expr:
 def _part(name: str) -> pl.Expr:
     """A number from the time, or 0 where it is left out."""
     return pl.col(name).cast(pl.Float64, strict=False).fill_null(0)
+
+
+def as_moments(days: np.ndarray) -> np.ndarray:
+    """Return days since 1970 as NumPy's times, to the microsecond. NaN becomes NaT."""
+    return (days * (SECONDS_PER_DAY * 1e6)).round().astype("datetime64[us]")

@@ -35,12 +35,12 @@ class Number(OfOneColumn):
     name: str
     mean: float
     indicator: bool
-    # Of the training rows. A model file before format 3 does not have these.
+    # Of the training rows. The oldest model files have none of these.
     low: float | None = None
     high: float | None = None
     blank_share: float | None = None
     is_date: bool = False
-    # For `drift`, from format 4 on: about the deciles, and the share of the values up to each.
+    # For `drift`: about the deciles, and the share of the values up to each.
     cuts: list[float] | None = None
     shares_below: list[float] | None = None
     zero_or_one: bool = False  # whether the training rows had both, and nothing else

@@ -37,7 +37,7 @@ class Text(OfOneColumn):
     words: list[str]
     idf: list[float]
     tokeniser: Tokeniser
-    blank_share: float | None  # of the training rows. A model file before format 3 lacks it
+    blank_share: float | None  # of the training rows, unless the model file lacked it
 
     standardised = ()
     entries = 1
