@@ -345,3 +345,12 @@ def test_the_hessian_by_each_outputs_own_columns_is_part_of_the_whole(family, st
     own = objective.hessian(theta, columns=columns if outputs > 1 else columns[0])
     whole = torch.block_diag(*objective.hessian(theta))
     torch.testing.assert_close(torch.block_diag(*own), whole[places][:, places])
+
+
+def test_a_wide_softmaxs_hessian_is_that_of_its_definition():
+    random = torch.Generator().manual_seed(0)
+    x, logits = torch.randn(40, 164, generator=random).double().split([160, 4], 1)
+    p, weights = logits.softmax(1), torch.rand(40, generator=random).double()
+    by_logits = (p.diag_embed() - p[:, :, None] * p[:, None]) * weights[:, None, None]
+    expected = torch.einsum("rkl,ri,rj->kilj", by_logits, x, x).reshape(1, 640, 640)
+    torch.testing.assert_close(family_of(4).hessian(x, p, weights), expected)

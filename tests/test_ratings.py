@@ -126,3 +126,9 @@ def test_games_against_oneself_are_left_out():
     games = [np.append(each, more) for each, more in zip(PLAYED, ("z", "z", 1), strict=True)]
     with pytest.warns(torchlogit.DataWarning, match="1 game of an item against itself"):
         assert torchlogit.ratings(*games).equals(torchlogit.ratings(*PLAYED))
+
+
+@pytest.mark.parametrize("option", ["profile", "posterior"])
+def test_an_option_for_other_intervals_is_refused_and_not_ignored(option):
+    with pytest.raises(torchlogit.ConfigError, match=f"does not take {option}"):
+        torchlogit.ratings(["a", "b"], ["b", "a"], [1, 1], **{option: True})

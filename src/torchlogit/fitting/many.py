@@ -34,6 +34,8 @@ _BATCHED = {"standardize", "intercept", "device", "seed", "label_smoothing", "to
 # For one fit on a CPU, the sizes past which `fit` was measured to be the faster:
 _MOST_OWN_ENTRIES, _MOST_OWN_WORK = 2e5, 2e6  # rows x features, and that x outputs
 _MOST_SHARED_LOGITS, _MOST_SHARED_WORK = 2e4, 1e7  # rows x outputs, and that x features
+_MOST_WIDE_ENTRIES, _MOST_WIDE_WORK = 1e6, 6e6  # rows x features, and rows x rows x outputs
+_GRAM_SPEED = 32  # features whose inner products, made once, cost as much as one output
 _MOST_GPU_WORK = 1e8  # which keeps a GPU busy by itself; not measured
 _DECAYS = checks.either(
     checks.choice("auto", "1se"), checks.number(0), checks.several(checks.number(0))
@@ -142,6 +144,11 @@ def _is_small(data: ManyData, device: torch.device) -> bool:
         return work <= _MOST_GPU_WORK
     if is_shared(data.x):
         return rows * outputs <= _MOST_SHARED_LOGITS and work <= _MOST_SHARED_WORK
+    if rows < width:  # then the batch works on a feature for each row
+        return (
+            rows * width <= _MOST_WIDE_ENTRIES
+            and rows**2 * max(outputs, width / _GRAM_SPEED) <= _MOST_WIDE_WORK
+        )
     return rows * width <= _MOST_OWN_ENTRIES and work <= _MOST_OWN_WORK
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -16,8 +17,10 @@ from torchlogit.core.families.base import (
     without_negligible,
 )
 from torchlogit.core.matrix import kernels
+from torchlogit.runtime.lanes import across, lanes
 
 _LIKELY = 0.5  # at most one class of a row has more, and only there does 1 - p lose digits
+_PAIRED_WIDTH = 150  # columns; with fewer, a product for each pair of classes is mostly overhead
 _DENORMAL_MARGIN = 1e4  # room for small weights and features to multiply a product further
 
 
@@ -77,8 +80,11 @@ class Softmax(Family):
         # The floor keeps products of probabilities from being denormal, and so slow.
         floor = _DENORMAL_MARGIN * torch.finfo(x.dtype).tiny ** 0.5
         p, roots = curvature.clamp(min=floor), weights.sqrt()[:, None]
-        spread = (x[:, None] if shared else x) * (p * roots)[:, :, None]
-        blocks = kernels.gram(spread.flatten(1)).neg_().reshape(classes, width, classes, width)
+        if shared and x.is_cpu and width >= _PAIRED_WIDTH:
+            blocks = _by_pairs(x, (p * roots).sqrt_())
+        else:
+            spread = (x[:, None] if shared else x) * (p * roots)[:, :, None]
+            blocks = kernels.gram(spread.flatten(1)).neg_().reshape(classes, width, classes, width)
         diagonal = blocks.diagonal(dim1=0, dim2=2).zero_().permute(2, 0, 1)
         if shared:  # each block row sums to zero, which gives the diagonal without cancellation
             diagonal.copy_(-blocks.sum(2))
@@ -108,6 +114,24 @@ class Softmax(Family):
 
     def base_logits(self, totals: Tensor) -> Tensor:
         return self.centre(self._smoothed(totals).log(), dim=0)
+
+
+def _by_pairs(x: Tensor, scales: Tensor) -> Tensor:
+    """Return the Hessian's blocks between different classes. Each is symmetric, so half the work.
+
+    `scales` is (rows, classes), and the product of two of them multiplies a row.
+    """
+    (rows, width), classes = x.shape, scales.shape[1]
+    blocks = x.new_empty(classes, width, classes, width)
+
+    def fill(pair: tuple[int, int]) -> None:
+        first, second = pair
+        block = kernels.gram(x * (scales[:, first] * scales[:, second])[:, None]).neg_()
+        blocks[first, :, second] = blocks[second, :, first] = block
+
+    with lanes(rows * (classes * width) ** 2):
+        list(across(fill, list(combinations(range(classes), 2))))
+    return blocks
 
 
 def _is_by_class(values: Tensor) -> bool:
