@@ -36,4 +36,5 @@ batches = list(zip(x.split(32), y[8 : 8 + len(x)].split(32), strict=True))
 train, val, test = batches[::2], batches[1::4], batches[3::4]
 blocks = [f"encoder.layer.{block}" for block in range(8, 12)]
 grid = {"layers": [blocks[-1], blocks], "pool": [token, [token, patches]]}
-print(torchlogit.probe_layers(model, train, val, test_loader=test, select="accuracy", **grid))
+probes = torchlogit.probe_layers(model, train, val, test_loader=test, select="accuracy", **grid)
+print(probes)

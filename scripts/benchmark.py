@@ -28,6 +28,7 @@ PACKAGES = ("torch", "scikit-learn", "glum", "cyanure", "liblinear-multicore")
 def main() -> None:
     from benchmarks import (
         chart,
+        commands,
         cores,
         default_call,
         formulas,
@@ -46,11 +47,11 @@ def main() -> None:
     from benchmarks.workloads import SYNTHETIC
 
     timings = interfaces.ALL | searches.ALL | many.ALL | models.ALL | judging.ALL
-    timings |= sureness.ALL
+    timings |= sureness.ALL | commands.ALL
     timings["adult_formula"] = formulas.adult_formula, 3
     timings["first_block"] = probes.first_block, 1
     others = tasks.ALL | resources.ALL | cores.ALL | probes.ALL
-    others |= {"splines": formulas.splines, "growth": judging.growth}
+    others |= {"splines": formulas.splines}
     others |= {"loo": sureness.loo, "forms": sureness.forms}
     groups = {
         "real": list(real_data.PROBLEMS),
@@ -63,7 +64,8 @@ def main() -> None:
         "sureness": [*sureness.ALL, "loo", "forms"],
         "probes": [*probes.ALL, "first_block"],
         "formulas": ["adult_formula", "splines"],
-        "judging": [*judging.ALL, "growth"],
+        "judging": list(judging.ALL),
+        "commands": list(commands.ALL),
         "others": list(tasks.ALL | resources.ALL | cores.ALL),
     }
     arguments = parse(groups)

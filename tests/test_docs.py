@@ -124,3 +124,19 @@ SEEDS = {
 def test_a_damaged_file_gives_a_result_or_one_of_our_errors(reader, seeds):
     fuzz = runpy.run_path(str(ROOT / "scripts/fuzz.py"))["fuzz"]
     assert fuzz(reader, seeds, seconds=600) == (len(seeds), {})
+
+
+@pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
+@pytest.mark.parametrize(
+    ("script", "data", "rows", "lines"),
+    [
+        ("probe_language_model.py", "sms_spam.tsv", 96, 6),
+        ("dinov2_linear.py", "/usr/share/datasets/fashion-mnist", 128, 4),
+    ],
+)
+def test_a_papers_protocol_gives_its_table(public_data, monkeypatch, script, data, rows, lines):
+    if not (public_data / data).exists():
+        pytest.skip(f"no {data}")
+    monkeypatch.setattr(sys, "argv", ["", str(public_data / data), str(rows)])
+    table = runpy.run_path(str(ROOT / "examples" / script))["probes"].table
+    assert len(table) == lines and table["auroc"].min() > 0.8

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 from scipy import special
+from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 import torchlogit
@@ -93,6 +94,38 @@ def permutation_problems() -> Many:
     return Many(data.x, random.permuted(np.tile(data.y, (200, 1)), axis=1), data.weight_decay)
 
 
+def evaluation() -> Result:
+    many = episode_problems()
+    ours, theirs = many.ours(), many.theirs("newton-cg", 1e-4, len(many.y))
+
+    def by_hand() -> None:
+        for model, x, y in zip(theirs, many.x, many.y, strict=True):
+            p = model.predict_proba(x)
+            metrics.accuracy_score(y, p.argmax(1))
+            metrics.log_loss(y, p)
+
+    two = partial(ours.evaluate, many.x, many.y, metrics=["accuracy", "log_loss"])
+    every = best_time(partial(ours.evaluate, many.x, many.y))[0]
+    work = f"`evaluate` of those episodes, with two metrics; all take {every:.2g} s"
+    return Result(work, best_time(two)[0], "scikit-learn in a loop", peer_time(by_hand))
+
+
+def low_shot() -> Result:
+    """The peer stops at its default tolerance."""
+    data, shots, draws = real_data.workload("meanings"), [1, 2, 4, 8, 16], 10
+    (x, test_x), (y, test_y) = (np.split(each, [15_000]) for each in (data.x, data.y))
+    members, random = [np.flatnonzero(y == c) for c in np.unique(y)], np.random.default_rng(0)
+
+    def by_hand() -> None:
+        for size in np.repeat(shots, draws):
+            rows = np.concatenate([random.permutation(each)[:size] for each in members])
+            LogisticRegression().fit(x[rows], y[rows]).score(test_x, test_y)
+
+    ours = best_time(partial(torchlogit.few_shot, x, y, shots, test=(test_x, test_y)))[0]
+    work = "a low-shot curve of `meanings`: 1 to 16 shots of 45 classes, 5,000 test rows"
+    return Result(work, ours, "lbfgs in a loop", peer_time(by_hand))
+
+
 #: By name: the timing, and the ratio aimed for.
 ALL: dict[str, tuple[Callable[[], Result], float]] = {
     "episodes": (
@@ -101,4 +134,6 @@ ALL: dict[str, tuple[Callable[[], Result], float]] = {
     ),
     "bootstrap": (lambda: race("200 bootstrap weightings of spambase", bootstrap_problems()), 5),
     "permutations": (lambda: race("200 label permutations of voices", permutation_problems()), 10),
+    "evaluation": (evaluation, 2),
+    "low_shot": (low_shot, 2),
 }

@@ -1,4 +1,4 @@
-"""Ordered outcomes, choices, ratings and the group lasso, on real tables."""
+"""Ordered outcomes, choices, ratings and constraints, on real data."""
 
 import shutil
 import subprocess
@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import optimize, sparse, special
+from sklearn.preprocessing import scale
 
 import torchlogit
 from benchmarks import real_data
@@ -18,22 +19,26 @@ from benchmarks.timing import Result, best_time, peer_time
 _EQUAL = 1e-6  # how near our objective a peer must end, relatively
 _TOLERANCES = [10.0**-digits for digits in range(3, 13)]  # a peer gets the loosest that does
 _SETS, _GAMES, _ITEMS = 100_000, 1_000_000, 200
+_KEPT = 20  # columns
 _GROUP_SHARE = 50  # of the smallest l1 that keeps every group at zero
+GRADES = ["Fair", "Good", "Very Good", "Premium", "Ideal"]  # of a diamond's cut
 _R = """
 suppressMessages({{library(MASS); library(survival)}})
 rows <- read.csv(commandArgs(TRUE)[1], stringsAsFactors = TRUE)
-fit <- function() summary({call})
+fit <- function() {then}({call})
 cat(min(replicate(2, system.time(fit())[["elapsed"]])), logLik({call}))
 """
 
 
-def _in_r(table: pd.DataFrame, call: str, log_likelihood: float) -> float:
-    """Return the seconds of a call with its summary, or infinity if there is no R."""
+def in_r(table: pd.DataFrame, call: str, log_likelihood: float, then: str = "summary") -> float:
+    """Return the seconds of a call and `then` of another on its result, or infinity without R."""
     if not shutil.which("Rscript"):
         return np.inf
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(rows := Path(folder, "rows.csv"), index=False)
-        (script := Path(folder, "time.R")).write_text("options(digits = 12)" + _R.format(call=call))
+        (script := Path(folder, "time.R")).write_text(
+            "options(digits = 12)" + _R.format(call=call, then=then)
+        )
         seconds, theirs = map(float, subprocess.check_output(["Rscript", script, rows]).split())
     assert abs(theirs / log_likelihood - 1) < _EQUAL, (theirs, log_likelihood)
     return seconds
@@ -48,8 +53,7 @@ def _fastest(work: str, ours: float, peers: dict[str, float]) -> Result:
 
 def _diamonds() -> tuple[pd.DataFrame, str]:
     table = real_data.r_table("ggplot2/diamonds")
-    grades = ["Fair", "Good", "Very Good", "Premium", "Ideal"]
-    table = table.assign(grade=table["cut"].map(grades.index), price=np.log(table["price"]))
+    table = table.assign(grade=table["cut"].map(GRADES.index), price=np.log(table["price"]))
     return table, "carat + color + clarity + depth + table + price"
 
 
@@ -70,7 +74,7 @@ def ordinal(read: Callable[[], tuple[pd.DataFrame, str]]) -> Result:
     model = partial(OrderedModel.from_formula, formula, table, distr="logit")
     theirs, found = best_time(lambda: model().fit(method="bfgs", maxiter=2000, disp=False), 1)
     assert abs(found.llf / likelihood - 1) < _EQUAL
-    polr = _in_r(table, f"polr(factor(grade) ~ {terms}, rows, Hess = TRUE)", likelihood)
+    polr = in_r(table, f"polr(factor(grade) ~ {terms}, rows, Hess = TRUE)", likelihood)
     work = f"{len(table):,} rows, {fitted.encoder.width} features, with errors"
     return _fastest(work, ours, {"`MASS::polr`": polr, "`OrderedModel`": theirs})
 
@@ -101,7 +105,7 @@ def choice() -> Result:
         f"`clogit`{name}": f"clogit(late ~ {terms} + strata(set), rows{more})"
         for name, more in (("", ""), (" by Breslow's method", ", method = 'breslow'"))
     }
-    peers = {name: _in_r(table, call, likelihood) for name, call in calls.items()}
+    peers = {name: in_r(table, call, likelihood) for name, call in calls.items()}
     return _fastest(f"{_SETS:,} sets of 2 to 5, {fitted.encoder.width} features", ours, peers)
 
 
@@ -230,6 +234,74 @@ def group_lasso(read: Callable[[], tuple[np.ndarray, ...]]) -> Result:
     return Result(work, ours, "adelie", theirs, at_least=tolerance is None)
 
 
+def _caravan() -> tuple[np.ndarray, np.ndarray]:
+    table = real_data.r_table("ISLR/Caravan")
+    y = (table.pop("Purchase") == "Yes").to_numpy(float)
+    return scale(table), y
+
+
+def _shirts() -> tuple[np.ndarray, np.ndarray]:
+    x, y = real_data.fashion()
+    rows = np.isin(y, (0, 6))  # T-shirts and shirts
+    return scale(x[rows].astype(np.float64)), (y[rows] > 0).astype(float)
+
+
+def bounded(read: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Result:
+    """No coefficient may be negative."""
+    from glum import GeneralizedLinearRegressor
+
+    x, y = read()
+    decay, width = 1 / len(y), x.shape[1]
+
+    def objective(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        weight, logits = theta[:-1], x @ theta[:-1] + theta[-1]
+        errors = (special.expit(logits) - y) / len(y)
+        value = (np.logaddexp(0, logits) - y * logits).mean() + decay / 2 * weight @ weight
+        return value, np.append(errors @ x + decay * weight, errors.sum())
+
+    def by_scipy(tolerance: float) -> np.ndarray:
+        limits, options = [(0, None)] * width + [(None, None)], {"ftol": tolerance, "gtol": 0}
+        start = np.zeros(width + 1)
+        return optimize.minimize(objective, start, jac=True, bounds=limits, options=options).x
+
+    def by_glum(tolerance: float) -> np.ndarray:
+        options = {"alpha": decay, "lower_bounds": np.zeros(width), "gradient_tol": tolerance}
+        model = GeneralizedLinearRegressor(family="binomial", **options).fit(x, y)
+        return np.append(model.coef_, model.intercept_)
+
+    fit = partial(torchlogit.fit, x, y, bounds=[0, None], standardize=False)
+    fit()  # which compiles
+    ours, fitted = best_time(fit)
+    enough = objective(np.append(fitted.weight, fitted.bias))[0] * (1 + _EQUAL)
+    peers = {}
+    for name, peer in {"SciPy's L-BFGS-B": by_scipy, "glum": by_glum}.items():
+        tolerance = next(t for t in _TOLERANCES if objective(peer(t))[0] <= enough)
+        peers[name] = peer_time(partial(peer, tolerance))
+    return _fastest(f"`bounds` on {len(y):,} x {width:,}", ours, peers)
+
+
+def selected(read: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Result:
+    """The peer's path ends on a coarse grid, so it may keep fewer columns than were allowed."""
+    import adelie
+    from sklearn.linear_model import LogisticRegression
+
+    x, y = read()
+
+    def by_adelie() -> None:
+        path = adelie.grpnet(
+            np.asfortranarray(x),
+            adelie.glm.binomial(y),
+            exit_cond=lambda state: state.betas[-1].nnz > _KEPT,
+            progress_bar=False,
+        )
+        LogisticRegression().fit(x[:, path.betas[-2].indices], y)
+
+    fit = partial(torchlogit.fit, x, y, max_features=_KEPT)
+    fit()
+    work = f"`max_features={_KEPT}` of {len(y):,} x {x.shape[1]:,}"
+    return Result(work, best_time(fit)[0], "adelie's path and a refit", peer_time(by_adelie))
+
+
 #: By name: the timing, and the ratio aimed for.
 ALL: dict[str, tuple[Callable[[], Result], float]] = {
     "ordinal_diamonds": (partial(ordinal, _diamonds), 10),
@@ -239,4 +311,8 @@ ALL: dict[str, tuple[Callable[[], Result], float]] = {
     "groups_cells": (partial(group_lasso, _splined), 1),
     "groups_flights": (partial(group_lasso, _levelled), 1),
     "groups_genes": (partial(group_lasso, _genes), 1),
+    "bounds_caravan": (partial(bounded, _caravan), 2),
+    "bounds_shirts": (partial(bounded, _shirts), 2),
+    "select_caravan": (partial(selected, _caravan), 2),
+    "select_shirts": (partial(selected, _shirts), 2),
 }

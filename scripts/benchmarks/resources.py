@@ -1,20 +1,24 @@
 """How time and memory grow. Each measurement has a fresh process. Linux only."""
 
+import ctypes
+import gc
 import multiprocessing
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import torch
 
 import torchlogit
-from benchmarks import tasks
+from benchmarks import judging, tasks
 from benchmarks.race import fit
 from benchmarks.timing import best_time
 from benchmarks.workloads import dense
@@ -120,4 +124,67 @@ def streaming() -> str:
     return "".join(lines)
 
 
-ALL = {each.__name__: each for each in (scaling, table_scaling, streaming)}
+def _calls(x: pd.DataFrame, y: pd.Series) -> dict[str, Callable[[], object]]:
+    """Return what `growth` measures, on a table of mothers and their children."""
+    fit, table = partial(torchlogit.fit, x, y), x.assign(y=y)
+    formula = {"formula": "y ~ spline(age, 4) * gender1 + work", "weight_decay": 0}
+    fitted = torchlogit.fit(table, **formula)
+    sets = np.arange(len(x)) // 4
+    chosen = x["work"].groupby(sets).rank(method="first") == 1
+    ids = torch.tensor(x[["age", "work"]].to_numpy()).reshape(-1, 20)
+    tokens = [{"input_ids": part, "labels": part % 3} for part in ids.split(256)]
+    embedding = torch.nn.Embedding.from_pretrained(torch.arange(960.0).view(60, 16).sin())
+    numbers = x[["age", "work"]].to_numpy(float)
+    return {
+        "formula": partial(torchlogit.fit, table, **formula),
+        "cross_validate": partial(torchlogit.cross_validate, x, y),
+        "margins": partial(fitted.margins, x),
+        "predict_interval": partial(fitted.predict_interval, x),
+        "reasons": partial(fitted.reasons, x),
+        "drift": partial(fitted.drift, x),
+        "ordinal": partial(torchlogit.fit, x, x["work"] // 14, multiclass="ordinal"),
+        "choice": partial(torchlogit.fit, x.drop(columns="work"), chosen, choice=sets),
+        "ratings": partial(torchlogit.ratings, x["age"], 100 + x["work"], y),
+        "bounds": partial(fit, bounds=[0, None]),
+        "l1_groups": partial(fit, l1=1e-3, l1_groups="terms"),
+        "max_features": partial(fit, max_features=3),
+        "prior": partial(fit, prior={0: 0.9, 1: 0.1}),
+        "posterior": lambda: fit(posterior=True).uncertainty(x),
+        "loo": partial(fit, weight_decay="auto", folds="loo"),
+        "profile": partial(torchlogit.fit, table, profile=True, **formula),
+        "influence": partial(fitted.influence, table),
+        "sets": lambda: (fitted.choose_coverage(0.9, table), fitted.predict_set(x)),
+        "control": partial(
+            torchlogit.probe, embedding, tokens, tokens, pool="tokens", control="types"
+        ),
+        "low_shot": partial(torchlogit.few_shot, numbers, y, test=(numbers, y)),
+        "report": lambda: torchlogit.write_report(
+            fitted, table, by="afam", path=Path(tempfile.gettempdir(), "growth.html")
+        ),
+    }
+
+
+def _cost(call: Callable[[], object]) -> tuple[float, float]:
+    """Return the seconds of a call, and the megabytes that it adds at its peak."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    before, peak = watched(call)
+    return best_time(call, 3, 3)[0], peak - before
+
+
+def growth() -> str:
+    """Say how time and memory grow from 100,000 rows to a million."""
+    x, y = judging.table_of("large")
+    costs = []
+    for rows in (10_000, 100_000, 1_000_000):  # the first only loads and compiles
+        places = np.random.default_rng(0).integers(len(x), size=rows)
+        calls = _calls(*(each.iloc[places].reset_index(drop=True) for each in (x, y)))
+        costs.append({name: _cost(call) for name, call in calls.items()})
+    return "".join(
+        f"\n  {name}: {few[0]:.2g} to {many[0]:.2g} s, {many[0] / few[0]:.1f} times; "
+        f"{few[1]:.0f} to {many[1]:.0f} MB"
+        for (name, few), many in zip(costs[1].items(), costs[2].values(), strict=True)
+    )
+
+
+ALL = {each.__name__: each for each in (scaling, table_scaling, streaming, growth)}
