@@ -203,3 +203,17 @@ def test_models_of_other_sets_or_families_are_not_nested():
         torchlogit.lr_test(smaller, torchlogit.fit(x, y, choice=np.roll(sets, 1), weight_decay=0))
     with pytest.raises(ConfigError, match="one is choice"):
         torchlogit.lr_test(smaller, torchlogit.fit(x, y, weight_decay=0))
+
+
+def test_groups_that_a_set_spans_count_as_one():
+    x, y, sets = choices(600, 2)
+    pairs = sets // 5 * 2 + y * (np.bincount(sets)[sets] > 1) * (
+        sets % 5 == 0
+    )  # two clusters share some sets
+    whole, spanned = (
+        torchlogit.fit(x, y, choice=sets, cluster=each, weight_decay=0)
+        for each in (sets // 5, pairs)
+    )
+    assert spanned.summary()["se"].to_list() == approx(whole.summary()["se"].to_list())
+    with pytest.raises(torchlogit.DataError, match="fewer groups than the 5 folds, counting"):
+        torchlogit.fit(x, y, choice=sets, groups=np.arange(600) % 20, weight_decay="auto")

@@ -16,7 +16,7 @@ from torchlogit.core.objective.precision import StoppingRule
 from torchlogit.core.solvers.duality import duality_gap
 from torchlogit.core.solvers.solver import Solver
 from torchlogit.core.solvers.starts import solver_for
-from torchlogit.core.solvers.stopping import Standing, decide
+from torchlogit.core.solvers.stopping import Status, decide
 from torchlogit.data.labels.loading import load_training
 from torchlogit.fitting.path import Path as PenaltyPath
 from torchlogit.fitting.preparation import chosen_family, prepare
@@ -57,7 +57,7 @@ def test_a_proved_gap_is_never_below_the_true_distance(seed):
 
 
 def test_an_estimate_alone_never_ends_a_fit_that_makes_a_promise():
-    promise, near = StoppingRule.of("promise"), Standing(1e-9, 0, 5, torch.float32, False, False)
+    promise, near = StoppingRule.of("promise"), Status(1e-9, 0, 5, torch.float32, False, False)
     stalled = near._replace(idle=10)
     assert decide(promise, near, lambda exhausted: 1e-7) == "done"
     assert decide(promise, near, lambda exhausted: 1e-5) == "go on"

@@ -1,11 +1,16 @@
 """The model: one linear layer."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchlogit.core.families import NAMED, Nesting, family_of, leaves
 from torchlogit.errors import ConfigError, listing
+
+COMPILED = "_orig_mod"  # what torch.compile's wrapper calls the module inside it
+ModuleT = TypeVar("ModuleT")
 
 
 class LogisticRegression(nn.Module):
@@ -120,3 +125,8 @@ def check_shape(in_features: int, num_classes: int, multiclass: "str | Nesting")
         )
     if multiclass == "choice" and num_classes != fewest_classes:
         raise ConfigError("A choice has no number of classes: each set may have its own size.")
+
+
+def uncompiled(module: ModuleT) -> ModuleT:
+    """Return the module inside torch.compile's wrapper, or else the one that was given."""
+    return getattr(module, COMPILED, module)

@@ -133,22 +133,25 @@ class Path:
         """Of a candidate that has been scored."""
         line = self.scores[value]
         if "val_accuracy" not in line:
-            pairs = zip(self.folds, self.solutions[value], strict=True)
-            each = [fold.accuracy(theta) for fold, theta in pairs if isinstance(fold, Fold)]
+            each = [fold.accuracy(theta) for fold, theta in self._held_out(value)]
             line["val_accuracy"] = float(np.average(each, weights=self._sizes))
         return line["val_accuracy"]
 
     def label_losses(self, value: float) -> Tensor:
         """Return each label's held-out loss, for a candidate that has been scored. (labels,)"""
         if value not in self._label_losses:
-            pairs = zip(self.folds, self.solutions[value], strict=True)
             each = [
                 fold.validation.label_losses(*fold.prepared.problem.coefficients(theta))
-                for fold, theta in pairs
-                if isinstance(fold, Fold)
+                for fold, theta in self._held_out(value)
             ]
             self._label_losses[value] = torch.from_numpy(np.average(each, 0, self._sizes))
         return self._label_losses[value]
+
+    def _held_out(self, value: float) -> Iterator[tuple[Fold, Tensor]]:
+        """Yield each fold with its solution, for scores that need real held-out rows."""
+        for fold, theta in zip(self.folds, self.solutions[value], strict=True):
+            assert isinstance(fold, Fold), "leave-one-out gives only a loss"
+            yield fold, theta
 
     def _losses(self, value: float, accuracy: StoppingRule) -> list[float]:
         thetas = self.solutions[value] = self.ahead.get(value) or self._solve(value, accuracy)

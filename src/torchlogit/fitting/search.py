@@ -45,7 +45,7 @@ _PATH_COEFFICIENTS = 2000  # that are kept along a path, so that a model file st
 _UPWARD_REACH = 1e3  # how far above the first weight decay a flat path is followed
 
 
-class Choice(NamedTuple):
+class ChosenPenalty(NamedTuple):
     strengths: Strengths
     start: Tensor | None  # for the final fit, from the folds' solutions
     path: list[dict[str, float]]
@@ -65,7 +65,7 @@ def choose_penalty(
     own: Fold | None,
     folds: Callable[[], list[Fold]],
     options: Options,
-) -> Choice:
+) -> ChosenPenalty:
     """As given, or the best on the user's validation rows (`own`), or else across `folds`."""
     decay = options.weight_decay
     if decay is None:
@@ -75,7 +75,7 @@ def choose_penalty(
     fixed = Strengths(**{name: v for name, v in given.items() if isinstance(v, float)})
     name = next((name for name, value in given.items() if is_searched(value)), None)
     if name is None:
-        return Choice(fixed, None, [])
+        return ChosenPenalty(fixed, None, [])
     candidates = getattr(options, name)
 
     given_rows = [own] if own and options.validation is not None else []
@@ -104,7 +104,7 @@ def choose_penalty(
     start = along[chosen] if path.strengths(chosen).l1 else path.start_for(prepared, chosen)
     kept = _kept_coefficients(prepared.problem, list(along.values()))
     fold_starts = [] if singly or given_rows else path.solutions[chosen]
-    return Choice(path.strengths(chosen), start, path.lines, own_best, kept, fold_starts)
+    return ChosenPenalty(path.strengths(chosen), start, path.lines, own_best, kept, fold_starts)
 
 
 def _kept_coefficients(problem: Problem, thetas: list[Tensor]) -> PathCoefficients:

@@ -16,7 +16,7 @@ from torchlogit.core.solvers.duality import duality_gap
 from torchlogit.core.solvers.line_search import Step
 from torchlogit.core.solvers.newton import Newton
 from torchlogit.core.solvers.proximal import Proximal
-from torchlogit.core.solvers.stopping import Standing, decide
+from torchlogit.core.solvers.stopping import Status, decide
 from torchlogit.errors import ConvergenceError
 from torchlogit.runtime import progress
 
@@ -143,7 +143,7 @@ class Solver:
         """Act on the verdict at the present point."""
         objective, point = self.objective, self.point
         self.estimates.append(estimate)
-        standing = Standing(
+        status = Status(
             estimate=estimate,
             # One that doubles is progress too: an outlier is giving up the curvature that it hid.
             idle=sum(not later > 2 * earlier for earlier, later in pairwise(self.estimates)),
@@ -153,7 +153,7 @@ class Solver:
             separated=point.is_separated,
         )
         gap = partial(duality_gap, objective, point, self.accuracy, estimate)
-        verdict = decide(self.accuracy, standing, gap)
+        verdict = decide(self.accuracy, status, gap)
         if verdict == "failed":
             raise ConvergenceError(
                 "The fit stopped making progress before it was shown to be at the optimum, even "

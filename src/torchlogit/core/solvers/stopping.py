@@ -15,7 +15,7 @@ _PATIENCE = 4  # steps in a row that gain nothing, before rounding is blamed
 _FLOAT32_EPOCHS = 50  # a problem that needs more is too ill-conditioned for float32
 
 
-class Standing(NamedTuple):
+class Status(NamedTuple):
     """What is known of a fit after a step."""
 
     estimate: float  # of the distance, which may be far too small
@@ -26,22 +26,22 @@ class Standing(NamedTuple):
     separated: bool  # as `Point.is_separated` has it, which is for the caller to name
 
 
-def decide(accuracy: StoppingRule, standing: Standing, gap: Callable[[bool], float]) -> Verdict:
+def decide(accuracy: StoppingRule, status: Status, gap: Callable[[bool], float]) -> Verdict:
     """Say what a fit should do next. An estimate alone never ends a fit that makes a promise.
 
     `gap` bounds the distance. That is costly, so it is called only when the estimate
     says that the fit may be done. Its argument says whether float64 can take the fit no further.
     """
-    if standing.separated:
+    if status.separated:
         return "done"
-    stalled = standing.idle >= _PATIENCE or standing.estimate <= _FLOOR[standing.dtype]
-    wide = standing.dtype == torch.float64
+    stalled = status.idle >= _PATIENCE or status.estimate <= _FLOOR[status.dtype]
+    wide = status.dtype == torch.float64
     exhausted = stalled and wide
-    may_be_done = standing.estimate <= accuracy.estimate or exhausted
+    may_be_done = status.estimate <= accuracy.estimate or exhausted
     if may_be_done and gap(exhausted) <= accuracy.gap:
         return "done"
     if exhausted:
         return "failed" if accuracy.proved else "done"
-    if not wide and (stalled or standing.too_coarse or standing.epochs >= _FLOAT32_EPOCHS):
+    if not wide and (stalled or status.too_coarse or status.epochs >= _FLOAT32_EPOCHS):
         return "needs float64"
     return "go on"

@@ -31,6 +31,18 @@ def _best(
     return min(max(best, low), high)
 
 
+@njit(inline="always")
+def _move(
+    hessian: np.ndarray, theta: np.ndarray, gradient: np.ndarray, at: int, value: float
+) -> float:
+    """Set one coordinate, bring the gradient up to date, and return what that gained."""
+    change, theta[at] = value - theta[at], value
+    if change != 0:
+        for other in range(len(theta)):
+            gradient[other] += change * hessian[at, other]
+    return change * change * hessian[at, at]
+
+
 @_compiled
 def over_hessian(
     hessian: np.ndarray,
@@ -48,11 +60,7 @@ def over_hessian(
         gain = 0.0
         for at in range(len(theta)):
             best = _best(theta[at], gradient[at], hessian[at, at], l1[at], low[at], high[at])
-            change, theta[at] = best - theta[at], best
-            if change != 0:
-                gain += change * change * hessian[at, at]
-                for other in range(len(theta)):
-                    gradient[other] += change * hessian[at, other]
+            gain += _move(hessian, theta, gradient, at, best)
         goal = goal if sweep else share * gain
         if gain <= goal:
             return True
@@ -101,11 +109,7 @@ def over_groups(
             norm = _best_norm(pulls, curvatures, start, stop) if group else np.inf
             for at in range(start, stop):
                 best = pulls[at] / (curvatures[at] + 1 / norm)
-                change, theta[at] = best - theta[at], best
-                if change != 0:
-                    gain += change * change * hessian[at, at]
-                    for other in range(len(theta)):
-                        gradient[other] += change * hessian[at, other]
+                gain += _move(hessian, theta, gradient, at, best)
         goal = goal if sweep else share * gain
         if gain <= goal:
             return True

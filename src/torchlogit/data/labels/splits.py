@@ -81,9 +81,12 @@ def folds(data: LabelledData, number: int, seed: int) -> list[tuple[LabelledData
     pairs = [
         (data.subset(dealt != fold), _set_aside(data, dealt == fold)) for fold in range(number)
     ]
-    for rest, held in pairs:
-        if not held.size:
-            raise DataError(f"{data.name} has fewer groups than the {number} folds. Lower folds.")
+    if not all(held.size for _, held in pairs):
+        linked = "" if data.units.sets is None else ", counting those that share a set as one"
+        raise DataError(
+            f"{data.name} has fewer groups than the {number} folds{linked}. Lower folds."
+        )
+    for rest, _ in pairs:
         require_every_class(rest, "outside one fold")
     return pairs
 

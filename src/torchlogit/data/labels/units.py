@@ -52,7 +52,9 @@ class Units:
         if not numbered:
             return cls(groups, times=times, sets=sets, dated=dated)
         names = frozenset(map(str, numbered[-1].values))
-        return cls(groups, numbered[-1].codes, times, names, sets, dated)
+        # A set is one observation, so clusters that it spans are not independent.
+        clusters = numbered[-1].codes if sets is None else _linked(numbered[-1].codes, sets.codes)
+        return cls(groups, clusters, times, names, sets, dated)
 
 
 def count_units(codes: np.ndarray) -> int:

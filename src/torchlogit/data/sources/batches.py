@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from torchlogit.core.matrix.dense import share_memory
+from torchlogit.core.model import uncompiled
 from torchlogit.data.sources.arrays import as_vector
 from torchlogit.data.sources.row_store import RowStore
 from torchlogit.errors import DataError, DataWarning, listing, warn
@@ -97,7 +98,7 @@ def called_with(backbone: Callable[..., Any], x: object) -> Any:
     """Run a network. A mapping goes in as keywords, or as its one value if they do not fit."""
     if not isinstance(x, Mapping):
         return backbone(x)
-    plain = getattr(backbone, "_orig_mod", backbone)  # where `torch.compile` keeps it
+    plain = uncompiled(backbone)
     try:
         inspect.signature(getattr(plain, "forward", plain)).bind(**x)
     except (TypeError, ValueError):  # the second if it has no signature, as a traced one may not

@@ -82,7 +82,7 @@ class LogisticModule(LightningModule):
             width = checked("in_features", checks.integer(0), model or in_features)
             model = LogisticRegression(width, num_classes, multiclass=multiclass, bias=bias)
         # Only the plain model is a submodule, so that checkpoints are the same either way.
-        self.model = settings.uncompiled(model)
+        self.model = settings.plain_model(model)
         self._compiled = () if model is self.model else (model,)
         self.backbone = settings.frozen(backbone)
 

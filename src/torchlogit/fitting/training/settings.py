@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
 from torchlogit.core.families import Family
-from torchlogit.core.model import LogisticRegression
+from torchlogit.core.model import LogisticRegression, uncompiled
 from torchlogit.data.features.array_encoder import ArrayEncoder
 from torchlogit.data.features.constraints import bounds_of, groups_of
 from torchlogit.data.sources.batches import called_with
@@ -23,8 +23,8 @@ _RATES = {"adam": 0.01, "sgd": 0.1, "auto": 1.0}  # for features of about unit s
 _POSITIVE = checks.number(0, strict=True)
 
 
-def uncompiled(model: nn.Module) -> LogisticRegression:
-    plain = getattr(model, "_orig_mod", model)  # where `torch.compile` keeps it
+def plain_model(model: nn.Module) -> LogisticRegression:
+    plain = uncompiled(model)
     if not isinstance(plain, LogisticRegression):
         raise ConfigError(
             f"model must be a LogisticRegression or its number of features, not a "

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DistributedSampler
 
+from torchlogit.core.model import uncompiled
 from torchlogit.data.labels.outcomes import lacks_label
 from torchlogit.data.sources.arrays import as_vector
 from torchlogit.data.sources.batches import (
@@ -132,9 +133,7 @@ class Extractor:
     @property
     def plain_backbone(self) -> Callable[..., Any]:
         """The backbone, or the module if that is what torch.compile has wrapped in it."""
-        own = self.backbone
-        is_wrapper = isinstance(own, nn.Module) and network.unwrapped(own, None) is self.module
-        return self.module if is_wrapper else own
+        return self.module if uncompiled(self.backbone) is self.module else self.backbone
 
     def run(
         self, loader: Any, most_batches: int | None = None, early: EarlyExit | None = None
@@ -238,7 +237,7 @@ class _Pass:
         with ExitStack() as hooks:
             hooks.enter_context(self.layouts.watching())
             if self.extractor.tapped != [None]:
-                hooks.enter_context(network.uncompiled())
+                hooks.enter_context(network.eager())
             for layer in self.extractor.tapped:
                 if layer is not None:
                     take = partial(self._take, layer)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from torchlogit.core.model import COMPILED, uncompiled
 from torchlogit.errors import ConfigError, quote, suggest
 from torchlogit.options.checks import is_list
 from torchlogit.runtime.process import shared
@@ -21,7 +22,6 @@ Layer: TypeAlias = Name | tuple[Name, ...]  # a tuple has their features side by
 Layers: TypeAlias = Name | Sequence[Name | Sequence[Name]]
 
 _WRONG_LAYERS = "layers must be a layer's name, or a list of names and of lists to join."
-_COMPILED = "_orig_mod"  # what torch.compile's wrapper calls the network
 #: The arguments that mark padding, each with whether it is the real tokens that are not zero.
 _MASKS = {"attention_mask": True, "src_key_padding_mask": False}
 
@@ -45,8 +45,8 @@ def _listed(layers: object) -> list[Any]:
 
 def unwrapped(module: nn.Module, layers: Layers) -> nn.Module:
     """Return the network inside torch.compile's wrapper, unless `layers` are named through it."""
-    through = any(str(name).startswith(_COMPILED) for name in named_exactly(layers))
-    return module if through else getattr(module, _COMPILED, module)
+    through = any(str(name).startswith(COMPILED) for name in named_exactly(layers))
+    return module if through else uncompiled(module)
 
 
 def named_exactly(layers: Layers) -> set[Name]:
@@ -101,7 +101,7 @@ def tapped(layer: nn.Module, take: Callable[[object], None]) -> Iterator[None]:
 
 @shared
 @contextmanager
-def uncompiled() -> Iterator[None]:
+def eager() -> Iterator[None]:
     """Code that torch.compile made before a hook was added would never call it."""
     is_compiling = "torch._dynamo" in sys.modules  # which takes a second to import
     with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext():
