@@ -277,6 +277,7 @@ def test_many_models_predict_and_are_evaluated_as_each_is_alone(classes):
         line = table.drop("fit").row(at, named=True)
         assert line == approx({name: alone[name] for name in line}, nan_ok=True)
         assert models.predict(x)[at, real].tolist() == model.predict(x[at, real]).tolist()
+    assert models.predict(x)[1, :3].tolist() == [-100] * 3
     assert models.evaluate(x[0], y[0], metrics=["f1"]).columns == ["fit", "rows", "f1"]
     y[1, 2] = 0
     with pytest.raises(torchlogit.DataError, match="Fit 1: x"):

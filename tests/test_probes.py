@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from collections import UserDict
 from functools import partial
 from types import SimpleNamespace
 
@@ -471,10 +472,10 @@ class Repeating(Chain):
 
 
 class Looping(Chain):
-    """It takes a step for each row, so that a batch of one row shows no loop."""
+    """It takes a step for each two rows, so that the first batches show no loop."""
 
     def forward(self, x):
-        for _ in x:
+        for _ in x.split(2):
             x = self.first(x).tanh()
         return self.last(x)
 
@@ -486,7 +487,8 @@ class Remembering(Chain):
 
     def forward(self, x):
         output = self.last(self.first(x + self.memory))
-        self.memory = self.memory.copy_(output[0]) if self.in_place else output[0]
+        self.memory = self.memory if self.in_place else self.memory.clone()
+        self.memory.data.copy_(output[0])
         return output
 
 
@@ -521,6 +523,42 @@ def test_a_pass_runs_to_its_end_where_that_could_change_the_features(build):
             expected.append(outputs[-1])
     found, _ = torchlogit.extract(network, batches, "first")
     torch.testing.assert_close(found["first", None], torch.cat(expected))
+
+
+def test_an_iterator_is_refused_if_its_batches_must_be_read_again():
+    with pytest.raises(torchlogit.DataError, match="runs more than once.*not an iterator"):
+        torchlogit.extract(Looping(), iter([X[:2], X[:4]]), "first")
+
+
+def test_a_later_mask_of_another_input_is_not_a_layers_own():
+    class Towers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vision, self.text = nn.Linear(2, 4), Transformer()
+
+        def forward(self, image, ids):
+            return self.vision(image), self.text(ids, ids > 0)
+
+    model, image, ids = Towers(), X[:40].view(-1, 3, 2), padded(TEXTS, "right")[:, :3]
+    found, _ = torchlogit.extract(model, [{"image": image, "ids": ids}] * 2, "vision", "mean")
+    torch.testing.assert_close(found["vision", "mean"], model.vision(image).mean(1).repeat(2, 1))
+
+
+def test_a_batch_with_no_labels_may_take_only_names_as_keys_and_misname_its_one_input():
+    class Encoding(UserDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key.lower())
+
+    class Starred(nn.Module):
+        def forward(self, pixel_values=None, **_):
+            return pixel_values
+
+    assert torchlogit.extract(Starred(), [Encoding(image=X)]).features[None, None].equal(X)
+
+
+def test_the_best_key_is_not_read_as_layers_to_join():
+    found = torchlogit.probe_layers(Chain(), [(X, Y)], [(X, Y)], ["first", ["first", None]])
+    assert all(found[key] is probe for key, probe in found.probes.items())
 
 
 def test_a_function_of_the_users_always_runs_to_its_end():
@@ -589,7 +627,7 @@ def test_named_test_sets_each_have_their_columns_and_choose_nothing():
         ).table
         for metric in ("accuracy", "auroc", "control_accuracy"):
             assert found.table[f"{name}/{metric}"].to_list() == alone[metric].to_list()
-    assert "far/away/accuracy" in repr(found)
+    assert "far/away/accuracy" in repr(found) and repr(found).endswith("validation: 0")
     assert len(found.plot("near/accuracy", Figure().subplots()).lines) == 2
     with pytest.raises(torchlogit.DataError, match='test set "odd"'):
         torchlogit.probe(model, train, val, test_loader={"odd": [(X, Y + 5)]})
@@ -624,6 +662,7 @@ def test_a_layer_that_only_knows_the_types_has_no_selectivity():
     assert table["selectivity"].to_list() == approx((1 - table["control_accuracy"]).to_list())
     assert table["selectivity"][1] > 0.4
     assert probes(None, "types", "tokens", test_loader=test).table["selectivity"][0] == 0
+    assert probes(val, "types", "tokens", test_loader=test, refit=True).table["selectivity"][0] == 0
     with pytest.raises(torchlogit.ConfigError, match='needs pool="tokens"'):
         probes(val, "*", "mean")
 

@@ -168,3 +168,12 @@ def test_the_module_trains_on_mappings_as_it_does_on_pairs(backbone, inputs):
     trainer(max_epochs=2).fit(twin, DataLoader([(X, Y)], None), DataLoader([(X, Y)], None))
     assert module.history[-1] == approx(twin.history[-1])
     torch.testing.assert_close(module.predict_step(inputs), twin.predict_step(X))
+
+
+@pytest.mark.parametrize("example", [lambda x, y: {"x": x, "y": y}, lambda x, y: (x, y)])
+def test_examples_that_are_lists_are_not_transposed(example):
+    rows = [example(x, y) for x, y in zip(X.tolist(), Y.tolist(), strict=True)]
+    with pytest.raises(torchlogit.DataError, match="rows or its columns"):
+        torchlogit.fit(DataLoader(rows, 6))
+    with pytest.raises(torchlogit.DataError, match="must be numbers"):
+        torchlogit.fit(DataLoader([example("text", 1)]))

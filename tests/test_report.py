@@ -244,3 +244,14 @@ def test_each_subgroup_has_its_event_rate_with_an_interval(blank_plots):
         assert own["intervals"]["event_rate"] == approx(list(exact), abs=0.01)
     torchlogit.write_report(fitted, x, y, by=groups, path="report.html")
     assert "0.000 to 0.036" in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_draws_the_curve_of_a_date(cli, stream):
+    days = np.datetime64("2020-01-01") + np.arange(400)
+    curved_table().with_columns(day=days).write_csv("rows.csv")
+    flags = ["--formula", "y ~ z + spline(day, 3)", "--read.stream", stream, "--out", "run"]
+    assert cli("train", "rows.csv", *flags)[0] == 0
+    assert "Effect of spline(day, 3)" in Path("run/report.html").read_text(encoding="utf-8")
+    ax = plots.effect(torchlogit.load("run"), "day", Figure().subplots(), data="rows.csv")
+    assert np.isin(ax.lines[-1].get_xdata(), days).sum() == 250

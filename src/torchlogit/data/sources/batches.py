@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from torchlogit.data.sources.row_store import RowStore
 from torchlogit.errors import DataError, DataWarning, listing, warn
 
 _DATASET_BATCH_ROWS = 1024  # enough that the cost of each batch does not show
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 LABEL_KEYS = ("labels", "label", "y")  # the first two are Hugging Face's
 
 
@@ -66,7 +67,8 @@ def pair(batch: object) -> tuple[Any, Any]:
         name = next((key for key in LABEL_KEYS if key in batch), None)
         # Beside labels of another name, y is an input.
         left_out = {name, *LABEL_KEYS[:2]}
-        return {key: x for key, x in batch.items() if key not in left_out}, batch.get(name)
+        inputs = {key: x for key, x in batch.items() if key not in left_out}
+        return inputs, None if name is None else batch[name]
     if isinstance(batch, Tensor):
         return batch, None
     found = type(batch).__name__
@@ -95,16 +97,15 @@ def sole_input(x: Any) -> Any:
 
 
 def called_with(backbone: Callable[..., Any], x: object) -> Any:
-    """Run a network. A mapping goes in as keywords, or as its one value if they do not fit."""
+    """Run a network. A mapping goes in as keywords, or as its one value if that has no argument."""
     if not isinstance(x, Mapping):
         return backbone(x)
-    plain = uncompiled(backbone)
-    try:
-        inspect.signature(getattr(plain, "forward", plain)).bind(**x)
-    except (TypeError, ValueError):  # the second if it has no signature, as a traced one may not
-        if len(x) == 1:
-            return backbone(sole_input(x))
-    return backbone(**x)
+    plain, arguments = uncompiled(backbone), []
+    with suppress(ValueError):  # as a traced network has no signature
+        found = inspect.signature(getattr(plain, "forward", plain)).parameters.values()
+        arguments = [each.name for each in found if each.kind not in _STARRED]
+    is_unnamed = len(x) == 1 and arguments and not x.keys() & arguments
+    return backbone(sole_input(x)) if is_unnamed else backbone(**x)
 
 
 def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.ndarray | None]:
@@ -112,11 +113,24 @@ def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.nda
     batches, xs, ys = as_batches(loader), RowStore(), []
     with random_state_kept(batches):
         for x, y in map(pair, batches):
-            x = as_tensor(sole_input(x))
+            x = _as_rows(sole_input(x), y)
             xs.add(x.reshape(len(x), -1))
             if y is not None:
                 ys.append(as_vector(y, "y").copy())
     return xs.joined(), np.concatenate(ys) if ys else None
+
+
+def _as_rows(x: Any, y: Any) -> Tensor:
+    """From examples that are lists, torch's default collation makes one tensor for each feature."""
+    listed = isinstance(x, list | tuple) and len(x) and isinstance(x[0], Tensor) and x[0].ndim
+    if listed and (y is None or len(x[0]) == len(y)):
+        raise DataError(
+            "A batch's features are a list of tensors, which may be its rows or its columns. Give "
+            "each example's features as a tensor or an array, not as a list."
+        )
+    if not isinstance(x, Tensor) and np.asarray(x).dtype.kind not in "biuf":
+        raise DataError("A batch's features must be numbers. For text, give fit a table.")
+    return as_tensor(x)
 
 
 def as_tensor(x: object) -> Tensor:

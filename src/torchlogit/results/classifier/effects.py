@@ -88,8 +88,10 @@ def effect_of(model: Classifier, name: str) -> Effect:
 
 def rug_rows(model: Classifier, data: object) -> pl.DataFrame:
     """Return the numeric columns of some rows of a table, which are the same on every call."""
-    source = data.source if isinstance(data, LabelledData) else model.open(data)
-    table = model.encoder.prepare(source)
+    # The source of labelled rows is prepared already.
+    table = (
+        data.source if isinstance(data, LabelledData) else model.encoder.prepare(model.open(data))
+    )
     if not isinstance(table, Table):
         return pl.DataFrame()
     if isinstance(data, LabelledData):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlogit.core.families import EVEN, Family
+from torchlogit.core.families import EVEN, NO_LABEL, Family
 from torchlogit.core.matrix.dense import Dense
 from torchlogit.core.objective.batch import is_shared, of_fits
 from torchlogit.data.features.array_encoder import ArrayEncoder
@@ -122,9 +122,10 @@ class Classifiers:
         return self.family.probabilities(self.logits(x))
 
     def predict(self, x: object) -> Tensor:
-        """Return each model's class index for each row. (fits, rows)"""
+        """Return each model's class index for each row, or -100 for one of NaN. (fits, rows)"""
         logits = self.logits(x)
-        return self._rule.decide(logits.flatten(0, 1)).long().view(logits.shape[:2])
+        decided = self._rule.decide(logits.flatten(0, 1)).long().view(logits.shape[:2])
+        return decided.masked_fill(logits[..., 0].isnan(), NO_LABEL)
 
     def evaluate(
         self,

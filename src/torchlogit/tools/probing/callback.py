@@ -64,6 +64,8 @@ class LinearProbe(Callback):
         known = [*METRICS, *self._recipe.control_metrics]
         if unknown := [name for name in self.metrics if name not in known]:
             raise ConfigError(f"Unknown metric {quote(unknown[0])}. {suggest(unknown[0], known)}")
+        if control == "types" and val_loader is None:
+            raise ConfigError('In LinearProbe, control "types" needs a val_loader.')
         self.loaders = (train_loader, val_loader, test_loader)
         self._tests = named_tests(test_loader)
         if any(isinstance(loader, Iterator) for loader in self._each_loader()):

@@ -9,7 +9,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-Outline: TypeAlias = frozenset[tuple[bool, ...]]
+from torchlogit.tools.probing.network import Name, real_tokens, tensors_in
+
+#: The largest size along each dimension of an input's tensors, by their rank and that dimension.
+Extent: TypeAlias = Counter[tuple[int, int]]
 
 
 class Finished(BaseException):
@@ -17,18 +20,36 @@ class Finished(BaseException):
 
 
 class EarlyExit:
-    """What whole passes have shown of a network. Nothing is skipped until one has been seen."""
+    """What whole passes have shown of a network. Nothing is skipped until one has been seen.
 
-    def __init__(self, backbone: object, module: nn.Module, layers: Sequence[str | None]) -> None:
+    A layer may run again for a larger input, as in a loop over chunks. So the largest inputs that
+    left early are kept as `doubts`, which a whole pass must clear before the features are used.
+    """
+
+    def __init__(self, backbone: object, module: nn.Module, layers: Sequence[Name]) -> None:
         self._module = module
         self._possible = None not in layers and _may_be_left(backbone, module, layers)
-        self._trusted: set[Outline] = set()  # of the inputs for which the end was idle
+        self._cleared: list[Extent] = []  # of the inputs for which the end of the pass was idle
+        self._doubts: list[tuple[Extent, object]] = []
 
-    def allows(self, x: object) -> bool:
-        return _outline(x) in self._trusted
+    @property
+    def is_open(self) -> bool:
+        return self._possible and bool(self._cleared)
+
+    def note_exit(self, x: object) -> None:
+        extent = _extent(x)
+        if not any(extent <= known for known in (*self._cleared, *(e for e, _ in self._doubts))):
+            self._doubts = [each for each in self._doubts if not each[0] <= extent]
+            self._doubts.append((extent, x))
+
+    def doubts(self) -> list[object]:
+        """Hand over the inputs to check. Under a mask, one example of a batch stands for all."""
+        doubts, self._doubts = self._doubts, []
+        self._cleared += [extent for extent, _ in doubts]
+        return [_first_example(x) for _, x in doubts]
 
     @contextmanager
-    def learning(self, x: object, calls: Counter[str | None]) -> Iterator[None]:
+    def learning(self, x: object, calls: Counter[Name]) -> Iterator[None]:
         """Watch a whole pass, which counts each probed layer's `calls`.
 
         A layer that runs again has a later output. A network that changes itself, as one with a
@@ -36,13 +57,13 @@ class EarlyExit:
         """
         before = _state(self._module) if self._possible else {}
         yield
-        if self._possible and set(calls.values()) == {1} and _state(self._module) == before:
-            self._trusted.add(_outline(x))
-        else:
-            self._trusted.clear()
+        if max(calls.values(), default=1) > 1:
+            self._possible = False
+        elif self._possible and _state(self._module) == before:
+            self._cleared.append(_extent(x))
 
 
-def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[str | None]) -> bool:
+def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[Name]) -> bool:
     """Say whether nothing around the layers has work to finish once they have run.
 
     A function of the user's may have, and so may the hooks and wrappers that shard or offload.
@@ -59,11 +80,20 @@ def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[str | Non
     return all(ismethod(each.forward) and not each._forward_hooks for each in around)  # noqa: SLF001
 
 
-def _outline(x: object) -> Outline:
-    """Say which of an input's dimensions are over 1. A loop over any other would not show."""
-    if isinstance(x, Mapping | list | tuple):
-        return frozenset().union(*map(_outline, x.values() if isinstance(x, Mapping) else x))
-    return frozenset([tuple(size > 1 for size in x.shape)] if isinstance(x, Tensor) else [])
+def _extent(x: object) -> Extent:
+    extent: Extent = Counter()
+    for each in tensors_in(x):
+        extent |= Counter({(each.ndim, at): size for at, size in enumerate(each.shape)})
+    return extent
+
+
+def _first_example(x: object) -> object:
+    """Return that of named inputs which all have the shape of their mask, or else them all."""
+    mask = real_tokens(x)
+    if mask is None or not isinstance(x, Mapping):
+        return x
+    alike = all(getattr(value, "shape", None) == mask.shape for value in x.values())
+    return {name: value[:1] for name, value in x.items()} if alike else x
 
 
 def _state(module: nn.Module) -> dict[tuple[int, str], object]:
@@ -76,8 +106,10 @@ def _state(module: nn.Module) -> dict[tuple[int, str], object]:
 
 
 def _mark(value: object) -> object:
-    if isinstance(value, Tensor) and not value.is_inference():
-        return id(value), value._version  # noqa: SLF001, as nothing public counts writes in place
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
+        numbers = value.dequantize() if value.is_quantized else value
+        content = numbers.detach().cpu().flatten().clone().view(torch.uint8)
+        return id(value), hash(content.numpy().tobytes())
     if isinstance(value, list | dict):
         members = value.values() if isinstance(value, dict) else value
         return [id(each) for each in members]

@@ -147,6 +147,13 @@ def token_ids(inputs: object) -> Tensor | None:
     return ids if isinstance(ids, Tensor) and not ids.is_floating_point() else None
 
 
+def tensors_in(x: object) -> list[Tensor]:
+    if isinstance(x, Mapping | list | tuple):
+        members = x.values() if isinstance(x, Mapping) else x
+        return [tensor for each in members for tensor in tensors_in(each)]
+    return [x] if isinstance(x, Tensor) else []
+
+
 def moved(x: Any, device: torch.device | None) -> Any:
     if isinstance(x, Mapping):
         return {key: moved(value, device) for key, value in x.items()}

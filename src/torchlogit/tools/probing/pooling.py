@@ -101,3 +101,8 @@ def _takes_mask(pool: Callable[..., Tensor]) -> bool:
         needed = second.default is second.empty and second.kind is second.POSITIONAL_OR_KEYWORD
         return needed or "mask" in second.name
     return False
+
+
+def singles(keys: Iterable[PartT | tuple[PartT, ...]]) -> list[PartT]:
+    """Return the layers or pools that these keys are made of."""
+    return list(dict.fromkeys(part for key in keys for part in parts_of(key)))

@@ -42,7 +42,10 @@ class Features(NamedTuple):
         if self.texts is not None and other.texts is not None:
             texts = np.concatenate([self.texts, other.texts + self.texts.max() + 1])
         x = torch.cat([self.x, other.x.to(self.x)])
-        return Features(x, np.concatenate([self.y, other.y]), texts)
+        ids = (
+            None if self.ids is None or other.ids is None else np.concatenate([self.ids, other.ids])
+        )
+        return Features(x, np.concatenate([self.y, other.y]), texts, ids)
 
     def labelled(self, options: Options) -> LabelledData:
         """The tokens of a text belong together. The user's groups may be of texts or of tokens."""
@@ -89,7 +92,7 @@ class Recipe:
         options = Options.of({**swept, "early_stopping": 0, **keywords})
         if options.trainer or options.patience or options.validation is not None:
             raise ConfigError("A probe takes no trainer, validation or early_stopping.")
-        if control not in (False, True, "types"):
+        if (control := control or False) not in (False, True, "types"):
             raise ConfigError(f'control must be True, False or "types", not {quote(control)}.')
         if options.choice is not None:
             raise ConfigError("A probe takes no choice. Use extract, and then fit.")
@@ -121,12 +124,14 @@ class Recipe:
         found |= _score(classifier, val or folded)
         if tuned:
             found["note"] = OPTIMISTIC
-        with muted(), blaming("The control task"):
-            on_val, *on_tests = self._control_accuracies(classifier, train, [val, *tests.values()])
+        sets = [*filter(None, [val]), *tests.values()]
+        on_val, *on_tests = self._controls(classifier, train, sets, cross_validated=not val)
         if self.refit and val:
+            train = train.joined(val)
             with muted():
-                final, _ = _fit(train.joined(val), self._chosen(classifier))
+                final, _ = _fit(train, self._chosen(classifier))
             classifier = replace(final, rule=classifier.rule, path=classifier.path)
+            on_tests = self._controls(classifier, train, sets[1:], cross_validated=False)
         classifier.metrics = classifier.validation_metrics = self._beside(found, on_val)
         for (name, test), control in zip(tests.items(), on_tests, strict=True):
             with nullcontext() if name is None else blaming(f"The test set {quote(name)}"):
@@ -151,26 +156,32 @@ class Recipe:
             chosen = {}
         return Options.of(self.options.values() | chosen | {"threshold": None})
 
-    def _control_accuracies(
-        self, classifier: Classifier, train: Features, held: list[Features | None]
+    def _controls(
+        self,
+        classifier: Classifier,
+        train: Features,
+        held: list[Features],
+        *,
+        cross_validated: bool,
     ) -> list[float | None]:
-        """Train the same probe on the control's labels, and score it on each set of rows.
+        """Train the same probe on the control's labels, and return its accuracy on each held set.
 
-        A set that is None stands for cross-validation.
+        That of cross-validation comes first, if it is wanted. None stands for no control.
         """
-        if not self.control:
-            return [None] * len(held)
-        if self.control == "types":
-            train, *relabelled = _by_type([train, *filter(None, held)], self.options.seed)
-            held = [rows and relabelled.pop(0) for rows in held]
-        else:
-            train = train._replace(y=controls.shuffled(train.y, self.options.seed))
-        wants_folds = held[0] is None and self.control != "types"
-        control, folded = _fit(train, self._chosen(classifier), cross_validated=wants_folds)
-        if control.classes == classifier.classes:  # a rare one may have been drawn for no type
-            control.rule = classifier.rule
-        sets = [held[0] or folded, *held[1:]]
-        return [None if rows is None else _score(control, rows)["accuracy"] for rows in sets]
+        if not (self.control and (held or cross_validated)):
+            return [None] * (cross_validated + len(held))
+        by_type = self.control == "types"  # whose rare labels may be too few for folds
+        with muted(), blaming("The control task"):
+            if by_type:
+                train, *held = _by_type([train, *held], self.options.seed)
+            else:
+                train = train._replace(y=controls.shuffled(train.y, self.options.seed))
+            wants_folds = cross_validated and not by_type
+            control, folded = _fit(train, self._chosen(classifier), cross_validated=wants_folds)
+            if control.classes == classifier.classes:  # a rare one may have been drawn for no type
+                control.rule = classifier.rule
+            sets = [*[folded] * cross_validated, *held]
+            return [None if rows is None else _score(control, rows)["accuracy"] for rows in sets]
 
 
 def _by_type(sets: list[Features], seed: int) -> list[Features]:

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.sources.arrays import Array
 from torchlogit.data.sources.batches import require_order
-from torchlogit.errors import ConfigError, listing
+from torchlogit.errors import ConfigError, listing, printable
 from torchlogit.options.checks import is_list
 from torchlogit.options.keywords import ReadKeywords, ScoringKeywords
 from torchlogit.results.classifier.classifier import Classifier
@@ -98,8 +98,8 @@ class LayerProbes:
 
     def __getitem__(self, key: object) -> Probe:
         pools = self._pool_names()
-        asked: list[Any] = [(key, only) for only in pools if len(pools) == 1]
-        asked += [key] if isinstance(key, tuple) and len(key) == 2 else []
+        asked: list[Any] = [key] if isinstance(key, tuple) and len(key) == 2 else []
+        asked += [(key, only) for only in pools if len(pools) == 1]
         for layer, pool in asked:
             pool = tuple(pool) if is_list(pool) else pool
             for (own, its), probe in self.probes.items():
@@ -149,7 +149,9 @@ class LayerProbes:
         shown = ["layer", "pool", "accuracy", "log_loss", "selectivity", "scored_on", *tests]
         shown = [name for name in shown if name in table]
         with pl.Config(tbl_rows=len(table), tbl_cols=len(shown), fmt_str_lengths=_SHOWN_NAME):
-            return repr(table.select(shown))
+            chosen = table.row(list(self.probes).index(self.best))[:2]
+            named = ", ".join(printable(each) for each in chosen if each is not None) or "output"
+            return f"{table.select(shown)!r}\nBest in validation: {named}"
 
     def _tests(self) -> list[str]:
         """Return the names of the test sets that have one."""

@@ -82,7 +82,7 @@ def _fold_thresholds(results: dict[str, Any]) -> str:
     if len(thresholds) < 2:
         return ""
     return (
-        f" These rows were decided by their own fold's threshold, from {min(thresholds):.4g} to "
+        f" That is the saved model's threshold. These rows were decided by their own fold's, from {min(thresholds):.4g} to "
         f"{max(thresholds):.4g}."
     )
 
