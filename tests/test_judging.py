@@ -77,7 +77,7 @@ def test_a_cross_validated_run_saves_the_model_of_every_row(cli):
     )
     assert "least cost, at 1 for a false positive and 4 for a false negative" in printed
     thresholds = found.folds["threshold"]
-    assert f"own fold's threshold, from {thresholds.min():.4g} to {thresholds.max():.4g}" in printed
+    assert f"own fold's, from {thresholds.min():.4g} to {thresholds.max():.4g}" in printed
 
     for command in (
         ["evaluate", "run", "rows.csv"],

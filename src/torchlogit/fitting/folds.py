@@ -14,6 +14,7 @@ from torchlogit.data.labels import splits
 from torchlogit.data.labels.encoding import rows_of
 from torchlogit.data.labels.labelled import LabelledData
 from torchlogit.data.labels.spec import DataSpec
+from torchlogit.data.sources.arrays import Array
 from torchlogit.errors import ConfigError, muted
 from torchlogit.fitting.preparation import prepare
 from torchlogit.fitting.training.entry import train, with_own_penalties
@@ -25,6 +26,7 @@ from torchlogit.results.classifier.thresholds import fixed_rule
 from torchlogit.runtime import progress
 
 _EARLY_STOPPING_SHARE = 0.1  # of the rows, where early stopping is given no validation rows
+_COPIED_BYTES = 2**27  # for all the folds, whose products then skip the held-out rows
 _VALIDATION_PARTS = ("x", "y", "sample_weight")
 
 
@@ -69,8 +71,10 @@ class Fold:
 def make_folds(
     data: LabelledData, family: Family, options: Options, device: torch.device
 ) -> list[Fold]:
-    """Folds do not copy a matrix: each gives its held-out rows a weight of zero."""
-    folds = []
+    """Folds do not copy a large matrix: each gives its held-out rows a weight of zero."""
+    source, folds = data.source, []
+    if isinstance(source, Array) and source.x.values.nbytes * options.fold_count <= _COPIED_BYTES:
+        data = replace(data, copy_subsets=data.copy_subsets or not source.streamed)
     with muted():  # the full fit says what there is to say
         for rest, held in splits.folds(data, options.fold_count, options.seed):
             rest = rest.rescaled(firth=options.firth)

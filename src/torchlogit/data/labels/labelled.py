@@ -51,7 +51,7 @@ class LabelledData:
     drawn_at_random: bool = False  # whether these rows were set aside from the training rows so
     blank_shares: dict[str, float] = field(default_factory=dict)  # of the columns that lost rows
     fields: "list[Field]" = field(default_factory=list)
-    copy_subsets: bool = False  # masked rows may hold anything, so they must not be multiplied
+    copy_subsets: bool = False  # in place of masking them, as masked rows may hold anything
     resident: Rows | None = None  # on a GPU; a subset gives the others a weight of zero
     frugal: bool = False  # whether a GPU has run out of memory on these rows once already
 

@@ -82,8 +82,8 @@ def _fold_thresholds(results: dict[str, Any]) -> str:
     if len(thresholds) < 2:
         return ""
     return (
-        f" That is the saved model's threshold. These rows were decided by their own fold's, from {min(thresholds):.4g} to "
-        f"{max(thresholds):.4g}."
+        " That is the saved model's threshold. These rows were decided by their own fold's, from "
+        f"{min(thresholds):.4g} to {max(thresholds):.4g}."
     )
 
 
