@@ -126,6 +126,7 @@ def test_a_damaged_file_gives_a_result_or_one_of_our_errors(reader, seeds):
     assert fuzz(reader, seeds, seconds=600) == (len(seeds), {})
 
 
+@pytest.mark.protocols
 @pytest.mark.filterwarnings("ignore::torchlogit.TorchlogitWarning")
 @pytest.mark.parametrize(
     ("script", "data", "rows", "lines"),
