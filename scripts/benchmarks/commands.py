@@ -137,6 +137,8 @@ def ordinal(size: str) -> Result:
 
 def choice(size: str) -> Result:
     table = models.matched_flights().query(f"set % {_SHARE[size]} == 0")
+    common = table["carrier"].value_counts().index[:8]  # a rare one would separate the small table
+    table = table.assign(carrier=table["carrier"].where(table["carrier"].isin(common), "other"))
     formula = "late ~ carrier + hour + distance + air_time"
     words = f"{_TRAIN} --formula '{formula}' --choice set --weight_decay 0 --report false"
     call = f"{{library(survival); clogit({formula} + strata(set), rows, method = 'breslow')}}"

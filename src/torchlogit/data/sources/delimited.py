@@ -33,9 +33,9 @@ def read_delimited(
         step = min(step, size // ranks.size + 1)  # so that even a small file is shared
 
     def load() -> Iterator[Block]:
-        for index, (line, text) in enumerate(_cut(file, read, layout, step)):
+        for index, (line, text, plain) in enumerate(_cut(file, read, layout, step)):
             if index % ranks.size == ranks.rank:
-                frame, lines = parse_records(text, line, layout, file.name)
+                frame, lines = parse_records(text, line, layout, file.name, plain=plain)
                 block = Block(frame, index, file.name, lines)
                 yield without_stray_rows(block, has_header=layout.skip > 0, whole=whole)
 
@@ -54,15 +54,21 @@ def _bytes_per_cell(file: DataFile, read: ReadOptions, layout: Layout) -> float:
     return max(1, len(start) / (start.count("\n") * len(layout.names)))
 
 
-def _cut(data: DataFile, read: ReadOptions, layout: Layout, size: int) -> Iterator[tuple[int, str]]:
-    """Pieces of the file that end with a record, each with its first line number."""
+def _cut(
+    data: DataFile, read: ReadOptions, layout: Layout, size: int
+) -> Iterator[tuple[int, str, bool]]:
+    """Pieces of the file that end with a record, each with its first line number.
+
+    The last part says whether a piece's quotes are known to be plain, which spares a second look.
+    """
     with open_text(data, read) as file:
         skipped = sum(1 for _ in itertools.islice(file.lines(), layout.skip))
         line = skipped + 1
         while text := file.piece(size):
-            if not layout.quotes_are_closed(text):
+            plain = layout.quotes_are_plain(text)
+            if not (plain or layout.quotes_are_closed(text)):
                 text += _rest_of_record(file, layout)
-            yield line, text
+            yield line, text, plain
             line += text.count("\n")
 
 

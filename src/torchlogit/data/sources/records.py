@@ -16,13 +16,16 @@ _QUOTE_ADVICE = "If the file does not quote its cells, set read.quote to none."
 
 
 def parse_records(
-    text: str, first_line: int, layout: Layout, source: str
+    text: str, first_line: int, layout: Layout, source: str, *, plain: bool
 ) -> tuple[pl.DataFrame, range | np.ndarray]:
-    """The cells as text, and the line on which each row starts."""
+    """The cells as text, and the line on which each row starts.
+
+    `plain` says that the text's quotes are already known to be so.
+    """
     if len(layout.names) > 1:  # so that a skipped line under the header keeps the fast way open
         first_line += len(text) - len(text := text.lstrip("\n"))
     text = layout.tidied(text).rstrip("\n") + "\n"
-    frame = _parse_regular(text, layout)
+    frame = _parse_regular(text, layout) if plain or layout.quotes_are_plain(text) else None
     if frame is not None:
         return frame, range(first_line, first_line + frame.height)
     rows, lines = _parse_irregular(text, first_line, layout, source)
@@ -33,8 +36,7 @@ def parse_records(
 def _parse_regular(text: str, layout: Layout) -> pl.DataFrame | None:
     """The fast way, for one full record on each line. None if the text is anything else."""
     # polars makes a column for each cell of the first line, however many there are.
-    too_wide = text.count(layout.separator, 0, text.index("\n")) > limits.COLUMNS
-    if too_wide or not layout.quotes_are_plain(text):
+    if text.count(layout.separator, 0, text.index("\n")) > limits.COLUMNS:
         return None
     try:
         frame = pl.read_csv(
