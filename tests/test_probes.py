@@ -526,8 +526,28 @@ def test_a_pass_runs_to_its_end_where_that_could_change_the_features(build):
 
 
 def test_an_iterator_is_refused_if_its_batches_must_be_read_again():
-    with pytest.raises(torchlogit.DataError, match="runs more than once.*not an iterator"):
+    with pytest.raises(torchlogit.DataError, match="read again: The loader gave no batches"):
         torchlogit.extract(Looping(), iter([X[:2], X[:4]]), "first")
+
+
+@pytest.mark.parametrize("form", ["masked", "listed"])
+def test_a_loop_that_only_a_later_batch_has_is_found(form):
+    class Chunked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.Tanh()
+
+        def forward(self, x, attention_mask=None):
+            if attention_mask is not None:
+                x = x[:, : attention_mask.sum(1).max()].split(3, 1)
+            return [self.cell(chunk) for chunk in x][-1].squeeze().softmax(1)
+
+    mask = torch.arange(6) < torch.tensor([[2], [1], [6], [3]])
+    batches = [{"x": X[:4, :n], "attention_mask": mask[:, :n]} for n in (3, 6)]
+    if form == "listed":
+        batches = [{"x": each["x"].split(3, 1)} for each in batches]
+    found, _ = torchlogit.extract(Chunked(), batches, "cell")
+    torch.testing.assert_close(found["cell", None], torch.cat(X[:4].split(3, 1)).tanh())
 
 
 def test_a_later_mask_of_another_input_is_not_a_layers_own():
@@ -553,7 +573,12 @@ def test_a_batch_with_no_labels_may_take_only_names_as_keys_and_misname_its_one_
         def forward(self, pixel_values=None, **_):
             return pixel_values
 
-    assert torchlogit.extract(Starred(), [Encoding(image=X)]).features[None, None].equal(X)
+    class Configured(nn.Module):
+        def forward(self, negate=False, **inputs):
+            return inputs["image"]
+
+    for network in (Starred(), Configured()):
+        assert torchlogit.extract(network, [Encoding(image=X)]).features[None, None].equal(X)
 
 
 def test_the_best_key_is_not_read_as_layers_to_join():
@@ -577,11 +602,12 @@ def test_a_layer_before_the_one_that_is_given_the_mask_leaves_out_padding():
             super().__init__()
             self.embed, self.body = nn.Embedding(9, 4), Attending()
 
-        def forward(self, ids):
+        def forward(self, ids, types=None):
             return self.body(self.embed(ids), None if ids.all() else ids > 0)
 
     model = Wrapper()
     batches = [torch.ones(20, 4).long(), padded(TEXTS[:20], "right"), padded(TEXTS[20:], "left")]
+    batches = [{"ids": ids, "types": 0 * ids} for ids in batches]
     found, _ = torchlogit.extract(model, batches, "embed", "mean")
     expected = torch.stack([model.embed(text).mean(0) for text in TEXTS])
     torch.testing.assert_close(found["embed", "mean"][20:], expected)

@@ -175,5 +175,7 @@ def test_examples_that_are_lists_are_not_transposed(example):
     rows = [example(x, y) for x, y in zip(X.tolist(), Y.tolist(), strict=True)]
     with pytest.raises(torchlogit.DataError, match="rows or its columns"):
         torchlogit.fit(DataLoader(rows, 6))
+    by_row = DataLoader(range(300), 49, collate_fn=lambda at: example([*X[at]], Y[at]))
+    assert torchlogit.fit(by_row).weight == approx(torchlogit.fit(X, Y).weight)
     with pytest.raises(torchlogit.DataError, match="must be numbers"):
         torchlogit.fit(DataLoader([example("text", 1)]))

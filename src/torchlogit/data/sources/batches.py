@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -100,37 +100,46 @@ def called_with(backbone: Callable[..., Any], x: object) -> Any:
     """Run a network. A mapping goes in as keywords, or as its one value if that has no argument."""
     if not isinstance(x, Mapping):
         return backbone(x)
-    plain, arguments = uncompiled(backbone), []
-    with suppress(ValueError):  # as a traced network has no signature
-        found = inspect.signature(getattr(plain, "forward", plain)).parameters.values()
-        arguments = [each.name for each in found if each.kind not in _STARRED]
-    is_unnamed = len(x) == 1 and arguments and not x.keys() & arguments
-    return backbone(sole_input(x)) if is_unnamed else backbone(**x)
+    by_position = len(x) == 1 and not _takes_keyword(uncompiled(backbone), next(iter(x)))
+    return backbone(sole_input(x)) if by_position else backbone(**x)
+
+
+def _takes_keyword(network: Callable[..., Any], name: str) -> bool:
+    """Say whether it has an argument of that name, or else no named one for its input."""
+    try:
+        arguments = inspect.signature(getattr(network, "forward", network)).parameters
+    except ValueError:  # as a traced network has no signature
+        return False
+    first = next(iter(arguments.values()), None)
+    if first is None or name in arguments or first.kind in _STARRED:
+        return True
+    return first.default is not first.empty and first.default is not None  # then it is a setting
 
 
 def gather_batches(loader: Iterable[Any] | Dataset[Any]) -> tuple[Tensor, np.ndarray | None]:
     """All of x as (rows, features), and all of y."""
     batches, xs, ys = as_batches(loader), RowStore(), []
     with random_state_kept(batches):
-        for x, y in map(pair, batches):
-            x = _as_rows(sole_input(x), y)
+        for at, (x, y) in enumerate(map(pair, batches)):
+            if not at:  # the others are laid out in the same way
+                _require_rows(sole_input(x), y)
+            x = as_tensor(sole_input(x))
             xs.add(x.reshape(len(x), -1))
             if y is not None:
                 ys.append(as_vector(y, "y").copy())
     return xs.joined(), np.concatenate(ys) if ys else None
 
 
-def _as_rows(x: Any, y: Any) -> Tensor:
+def _require_rows(x: Any, y: Any) -> None:
     """From examples that are lists, torch's default collation makes one tensor for each feature."""
-    listed = isinstance(x, list | tuple) and len(x) and isinstance(x[0], Tensor) and x[0].ndim
-    if listed and (y is None or len(x[0]) == len(y)):
-        raise DataError(
-            "A batch's features are a list of tensors, which may be its rows or its columns. Give "
-            "each example's features as a tensor or an array, not as a list."
-        )
-    if not isinstance(x, Tensor) and np.asarray(x).dtype.kind not in "biuf":
+    if isinstance(x, list | tuple) and len(x) and isinstance(x[0], Tensor):
+        if x[0].shape[:1] == (len(x if y is None else y),):
+            raise DataError(
+                "A batch's features are a list of tensors, which may be its rows or its columns. "
+                "Give each example's features as a tensor or an array, not as a list."
+            )
+    elif not isinstance(x, Tensor) and np.asarray(x).dtype.kind not in "biuf":
         raise DataError("A batch's features must be numbers. For text, give fit a table.")
-    return as_tensor(x)
 
 
 def as_tensor(x: object) -> Tensor:

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torchlogit.tools.probing.network import Name, real_tokens, tensors_in
 
 #: The largest size along each dimension of an input's tensors, by their rank and that dimension.
-Extent: TypeAlias = Counter[tuple[int, int]]
+#: The key None has the number of tensors.
+Extent: TypeAlias = Counter[tuple[int, int] | None]
+_CHECKED_EXAMPLES = 2  # as a network that squeezes would lose a batch of one
 
 
 class Finished(BaseException):
@@ -43,10 +45,10 @@ class EarlyExit:
             self._doubts.append((extent, x))
 
     def doubts(self) -> list[object]:
-        """Hand over the inputs to check. Under a mask, one example of a batch stands for all."""
+        """Hand over the inputs to check. Under a mask, the longest examples stand for a batch."""
         doubts, self._doubts = self._doubts, []
         self._cleared += [extent for extent, _ in doubts]
-        return [_first_example(x) for _, x in doubts]
+        return [_longest_examples(x) for _, x in doubts]
 
     @contextmanager
     def learning(self, x: object, calls: Counter[Name]) -> Iterator[None]:
@@ -81,19 +83,22 @@ def _may_be_left(backbone: object, module: nn.Module, layers: Sequence[Name]) ->
 
 
 def _extent(x: object) -> Extent:
-    extent: Extent = Counter()
-    for each in tensors_in(x):
+    tensors = tensors_in(x)
+    extent: Extent = Counter({None: len(tensors)})
+    for each in tensors:
         extent |= Counter({(each.ndim, at): size for at, size in enumerate(each.shape)})
     return extent
 
 
-def _first_example(x: object) -> object:
-    """Return that of named inputs which all have the shape of their mask, or else them all."""
+def _longest_examples(x: object) -> object:
+    """Return those of named inputs which all have the shape of their mask, or else them all."""
     mask = real_tokens(x)
     if mask is None or not isinstance(x, Mapping):
         return x
-    alike = all(getattr(value, "shape", None) == mask.shape for value in x.values())
-    return {name: value[:1] for name, value in x.items()} if alike else x
+    if any(getattr(value, "shape", None) != mask.shape for value in x.values()):
+        return x
+    longest = mask.sum(1).argsort(descending=True)[:_CHECKED_EXAMPLES]
+    return {name: value[longest] for name, value in x.items()}
 
 
 def _state(module: nn.Module) -> dict[tuple[int, str], object]:

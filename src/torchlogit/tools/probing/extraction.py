@@ -1,6 +1,6 @@
 """Running a backbone over a loader once, without changing either."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 from torchlogit.core.model import uncompiled
 from torchlogit.data.sources.batches import as_batches, pair, random_state_kept, unpadded_rows
 from torchlogit.data.sources.row_store import RowStore
-from torchlogit.errors import DataError
+from torchlogit.errors import DataError, blaming
 from torchlogit.runtime import progress
 from torchlogit.runtime.ranks import Ranks
 from torchlogit.tools.probing import network
@@ -137,12 +137,8 @@ class Extractor:
                 progress.report_count("batch", len(sizes), length_hint(batches))
             exits_held = _exits_held(running, early, layouts)
         if not exits_held:
-            if isinstance(loader, Iterator):
-                raise DataError(
-                    "A probed layer runs more than once for some batches, so they must be read "
-                    "again. Give a list or a DataLoader, not an iterator."
-                )
-            return self.run(loader, most_batches, early)
+            with blaming("A probed layer repeats for longer inputs, so the loader was read again"):
+                return self.run(loader, most_batches, early)
         features = {key: stores.get(key, RowStore()).joined() for key in running.keys}
         if len({each.shape[1:] for each in labels if each is not None}) > 1:
             raise DataError('The labels differ in shape. For one on each token, set pool="tokens".')

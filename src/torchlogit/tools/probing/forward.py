@@ -40,8 +40,9 @@ class Pass:
         self._input_ids = network.token_ids(self.x)
         # A function or a wrapper may make the mask itself, and then only what it calls sees it.
         self._takers = extractor.mask_takers if self.mask is None else []
-        # With several inputs, a mask that comes after a layer may be that of another one.
-        self._has_one_input = len(network.tensors_in(self.x)) <= 1
+        # With inputs of several shapes, a mask that comes after a layer may be another input's.
+        self._is_aligned = len({each.shape for each in network.tensors_in(self.x)}) <= 1
+        self._first_mask: Tensor | None = None
         self._awaits_mask = len(self._takers) > 1  # the first is the whole network
         self._unmasked: dict[Name, torch.Size] = {}  # (batch, tokens), of those pooled without it
         self._wanted = extractor.tapped
@@ -59,9 +60,9 @@ class Pass:
             self._forward()
         else:
             self.run_whole(early)
-        shape = None if self.mask is None else self.mask.shape
+        shape = None if self._first_mask is None else self._first_mask.shape
         if late := [layer for layer, own in self._unmasked.items() if own == shape]:
-            self._wanted = late  # which the mask came too late for
+            self._wanted, self.mask = late, self._first_mask  # which the mask came too late for
             self.calls -= Counter({layer: self.calls[layer] for layer in late})
             self._forward()
         missing = [layer for layer in self.extractor.tapped if layer not in self.calls]
@@ -122,6 +123,7 @@ class Pass:
     def _hear(self, taker: nn.Module, inputs: object) -> None:
         if (mask := network.real_tokens(inputs)) is not None:
             self.mask = mask
+            self._first_mask = mask if self._first_mask is None else self._first_mask
         if self._input_ids is None:
             self._input_ids = network.token_ids(inputs)
         if mask is not None or taker is not self.extractor.module:
@@ -152,7 +154,7 @@ class Pass:
         for pool in singles(self.extractor.pools):
             mask = self._tokens() if pool == "tokens" else self.mask
             arranged = self._as_pool_takes(layer, values, pool)
-            if self.mask is None and self._has_one_input and arranged.ndim == SEQUENCE:
+            if self.mask is None and self._is_aligned and arranged.ndim == SEQUENCE:
                 self._unmasked[layer] = arranged.shape[:2]
             rows = pooled(arranged, pool, mask, _name(layer))
             if self.extractor.normalize:
