@@ -1,6 +1,7 @@
 """Inside someone else's PyTorch project."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -179,3 +180,13 @@ def test_examples_that_are_lists_are_not_transposed(example):
     assert torchlogit.fit(by_row).weight == approx(torchlogit.fit(X, Y).weight)
     with pytest.raises(torchlogit.DataError, match="must be numbers"):
         torchlogit.fit(DataLoader([example("text", 1)]))
+
+
+def test_a_batch_to_predict_may_be_any_object_that_the_backbone_takes():
+    class Graphs(torch.nn.Module):
+        def forward(self, batch):
+            return batch.nodes
+
+    module = torchlogit.LogisticModule(6, 3, backbone=Graphs())
+    module.model.assign(torch.eye(3, 6), torch.zeros(3))
+    torch.testing.assert_close(module.predict_step(SimpleNamespace(nodes=X)), X[:, :3].softmax(1))

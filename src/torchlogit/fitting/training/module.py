@@ -178,7 +178,8 @@ class LogisticModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Probabilities, (rows, classes). A batch is x, or as for training."""
-        parts = batch if isinstance(batch, list | tuple) else pair(batch)
+        batch = pair(batch) if isinstance(batch, Mapping) else batch
+        parts = batch if isinstance(batch, list | tuple) else [batch]
         named = dict(zip(Minibatch._fields, parts, strict=False))
         return self.model.family.probabilities(shifted(self(named["x"]), named.get("offset")))
 
