@@ -88,15 +88,13 @@ def effect_of(model: Classifier, name: str) -> Effect:
 
 def rug_rows(model: Classifier, data: object) -> pl.DataFrame:
     """Return the numeric columns of some rows of a table, which are the same on every call."""
-    # The source of labelled rows is prepared already.
-    table = (
-        data.source if isinstance(data, LabelledData) else model.encoder.prepare(model.open(data))
-    )
+    if isinstance(data, LabelledData):  # whose source is prepared already
+        table, active = data.source, data.mask
+    else:
+        table, active = model.encoder.prepare(model.open(data)), None
     if not isinstance(table, Table):
         return pl.DataFrame()
-    if isinstance(data, LabelledData):
-        active = data.mask
-    else:
+    if active is None:
         active = np.ones(sum(table.collect(lambda block: block.frame.height)), bool)
     rows, drawn = np.flatnonzero(active), np.zeros_like(active)
     drawn[np.random.default_rng(0).choice(rows, min(_RUG_ROWS, len(rows)), replace=False)] = True

@@ -94,7 +94,7 @@ class LinearProbe(Callback):
         """One batch of each loader shows most mistakes."""
         how = (as_one(self.layer), as_one(self.pool), self.normalize, self._unpacking(trainer))
         extractor = Extractor.of(self._backbone(pl_module), *how, pl_module)
-        self._recipe.check(extractor, has_held_rows=len(self._each_loader()) > 1)
+        self._recipe.check(extractor, has_held_rows=self.loaders[1] is not None)
         with trainer.precision_plugin.forward_context():
             for loader in self._each_loader():
                 labelled_features(extractor, loader, most_batches=1)

@@ -137,6 +137,7 @@ class Extractor:
                 progress.report_count("batch", len(sizes), length_hint(batches))
             exits_held = _exits_held(running, early, layouts)
         if not exits_held:
+            stores.clear()  # or the features would be held twice
             with blaming("A probed layer repeats for longer inputs, so the loader was read again"):
                 return self.run(loader, most_batches, early)
         features = {key: stores.get(key, RowStore()).joined() for key in running.keys}

@@ -1,14 +1,13 @@
 """`probe` and `probe_layers`: one pass over each loader, and then a fit for each layer."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchlogit.data.sources.batches import require_order
-from torchlogit.errors import ConfigError, blaming, quote
+from torchlogit.errors import ConfigError
 from torchlogit.options.checks import is_list
 from torchlogit.runtime import progress
 from torchlogit.runtime.devices import own_modes
@@ -19,6 +18,7 @@ from torchlogit.tools.probing.recipe import (
     ROW_OPTIONS,
     Control,
     Recipe,
+    blaming_test,
     labelled_features,
 )
 from torchlogit.tools.probing.result import LayerProbes, Probe
@@ -84,7 +84,7 @@ def probe_layers(
         validation = {} if val is None else features(val)
         tested = {}
         for name, loader in tests.items():
-            with nullcontext() if name is None else blaming(f"The test set {quote(name)}"):
+            with blaming_test(name):
                 tested[name] = features(loader)
     probes = {}
     for at, key in enumerate(keys := list(training)):

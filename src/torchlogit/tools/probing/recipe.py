@@ -1,7 +1,7 @@
 """From a layer's features to a scored classifier: sweep the weight decay, fit and score."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -134,7 +134,7 @@ class Recipe:
             on_tests = self._controls(classifier, train, sets[1:], cross_validated=False)
         classifier.metrics = classifier.validation_metrics = self._beside(found, on_val)
         for (name, test), control in zip(tests.items(), on_tests, strict=True):
-            with nullcontext() if name is None else blaming(f"The test set {quote(name)}"):
+            with blaming_test(name):
                 own = self._beside(_score(classifier, test), control)
             if name is None:
                 classifier.metrics = {"scored_on": "test", "optimistic": False} | own
@@ -182,6 +182,11 @@ class Recipe:
                 control.rule = classifier.rule
             sets = [*[folded] * cross_validated, *held]
             return [None if rows is None else _score(control, rows)["accuracy"] for rows in sets]
+
+
+def blaming_test(name: str | None) -> AbstractContextManager[None]:
+    """Begin any error of ours with the name of its test set, if that has one."""
+    return nullcontext() if name is None else blaming(f"The test set {quote(name)}")
 
 
 def _by_type(sets: list[Features], seed: int) -> list[Features]:

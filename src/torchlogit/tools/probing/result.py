@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from torch import Tensor
@@ -19,7 +18,7 @@ from torchlogit.results.metrics.evaluation import metric_names
 from torchlogit.tools.probing.controls import CONTROL_METRICS
 from torchlogit.tools.probing.extraction import Extractor, Key
 from torchlogit.tools.probing.network import Layers
-from torchlogit.tools.probing.pooling import Pooling, parts_of
+from torchlogit.tools.probing.pooling import Pooling, singles
 
 if TYPE_CHECKING:
     import numpy as np
@@ -162,7 +161,7 @@ class LayerProbes:
         """A function goes by its name, and by its place too if another has that name."""
         poolings = dict.fromkeys(pool for _, pool in self.probes)
         names: dict[Pooling, str | None] = {}
-        for place, pool in enumerate(dict.fromkeys(chain(*map(parts_of, poolings)))):
+        for place, pool in enumerate(singles(poolings)):
             name = getattr(pool, "__name__", type(pool).__name__) if callable(pool) else pool
             names[pool] = f"{name} {place + 1}" if name in names.values() else name
         return {

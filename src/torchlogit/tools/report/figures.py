@@ -78,8 +78,7 @@ def model_figures(classifier: Classifier, data: LabelledData) -> ModelFigures:
         place = drivers if name in shaped else details
         place[f"Effect of {name}"] = partial(weights.effect_over, rows, classifier, name)
     details |= _training_plots(classifier)
-    drawn = ([_drawn(*each) for each in plots.items()] for plots in (drivers, details))
-    return ModelFigures(next(drawn), next(drawn), shaped[_MOST_EFFECTS:])
+    return ModelFigures(_each_drawn(drivers), _each_drawn(details), shaped[_MOST_EFFECTS:])
 
 
 def _training_plots(classifier: Classifier) -> dict[str, partial[Axes]]:
@@ -96,6 +95,10 @@ def _training_plots(classifier: Classifier) -> dict[str, partial[Axes]]:
     if classifier.history and not reached_optimum:  # where the way there says nothing of the model
         wanted["Learning curves"] = partial(training.learning_curves, classifier)
     return wanted
+
+
+def _each_drawn(plots: dict[str, partial[Axes]]) -> list[Drawn]:
+    return [_drawn(title, draw) for title, draw in plots.items()]
 
 
 def _drawn(title: str, draw: Callable[..., Axes]) -> Drawn:

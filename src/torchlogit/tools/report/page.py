@@ -139,9 +139,11 @@ def _with_whole_curves(classifier: Classifier) -> pl.DataFrame:
 
 def _subgroup_table(scored: Scored, results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """Return the table with intervals for the largest groups, if not all have them already."""
+    if "intervals" in results:
+        return wording.subgroup_table(results)
     groups, parts = dict(results["groups"]), scored.by_subgroup()
     largest = sorted(groups, key=lambda level: -groups[level]["rows"])[:_MOST_RESAMPLED_GROUPS]
-    for level in () if "intervals" in results else largest:
+    for level in largest:
         part, names = parts[level], wording.subgroup_metrics(results)
         with muted():  # a small group lacks some class as a matter of course
             bounds = part.intervals(USUAL_LEVEL, names, _resampled_rows(part))
